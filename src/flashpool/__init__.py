@@ -1,0 +1,1 @@
+"""Exact pooling operators for PyTorch, at the speed of memory."""
