@@ -1,0 +1,62 @@
+# Every target sets up what it needs. docs/development.md describes them.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+# Environments outside the checkout, kept between runs because each holds gigabytes.
+ENVIRONMENTS ?= /tmp/flashpool-environments
+oldest_PACKAGES := torch==2.11.0 llvmlite==0.45.0 numba
+newest_PACKAGES := torch==2.14.1 llvmlite==0.50.0
+
+CASES ?= 100000
+SEED ?= 0
+
+.PHONY: demo test lint test-large fuzz test-install test-versions gpu figures
+
+demo: .venv/has-flashpool
+	$(BIN)/python -m flashpool._bench.demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/has-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test-large: .venv/has-tools
+	$(BIN)/pytest --large -m large
+
+fuzz: .venv/has-flashpool
+	PYTHONPATH=tests $(BIN)/python -m fuzz --cases $(CASES) --seed $(SEED)
+
+test-install:
+	$(PYTHON) scripts/check_install.py
+
+test-versions: test-with-oldest test-with-newest
+
+test-with-%:
+	$(PYTHON) -m venv $(ENVIRONMENTS)/$*
+	$(ENVIRONMENTS)/$*/bin/python -m pip install --quiet $($*_PACKAGES) --editable '.[test]'
+	$(ENVIRONMENTS)/$*/bin/python -m pytest
+
+# A GPU machine brings its own torch and Triton, so this installs nothing.
+gpu:
+	scripts/gpu_check
+
+figures: .venv/has-tools
+	$(INSTALL) . --no-deps openvino
+	$(BIN)/python scripts/measure.py $(PARTS)
+	$(BIN)/python scripts/report.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-flashpool: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/has-tools: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev]'
+	touch $@
