@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# ONNX Runtime reports to its maker over the network unless this is set before it loads.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_addoption(parser):
