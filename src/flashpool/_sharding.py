@@ -1,0 +1,35 @@
+"""DTensor's rules for the registered operators: planes are independent, so batch and channels shard freely.
+
+Importing DTensor is slow, so this module is imported only once an operator meets one.
+"""
+
+from functools import partial
+from typing import Any
+
+from torch.distributed.tensor import Placement, Replicate, Shard
+from torch.distributed.tensor.experimental import register_sharding
+
+from flashpool import _private
+from flashpool._arguments import Pooling
+from flashpool._operators import OPERATORS
+from flashpool._problem import Operation
+
+Rule = tuple[list[Placement], list[Placement | None]]
+
+
+def _rules(operation: Operation, *arguments: Any) -> list[Rule]:
+    """Every operand and result begins with the input's batch and channels, so all are placed alike."""
+    count = len(Pooling._fields)
+    operands, pooling = arguments[:-count], Pooling(*arguments[-count:])
+    # A mask has one more dimension, for the bytes of an entry.
+    leading = operands[0].ndim - len(pooling.sizes) - (operation in (Operation.LOCATE, Operation.CHECK_MASK))
+    results = 2 if operation is Operation.POOL_WITH_MASK else 1
+    return [
+        ([placement] * results, [None if operand is None else placement for operand in operands])
+        for placement in (Replicate(), *map(Shard, range(leading)))
+    ]
+
+
+for _operation, _operator in OPERATORS.items():
+    register_sharding(_operator)(partial(_rules, _operation))
+    _private.key_sharding_on_every_argument(_operator)
