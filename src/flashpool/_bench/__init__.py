@@ -1,0 +1,1 @@
+"""The benchmark: flashpool beside PyTorch, other engines and the memory floor."""

@@ -1,0 +1,120 @@
+"""Prints a report as tables."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from flashpool._bench import machine
+from flashpool._bench.rows import FLOOR, OURS, PYTORCH, Row
+from flashpool._bench.suites import Report
+from flashpool._bench.targets import Figure
+
+
+def console() -> Console:
+    """Output to a file or a pipe is never squeezed."""
+    return Console(width=None if Console().is_terminal else 200, markup=False, highlight=False)
+
+
+def number(value: float | None, unit: str = "") -> str:
+    """Three significant digits, without an exponent."""
+    if value is None:
+        return "-"
+    return f"{value:.0f}{unit}" if value >= 100 or value == int(value) else f"{float(f'{value:.3g}'):g}{unit}"
+
+
+def milliseconds(row: Row, engine: str) -> str:
+    return number(1000 * row.seconds[engine] if engine in row.seconds else None)
+
+
+def show(report: Report) -> None:
+    out = console()
+    out.print(f"{machine.summary(report.machine, report.device)}. Times are in milliseconds.\n")
+    for setting in dict.fromkeys(row.setting for row in report.rows):
+        out.print(rows_table(str(setting), [row for row in report.rows if row.setting == setting]))
+    for setting in dict.fromkeys(row.setting for row in report.sweep):
+        rows = [row for row in report.sweep if row.setting == setting]
+        lost = [row for row in rows if (row.speedup() or 1) < 1]
+        gain = number(mean(rows, Row.speedup), "x")
+        title = f"sweep: {setting}: {gain} PyTorch, which wins {len(lost)} of {len(rows)}"
+        out.print(rows_table(title, lost) if lost else f"{title}\n")
+    if report.figures:
+        out.print(figures_table(report.figures))
+    excused = {name: reason for row in report.rows for name, reason in row.excused.items()}
+    for name, reason in excused.items():
+        if not any(name in row.seconds for row in report.rows):
+            out.print(f"{name} ran no case: {reason}")
+    for note in report.notes:
+        out.print(note)
+
+
+def mean(rows: Sequence[Row], quantity: Callable[[Row], float | None]) -> float | None:
+    values = [value for value in map(quantity, rows) if value is not None]
+    return statistics.geometric_mean(values) if values else None
+
+
+def rows_table(title: str, rows: Sequence[Row]) -> Table:
+    table = Table(
+        title=title, title_justify="left", box=box.SIMPLE, show_footer=len(rows) > 1, pad_edge=False
+    )
+    table.collapse_padding = True
+    columns: list[list[str]] = []
+
+    def text(header: str, cell: Callable[[Row], str], footer: str = "") -> None:
+        table.add_column(header, footer, overflow="fold")
+        columns.append([cell(row) for row in rows])
+
+    def times(header: str, engine: Callable[[Row], str]) -> None:
+        table.add_column(header, justify="right", no_wrap=True)
+        columns.append([milliseconds(row, engine(row)) for row in rows])
+
+    def ratios(header: str, quantity: Callable[[Row], float | None]) -> None:
+        table.add_column(
+            header, number(mean(rows, quantity), "x"), justify="right", style="bold", no_wrap=True
+        )
+        columns.append([number(quantity(row), "x") for row in rows])
+
+    text("case", lambda row: row.case, "geometric mean")
+    times(OURS, lambda _: OURS)
+    times(PYTORCH, lambda _: PYTORCH)
+    ratios("gain", Row.speedup)
+    if any(row.best_peer for row in rows):
+        text("best peer", lambda row: row.best_peer)
+        times("time", lambda row: row.best_peer)
+        ratios("gain", lambda row: row.speedup(row.best_peer))
+    times(FLOOR, lambda _: FLOOR)
+    ratios("over it", lambda row: row.over_floor)
+    if any(row.bytes_kept for row in rows):
+        text("MB kept (PyTorch)", megabytes_kept)
+    text("kernel", lambda row: row.kernel)
+    for cells in zip(*columns, strict=True):
+        table.add_row(*cells)
+    return table
+
+
+def megabytes_kept(row: Row) -> str:
+    ours, theirs = (
+        number(row.bytes_kept[name] / 1e6) if name in row.bytes_kept else "-" for name in (OURS, PYTORCH)
+    )
+    return f"{ours} ({theirs})"
+
+
+def figures_table(figures: Sequence[Figure]) -> Table:
+    measured = Column("measured", justify="right", style="bold")
+    table = Table(
+        "", "", measured, "target", "", title="targets", title_justify="left", box=box.SIMPLE, pad_edge=False
+    )
+    for figure in figures:
+        quantity = f"{figure.quantity} ({figure.worst})" if figure.worst else figure.quantity
+        target = f"{figure.target.relation} {number(figure.target.limit, figure.unit)}"
+        cells = (
+            figure.subject,
+            quantity,
+            number(figure.value, figure.unit),
+            target,
+            "met" if figure.met else "MISSED",
+        )
+        table.add_row(*cells, style=None if figure.met else "red")
+    return table
