@@ -46,6 +46,7 @@ gpu:
 	scripts/gpu_check
 
 figures: .venv/has-tools
+	$(INSTALL) '.[examples]'
 	$(INSTALL) . --no-deps openvino
 	$(BIN)/python scripts/measure.py $(PARTS)
 	$(BIN)/python scripts/report.py
