@@ -1,0 +1,43 @@
+"""The CPU back end: vector kernels that Python writes and LLVM compiles. llvmlite loads with the first plan."""
+
+import functools
+
+from flashpool._problem import Declined, Operation, Plan, Problem
+
+
+@functools.cache
+def _obstacle() -> str | None:
+    """Why no kernel can run in this process, if none can."""
+    try:
+        from flashpool._cpu.jit import compiler, launch, target
+    except (ImportError, OSError) as error:
+        return f"llvmlite does not load: {error}"
+    try:
+        compiler.start()
+        launch.parallel_for_address()
+        target.host_targets()
+    except target.Unsupported as error:
+        return str(error)
+    return None
+
+
+def plan(operation: Operation, problem: Problem) -> Plan:
+    if problem.device.type != "cpu":
+        raise Declined(f"the tensor is on {problem.device.type}")
+    if obstacle := _obstacle():
+        raise Declined(obstacle)
+    from flashpool._cpu import planning
+
+    return planning.plan(operation, problem)
+
+
+def describe() -> dict[str, str]:
+    if obstacle := _obstacle():
+        return {"status": f"unusable: {obstacle}"}
+    from flashpool._cpu import planning
+
+    return {
+        "status": "usable",
+        "instruction set": planning.chosen_target().name,
+        "instruction sets of this processor": ", ".join(target.name for target in planning.host_targets()),
+    }

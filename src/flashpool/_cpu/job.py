@@ -1,0 +1,175 @@
+"""A reduction over windows, in the form that every strategy takes, and the changes of view that simplify it."""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+
+from flashpool._cpu.jit.launch import Fixed
+from flashpool._cpu.reducers import Reducer
+from flashpool._cpu.windows import Congruence, Counting, Windows
+from flashpool._geometry import UNIT, Axis, Index, Kind, sliding
+from flashpool._problem import Layout, Problem, Reduction
+
+SMALL_TENSOR = 4096
+"""Below this many elements a compile would never pay for itself, so kernels take everything at run time."""
+
+
+class Job(NamedTuple):
+    """Tensors are (images, depth, height, width, channels). In the default layout each plane is an image."""
+
+    reducer: Reducer
+    axes: tuple[Windows, ...]
+    images: Index
+    channels: Index
+    planar: bool  # the first result is (images, channels, depth, height, width) instead
+    position: torch.dtype  # holds any position in an image, and what geometry computes from one
+    small: bool
+
+    @property
+    def source_plane(self) -> Index:
+        return math.prod(axis.sources for axis in self.axes)
+
+    @property
+    def target_plane(self) -> Index:
+        return math.prod(axis.targets for axis in self.axes)
+
+    @property
+    def backward(self) -> bool:
+        return self.axes[-1].backward
+
+    @property
+    def tensors(self) -> int:
+        return sum(map(len, self.reducer.signature))
+
+    @property
+    def work(self) -> int:
+        elements = self.images * self.channels * (self.source_plane + self.target_plane)
+        return int(elements * max(self.reducer.lane.itemsize, 2))
+
+    def fixing(self, *names: str) -> Self:
+        return self._replace(axes=tuple(axis.fixing(*names) for axis in self.axes))
+
+    def _unit(self) -> Windows:
+        return Windows(UNIT, self.reducer.lane, self.backward, whole=True).fixing(*UNIT._fields[1:])
+
+    def with_images_as_rows(self) -> Self:
+        """A 1-D job as one image whose rows are pooled apart, so that a kernel's walk down the rows is long."""
+        depth, height, width = self.axes
+        if not (depth.is_unit and height.is_unit) or self.small:
+            return self
+        rows = self._unit()
+        rows = rows._replace(axis=rows.axis._replace(size=self.images, outputs=self.images))
+        return self._replace(axes=(depth, rows, width), images=1)
+
+    def with_rows_joined(self) -> Self:
+        """While one window spans each whole row, rows that follow each other are one longer row."""
+        depth, height, width = self.axes
+        inner, outer = width.axis, height.axis
+        spanned = width.slides and inner.outputs == 1 and inner.kernel == inner.size and width.whole
+        if (
+            not spanned
+            or not height.slides
+            or outer.dilation != 1
+            or not height.whole
+            or (depth.is_unit and height.is_unit)
+        ):
+            return self
+        length = inner.size
+        axis = Axis(
+            Kind.SLIDING,
+            outer.size * length,
+            outer.outputs,
+            outer.kernel * length,
+            outer.stride * length,
+            Fixed(0),
+            Fixed(0),
+            Fixed(1),
+        )
+        joined = width._replace(axis=axis, divisor=height.divisor * width.divisor, congruence=None)
+        return self._replace(axes=(self._unit(), depth, joined)).with_rows_joined()
+
+    def with_width_as_channels(self) -> Self:
+        """A width that is not pooled is as good as channels, unless the mask counts elements of the plane."""
+        depth, height, width = self.axes
+        untouched = width.axis == sliding(width.axis.size, 1, 1, 0, 0, 1, False) and width.divisor == 1
+        if not untouched or self.planar or self.small or (width.radix and not width.by_tap):
+            return self
+        return self._replace(axes=(self._unit(), depth, height), channels=self.channels * width.axis.size)
+
+
+def is_small(problem: Problem) -> bool:
+    return problem.batch * problem.channels * max(problem.input_plane, problem.output_plane) < SMALL_TENSOR
+
+
+def radices(problem: Problem) -> list[int]:
+    """What a step along each axis adds to a mask's entry."""
+    _, height, width = (
+        axis.kernel if problem.mask_dtype is torch.uint8 else axis.size for axis in problem.axes
+    )
+    return [height * width, width, 1]
+
+
+def position_dtype(problem: Problem) -> torch.dtype:
+    """32 bits if they hold every position, tag and product of geometry, with room for spare lanes."""
+    channels = problem.channels if problem.layout is Layout.CHANNELS_LAST else 1
+    bounds = [max(problem.input_plane, problem.output_plane) * channels]
+    for axis, radix in zip(problem.axes, radices(problem), strict=True):
+        padded = axis.before + axis.size + axis.after + axis.stride + axis.extent
+        bounds += [padded * radix, axis.size * (axis.outputs + 1) if axis.kind is Kind.ADAPTIVE else 0]
+    return torch.int32 if max(bounds) < 2**29 else torch.int64
+
+
+def _divisors(problem: Problem, small: bool) -> list[Counting | int]:
+    if problem.divisor is not None:
+        return [Fixed(1), Fixed(1), problem.divisor]
+    padded = problem.count_padding and problem.reduction is Reduction.MEAN
+
+    def is_uniform(axis: Axis) -> bool:
+        ends = (axis.divisor(output, padded) for output in (0, axis.outputs - 1))
+        return axis.kind is not Kind.ADAPTIVE and all(count == axis.kernel for count in ends)
+
+    if not small and all(map(is_uniform, problem.axes)):
+        return [Fixed(1) if axis == UNIT else axis.kernel for axis in problem.axes]
+    return [Counting.PADDED if padded else Counting.REAL] * 3
+
+
+def make_job(
+    problem: Problem,
+    reducer: Reducer,
+    *,
+    backward: bool = False,
+    tagged: bool = False,
+    divided: bool = False,
+    reciprocal: bool = False,
+    planar: bool = False,
+) -> Job:
+    small = is_small(problem)
+    adaptive = any(axis.kind is Kind.ADAPTIVE for axis in problem.axes)
+    dilated = any(axis.dilation > 1 for axis in problem.axes)
+    divisors = _divisors(problem, small) if divided else [Fixed(1)] * 3
+    axes = []
+    for axis, radix, divisor in zip(problem.axes, radices(problem), divisors, strict=True):
+        if small and adaptive:
+            axis = Axis(Kind.ADAPTIVE, axis.size, axis.outputs, axis.kernel)
+        windows = Windows(axis, reducer.lane, backward, divisor=divisor, reciprocal=reciprocal)
+        if tagged:
+            windows = windows._replace(radix=radix, by_tap=problem.mask_dtype is torch.uint8)
+        if axis.dilation > 1 or (small and dilated):
+            common = math.gcd(axis.stride, axis.dilation)
+            period = axis.dilation // common
+            congruence = Congruence(common, period, pow(axis.stride // common, -1, period))
+            windows = windows._replace(congruence=congruence if backward else None)
+        else:
+            windows = windows.fixing("dilation")
+        if not small and axis.kind is not Kind.ADAPTIVE and axis.before == axis.after == 0:
+            windows = windows._replace(whole=axis.start(axis.outputs - 1) + axis.extent <= axis.size)
+        if not small and axis == UNIT:
+            windows = windows.fixing(*UNIT._fields[1:])._replace(radix=Fixed(0))
+        axes.append(windows)
+    if problem.layout is Layout.DEFAULT or problem.channels == 1:
+        images, channels, planar = problem.batch * problem.channels, Fixed(1), False
+    else:
+        images, channels = problem.batch, problem.channels
+        planar = planar and problem.output_plane > 1
+    return Job(reducer, tuple(axes), images, channels, planar, position_dtype(problem), small)

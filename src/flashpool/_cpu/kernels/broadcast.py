@@ -1,0 +1,72 @@
+"""The gradient of windows that tile the memory in long runs, as global pooling's do: one pass of stores."""
+
+from typing import NamedTuple
+
+from flashpool._cpu.jit.control import loop, unravel, when
+from flashpool._cpu.jit.launch import Fixed, Launch, Worker
+from flashpool._cpu.jit.target import Target
+from flashpool._cpu.jit.values import Width
+from flashpool._cpu.job import Job
+from flashpool._cpu.kernels.tensors import Tensors
+from flashpool._cpu.kernels.walks import Blocks
+from flashpool._cpu.reducers import Route
+from flashpool._cpu.windows import Counting, Place
+
+ELEMENTS_PER_TASK = 16 * 1024
+SHORTEST_RUN = 8
+PREFETCH_BYTES = 2048
+
+
+class Tiling(NamedTuple):
+    job: Job
+    windows: Blocks
+    parts: Blocks  # of one window
+    vector: Width
+
+
+def takes(job: Job) -> bool:
+    depth, height, width = job.axes
+    axis = width.axis
+    tiles = width.slides and width.whole and axis.dilation == 1 and axis.kernel == axis.stride >= SHORTEST_RUN
+    alike = not isinstance(width.divisor, Counting) and not isinstance(job.reducer, Route)
+    return bool(
+        job.channels == 1
+        and depth.is_unit
+        and height.is_unit
+        and tiles
+        and alike
+        and axis.kernel * axis.outputs == axis.size
+    )
+
+
+def launch(job: Job, target: Target) -> Launch:
+    length = job.axes[-1].axis.kernel
+    lanes = min(target.lanes(job.reducer.lane), 1 << (length.bit_length() - 1))
+    windows = Blocks.of(job.images * job.source_plane, ELEMENTS_PER_TASK // length)
+    parts = Blocks.of(length, ELEMENTS_PER_TASK, lanes)
+    return Launch(
+        kernel,
+        Tiling(job, windows, parts, Width(Fixed(lanes))),
+        job.tensors,
+        windows.number * parts.number,
+        job.work,
+    )
+
+
+def kernel(tiling: Tiling, worker: Worker) -> None:
+    job, windows, parts, vector = tiling
+    tensors, place = Tensors(job, worker.tensors, vector.lanes), job.axes[-1].source_place(0)
+    for task in loop(worker.first, worker.end):
+        group, part = unravel(task, parts.number)
+        first, end = parts.bounds(part)
+        whole = first + (end - first) // vector.lanes * vector.lanes
+        for window in loop(*windows.bounds(group)):
+            share = job.reducer.mark(tensors.read(window, Width(1)), place, Place())
+            state, start = tuple(member.broadcast(vector) for member in share), window * parts.total
+            for offset in loop(first, whole, vector.lanes):
+                tensors.prefetch_results(
+                    start + offset + PREFETCH_BYTES // job.reducer.dtype.itemsize, vector.lanes
+                )
+                tensors.write(start + offset, state, Place())
+            with when(whole < end):
+                tensors.write(start + whole, state, Place(), end - whole)

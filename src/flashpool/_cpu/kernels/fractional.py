@@ -1,0 +1,66 @@
+"""Fractional windows, which lie differently in every plane: each lane gathers the taps of its own window."""
+
+from typing import NamedTuple
+
+from flashpool._cpu.jit.control import loop
+from flashpool._cpu.jit.floats import convert
+from flashpool._cpu.jit.launch import Fixed, Launch, Worker
+from flashpool._cpu.jit.memory import Buffer
+from flashpool._cpu.jit.target import Target
+from flashpool._cpu.jit.values import Operand, Value, Width
+from flashpool._cpu.job import Job
+from flashpool._cpu.kernels.outputs import Outputs, task_size, vectors
+from flashpool._cpu.kernels.tensors import Tensors
+from flashpool._cpu.kernels.walks import Blocks, fold
+from flashpool._cpu.reducers import State
+from flashpool._cpu.windows import Place, Span, join
+
+
+class Tiling(NamedTuple):
+    job: Job
+    outputs: Blocks
+    vector: Width
+
+
+def launch(job: Job, target: Target) -> Launch:
+    outputs = Blocks.of(job.images * job.channels * job.target_plane, task_size(job))
+    tiling = Tiling(job, outputs, Width(Fixed(target.lanes(job.reducer.lane))))
+    return Launch(kernel, tiling, job.tensors + 1, outputs.number, 4 * job.work)
+
+
+def kernel(tiling: Tiling, worker: Worker) -> Value | None:
+    (job, blocks, vector), (source, table, values, *masks) = tiling, worker.tensors
+    reducer, tensors = job.reducer, Tensors(job, [source, values, *masks], vector.lanes)
+
+    def place_of(coordinates: list[Operand]) -> Place:
+        return join(*(windows.source_place(at) for windows, at in zip(job.axes, coordinates, strict=True)))
+
+    def reduce(outputs: Outputs) -> tuple[Value, ...]:
+        starts = outputs.starts(table)
+        corners = outputs.input_offset(outputs.index(starts))
+        images = tensors.sources[0].at(outputs.base * job.source_plane * job.channels)
+
+        def element(*taps: Operand) -> State:
+            state = reducer.enter(images.at(outputs.index(list(taps)) * job.channels).gather(corners))
+            tensors.watch(state)
+            return reducer.mark(state, place_of(list(taps)), Place())
+
+        state = fold(reducer, vector, [Span(0, windows.axis.kernel) for windows in job.axes], element)
+        # Tags count from the window's corner, which a mask of indices adds back.
+        return reducer.leave(state, Place() if job.axes[-1].by_tap else Place(0 - place_of(starts).tag))
+
+    for task in loop(worker.first, worker.end):
+        for outputs in vectors(job, *blocks.bounds(task), vector.lanes):
+            for number, (value, dtype) in enumerate(
+                zip(reduce(outputs), reducer.signature.results, strict=True)
+            ):
+                if job.planar and number == 0:
+                    level, row, column = outputs.position
+                    pixel = (level * job.axes[1].targets + row) * job.axes[2].targets + column
+                    images = Buffer(values, dtype).at(outputs.base * job.channels * job.target_plane)
+                    images.scatter(
+                        (outputs.image * job.channels + outputs.channel) * job.target_plane + pixel, value
+                    )
+                else:
+                    outputs.store([values, *masks][number], convert(value, dtype))
+    return tensors.saw_nan

@@ -1,0 +1,94 @@
+"""Lanes along the outputs in memory order, each lane with its own window: for kernels that work on indices."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from flashpool._cpu.jit.control import loop, unravel
+from flashpool._cpu.jit.memory import Buffer, first_lanes
+from flashpool._cpu.jit.values import Value, Width, lane_numbers, typed
+from flashpool._cpu.job import Job
+from flashpool._geometry import Kind
+
+OUTPUTS_PER_TASK = 2048
+
+
+class Outputs(NamedTuple):
+    """One vector of outputs. Lanes past the end repeat the last one, so all that they look up is there."""
+
+    job: Job
+    offset: Value
+    count: Value
+    base: Value  # the image that lanes count theirs from, which keeps them within 32 bits
+    image: Value
+    position: list[Any]
+    channel: Any
+
+    @property
+    def real(self) -> Value:
+        return first_lanes(self.image.width, self.count)
+
+    def load(self, pointer: str, dtype: torch.dtype) -> Value:
+        length = self.job.images * self.job.channels * self.job.target_plane
+        return Buffer(pointer, dtype, length).near(self.offset, self.image.lanes).load(0, self.image.width)
+
+    def store(self, pointer: str, value: Value) -> None:
+        Buffer(pointer, value.dtype).store(self.offset, value, self.count)
+
+    def input_offset(self, index: Value) -> Value:
+        """Where the element with this index in its plane lies, counted from the start of image `base`."""
+        return (self.image * self.job.source_plane + index) * self.job.channels + self.channel
+
+    def starts(self, table: str | None) -> list[Any]:
+        """Where each window's tap 0 lies on each axis. A fractional window's is in `table`, and is not trusted."""
+        job, axes = self.job, [windows.axis for windows in self.job.axes]
+        if table is None:
+            return [axis.start(at) for axis, at in zip(axes, self.position, strict=True)]
+        count = sum(axis.outputs for axis in axes)
+        rows = Buffer(table, torch.int64).at(self.base * job.channels * count)
+        entry, starts = (self.image.to(torch.int64) * job.channels + self.channel) * count, []
+        for axis, at in zip(axes, self.position, strict=True):
+            start = rows.gather(entry + at).to(job.position) if axis.kind is Kind.FRACTIONAL else 0
+            starts.append(typed(start, job.position).clamp(0, axis.size - axis.kernel))
+            entry += axis.outputs
+        return starts
+
+    def taps(self, mask: Value) -> list[Any]:
+        """The tap on each axis that a mask of bytes names."""
+        return unravel(mask.to(self.job.position), *(windows.axis.kernel for windows in self.job.axes[1:]))
+
+    def index(self, coordinates: list[Any]) -> Value:
+        _, height, width = self.job.axes
+        return (coordinates[0] * height.sources + coordinates[1]) * width.sources + coordinates[2]  # type: ignore[no-any-return]
+
+    def decode(self, mask: Value, table: str | None) -> Value:
+        """The index in its plane of the element that a mask names."""
+        if mask.dtype is not torch.uint8:
+            return mask.to(self.job.position)
+        steps = zip(self.starts(table), self.taps(mask), self.job.axes, strict=True)
+        return self.index([start + tap * windows.axis.dilation for start, tap, windows in steps])
+
+
+def vectors(job: Job, first: Value, end: Value, lanes: int, planar: bool = False) -> Iterator[Outputs]:
+    """Loops over a short range of the outputs, which are in the default layout if `planar`."""
+    counts = [windows.targets for windows in job.axes]
+    base = first // (job.channels * job.target_plane)
+    origin = base * job.channels * job.target_plane
+    for offset in loop(first, end, lanes):
+        number = (lane_numbers(Width(lanes), job.position) + (offset - origin)).clamp(max=end - 1 - origin)
+        if planar:
+            image, channel, *position = unravel(number, job.channels, *counts)
+        else:
+            image, *position, channel = unravel(number, *counts, job.channels)
+        yield Outputs(job, offset, end - offset, base, image, position, channel)
+
+
+def task_size(job: Job) -> int:
+    """So many outputs span few enough images that offsets into the input fit their lanes."""
+    images = (
+        max(2**29 // (job.source_plane * job.channels) - 1, 1)
+        if job.position is torch.int32
+        else OUTPUTS_PER_TASK
+    )
+    return int(min(OUTPUTS_PER_TASK, images * job.target_plane * job.channels))

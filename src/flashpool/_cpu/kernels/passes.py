@@ -1,0 +1,112 @@
+"""One axis at a time, at a cost that does not grow with the window: what both separable strategies share."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from flashpool._cpu.jit.control import Variable, loop
+from flashpool._cpu.jit.launch import Fixed
+from flashpool._cpu.jit.memory import Buffer, Table
+from flashpool._cpu.jit.values import Operand, Value, Width
+from flashpool._cpu.job import Job
+from flashpool._cpu.kernels.walks import fold
+from flashpool._cpu.reducers import Reducer, State
+from flashpool._cpu.windows import Place, Span, Windows, join
+from flashpool._geometry import smaller
+
+SCRATCH_LIMIT = 8 * 2**20
+"""The most scratch memory that one thread is given."""
+SCANNED_OVERLAP = 4
+
+
+class Pass(NamedTuple):
+    """A pass along one axis. If its windows overlap much, `group` of them share one pair of scans."""
+
+    windows: Windows
+    group: Operand
+
+    @staticmethod
+    def along(windows: Windows, small: bool) -> "Pass":
+        axis = windows.axis
+        if small or not windows.slides or axis.dilation > 1 or windows.overlap < SCANNED_OVERLAP:
+            return Pass(windows, Fixed(1))
+        # The last window of a group starts no later than the first one ends.
+        group = axis.kernel + 1 if windows.backward else axis.kernel // axis.stride + 1
+        return Pass(windows.fixing("stride") if axis.stride == 1 else windows, min(group, windows.targets))
+
+    @property
+    def scans(self) -> bool:
+        return not isinstance(self.group, int) or self.group > 1
+
+
+class Line(NamedTuple):
+    """Vectors that a pass reduces together: how to read one, where a target's state may wait, and its end."""
+
+    element: Callable[..., State]  # of the outer positions, if any, and the position along the pass
+    slot: Callable[[Value], Operand]
+    finish: Callable[[Value, State], None]
+
+
+def sweep(
+    along: Pass,
+    bounds: tuple[Value, Value],
+    lines: Callable[[], Iterable[Line]],
+    table: Table,
+    reducer: Reducer,
+    width: Width,
+    outer: tuple[Span, ...] = (),
+    ordered: bool = True,
+) -> None:
+    """Reduces the targets within `bounds` on every line, over the `outer` spans too.
+
+    Overlapping windows go by van Herk's and Gil and Werman's method. A group's windows all reach one pivot, so
+    each is a suffix of what lies before the pivot combined with a prefix of what lies after. Nothing is
+    subtracted, so an infinity or a NaN stays in its own windows.
+    """
+    windows, (first, end) = along.windows, bounds
+    for start in loop(first, end, along.group):
+        if not along.scans:
+            spans = [*outer, windows.span(start)]
+            for line in lines():
+                line.finish(start, fold(reducer, width, spans, line.element, ordered))
+            continue
+        stop = smaller(start + along.group, end)
+        pivot = windows.span(stop - 1).first
+        in_order = ordered and all(isinstance(span.length, int) and span.length == 1 for span in outer)
+        for line in lines():
+
+            def element(position: Value, line: Line = line) -> State:
+                return fold(reducer, width, outer, lambda *others: line.element(*others, position))
+
+            total, reached = Variable(reducer.identity(width)), Variable(pivot)
+            for target in loop(stop - 1, start - 1, -1):
+                edge = windows.span(target).first
+                for position in loop(reached.value - 1, edge - 1, -1):
+                    total.value = reducer.combine(element(position), total.value, in_order)
+                reached.value = edge
+                table.store(line.slot(target), total.value)
+            total.value, reached.value = reducer.identity(width), pivot
+            for target in loop(start, stop):
+                span = windows.span(target)
+                edge = span.first + span.length
+                for position in loop(reached.value, edge):
+                    total.value = reducer.combine(total.value, element(position), in_order)
+                reached.value = edge
+                line.finish(
+                    target, reducer.combine(table.load(line.slot(target), width), total.value, in_order)
+                )
+
+
+def tables(reducer: Reducer, pointers: Iterable[str]) -> Iterator[Table]:
+    """Scratch regions as tables of states: one region for each member of each."""
+    regions = list(pointers)
+    for start in range(0, len(regions), len(reducer.members)):
+        yield Table(map(Buffer, regions[start:], reducer.members))
+
+
+def regions(reducer: Reducer, *lengths: int) -> tuple[int, ...]:
+    return tuple(length * member.itemsize for length in lengths for member in reducer.members)
+
+
+def marked(job: Job, state: State, level: Any, row: Any) -> State:
+    depth, height, _ = job.axes
+    return job.reducer.mark(state, join(depth.source_place(level), height.source_place(row)), Place())

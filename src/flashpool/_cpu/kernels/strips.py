@@ -1,0 +1,184 @@
+"""Lanes along the width, for small sliding windows in the default layout.
+
+A strip is one vector of output columns, walked down the rows. Each input row is reduced along the width once,
+and goes into the windows still open above it, which stay in registers.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from flashpool._cpu.jit.control import Variable, both, loop, unravel, when
+from flashpool._cpu.jit.launch import Fixed, Launch, Worker
+from flashpool._cpu.jit.memory import Buffer
+from flashpool._cpu.jit.shuffles import pick
+from flashpool._cpu.jit.target import Target
+from flashpool._cpu.jit.values import Operand, Value, Width, lane_numbers
+from flashpool._cpu.job import Job
+from flashpool._cpu.kernels.tensors import Tensors
+from flashpool._cpu.kernels.walks import Blocks, fold, lanes_for
+from flashpool._cpu.reducers import State
+from flashpool._cpu.windows import Place, join
+from flashpool._geometry import Axis, ceil_divide, larger
+
+LONGEST_STRIDE = 4
+LONGEST_WINDOW = 7
+TILE_BYTES = 12 * 1024
+"""A tile and the next, which is being prefetched, stay in the first-level cache while the strips cross it."""
+COLUMNS_PER_TILE = 1024
+
+
+class Tiling(NamedTuple):
+    """Rows and columns count windows. Backward they count cells: see `strips_backward`."""
+
+    job: Job
+    images: Blocks
+    rows: Blocks
+    columns: Blocks
+    lanes: int
+    ahead: Operand  # how many rows, or whole images' worth of them, lie between a tile and the next
+
+
+def takes(job: Job) -> bool:
+    depth, height, width = (windows.axis for windows in job.axes)
+    return (
+        job.channels == 1
+        and job.position is torch.int32
+        and all(windows.slides for windows in job.axes)
+        and max(height.stride, width.stride) <= LONGEST_STRIDE
+        and max(height.kernel, width.kernel) <= LONGEST_WINDOW
+        and max(height.extent, width.extent) <= 2 * LONGEST_WINDOW
+        and depth.kernel <= 3
+    )
+
+
+def tile(job: Job, target: Target, rows: int, columns: int) -> tuple[Tiling, int]:
+    """Cuts `rows` by `columns` for each level of each image into tiles, and counts them."""
+    depth, height, width = (windows.axis for windows in job.axes)
+    lanes = lanes_for(columns, target.lanes(job.reducer.lane))
+    runs = Blocks.of(columns, COLUMNS_PER_TILE // width.stride, lanes)
+    row_bytes = min(runs.size, columns) * width.stride * height.stride * job.reducer.dtype.itemsize
+    # A band reads again the rows that it shares with the band above, so it is several times as tall as those.
+    band = max(TILE_BYTES // row_bytes, 4 * (ceil_divide(height.extent, height.stride) - 1), 2)
+    bands = Blocks.of(rows, band)
+    images = Blocks.of(job.images, band // rows if depth.size == 1 else 1)
+    ahead = images.size * rows if bands.number == 1 else bands.size
+    tasks = images.number * job.axes[0].targets * bands.number * runs.number
+    return Tiling(job, images, bands, runs, Fixed(lanes), ahead), tasks
+
+
+def launch(job: Job, target: Target) -> Launch:
+    job = job.with_images_as_rows().fixing("kernel", "stride", "dilation")
+    tiling, tasks = tile(job, target, job.axes[1].targets, job.axes[2].targets)
+    return Launch(kernel, tiling, job.tensors, tasks, job.work)
+
+
+def _load_tap(row: Buffer, axis: Axis, tap: int, lanes: int) -> Value:
+    """One tap of `lanes` windows. Taps that lie in the same run of strides share its loads."""
+    strides, phase = divmod(tap * axis.dilation, axis.stride)
+    run = row.load(strides * axis.stride, Width(lanes * axis.stride))
+    return run if axis.stride == 1 else pick(run, range(phase, run.lanes, axis.stride))
+
+
+def _watched_taps(axis: Axis, lanes: int) -> list[int]:
+    """A few taps that between them read all that a strip's windows do."""
+    seen: set[int] = set()
+    taps = []
+    for tap in (*range(min(axis.stride, axis.kernel)), *reversed(range(axis.kernel))):
+        read = {lane * axis.stride + tap * axis.dilation for lane in range(lanes)}
+        if not read <= seen:
+            seen |= read
+            taps.append(tap)
+    return taps
+
+
+class _Strip:
+    """Writes the code for the windows of `lanes` columns."""
+
+    def __init__(self, tiling: Tiling, tensors: Tensors, column: Value, inside: bool) -> None:
+        self.tiling, self.tensors, self.column, self.inside = tiling, tensors, column, inside
+        self.reducer, self.vector = tiling.job.reducer, Width(tiling.lanes)
+        width = tiling.job.axes[2]
+        axis, columns = width.axis, lane_numbers(self.vector) + column
+        starts = [axis.start(columns) + tap * axis.dilation for tap in range(axis.kernel)]
+        self.real = [True if inside else start.within(axis.size) for start in starts]
+        # Tags count from the window's own first column, which makes them constants.
+        place = width.target_place(columns)
+        self.place = Place(0, place.first - place.tag, place.divisor)
+        self.span = (axis.extent - 1) // axis.stride * axis.stride + tiling.lanes * axis.stride
+
+    def reduce_row(self, image: Value, level: Operand, row: Operand) -> State:
+        reducer, (depth, height, width) = self.reducer, self.tiling.job.axes
+        axis, lanes = width.axis, self.tiling.lanes
+        offset = ((image * depth.sources + level) * height.sources + row) * axis.size + axis.start(
+            self.column
+        )
+        self.tensors.prefetch(
+            offset + self.tiling.ahead * height.axis.stride * axis.size, lanes * axis.stride
+        )
+        rows = [source.near(offset, self.span) for source in self.tensors.sources]
+        taps = [
+            reducer.enter(*(_load_tap(row, axis, tap, lanes) for row in rows)) for tap in range(axis.kernel)
+        ]
+        self.tensors.watch(*(taps[tap] for tap in _watched_taps(axis, lanes)))
+        marked = (
+            reducer.mark(reducer.keep(self.real[tap], state), Place(tap), Place())
+            for tap, state in enumerate(taps)
+        )
+        place = join(depth.source_place(level), height.source_place(row))
+        return reducer.mark(functools.reduce(reducer.combine, marked), place, Place())
+
+    def walk(self, image: Value, level: Operand, first: Value, end: Value) -> None:
+        reducer, (depth, height, width) = self.reducer, self.tiling.job.axes
+        axis, levels, flat = height.axis, depth.span(level), depth.axis.kernel == 1
+        low = larger(axis.start(first), 0)
+        open_windows = ceil_divide(axis.extent, axis.stride) - 1
+        pending = [Variable(reducer.identity(self.vector)) for _ in range(open_windows)]
+        for output in loop(first - open_windows, end):
+            # Each step reads the rows that complete one window, and adds them to those below it too.
+            totals: list[State | None] = [*(window.value for window in pending), None]
+            for line in range(max(axis.extent - axis.stride, 0), axis.extent):
+                readers = [
+                    below
+                    for below in range(open_windows + 1)
+                    if line - below * axis.stride in range(0, axis.extent, axis.dilation)
+                ]
+                if not readers:
+                    continue
+                row, reduced = axis.start(output) + line, Variable(reducer.identity(self.vector))
+                with when((height.whole and not open_windows) or (row - low).within(axis.size - low)):
+                    reduced.value = fold(
+                        reducer, self.vector, [levels], lambda at, row=row: self.reduce_row(image, at, row)
+                    )
+                for below in readers:
+                    total = totals[below]
+                    totals[below] = (
+                        reduced.value if total is None else reducer.combine(total, reduced.value, flat)
+                    )
+            for window, total in zip(pending, totals[1:], strict=True):
+                window.value = total or reducer.identity(self.vector)
+            with when(not open_windows or output >= first):
+                offset = (
+                    (image * depth.targets + level) * height.targets + output
+                ) * width.targets + self.column
+                place = join(depth.target_place(level), height.target_place(output), self.place)
+                self.tensors.prefetch_results(offset + self.tiling.ahead * width.targets, self.tiling.lanes)
+                self.tensors.write(
+                    offset, totals[0] or (), place, None if self.inside else width.targets - self.column
+                )
+
+
+def kernel(tiling: Tiling, worker: Worker) -> Value | None:
+    job, images, rows, columns, lanes, _ = tiling
+    depth, _, width = job.axes
+    axis, tensors = width.axis, Tensors(job, worker.tensors, lanes)
+    for task in loop(worker.first, worker.end):
+        group, level, band, run = unravel(task, depth.targets, rows.number, columns.number)
+        for column in loop(*columns.bounds(run), lanes):
+            clear = (axis.start(column) >= 0) & (axis.start(column + lanes - 1) + axis.extent <= axis.size)
+            for inside in both(clear):
+                strip = _Strip(tiling, tensors, column, inside)
+                for image in loop(*images.bounds(group)):
+                    strip.walk(image, level, *rows.bounds(band))
+    return tensors.saw_nan
