@@ -122,3 +122,16 @@ def adaptive(size: int, outputs: int) -> Axis:
         return Axis(Kind.SLIDING, size, outputs, kernel=whole, stride=whole)
     # A window straddles two boundaries only if its ends can both be fractional.
     return Axis(Kind.ADAPTIVE, size, outputs, whole + (1 if remainder == math.gcd(size, outputs) else 2))
+
+
+def fractional_starts(size: int, kernel: int, outputs: int, samples: torch.Tensor) -> torch.Tensor:
+    """The starts of a fractional axis, along the last dimension, from samples in [0, 1) that have 1 there.
+
+    The arithmetic is done in the samples' own dtype, which is what makes the windows PyTorch's.
+    """
+    last = size - kernel
+    numbers = torch.arange(outputs, device=samples.device)
+    # Both are tensors because a GPU divides by a scalar through its reciprocal.
+    step = samples.new_full((), last) / samples.new_full((), larger(outputs - 1, 1))
+    starts = ((numbers.to(samples.dtype) + samples) * step).long() - (samples * step).long()
+    return starts.clamp(0, last).masked_fill(numbers == outputs - 1, last)

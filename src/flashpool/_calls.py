@@ -1,0 +1,306 @@
+"""Takes a call of a public function to its result.
+
+A sliding or adaptive call on a plain tensor is worked out once, and its `Prepared` found again by one
+look-up. Every other call is read afresh and handed to `_operators`, or to `_export` for a saved graph.
+"""
+
+import marshal
+import math
+import warnings
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from flashpool import _dispatch, _export, _private, _validation
+from flashpool._arguments import Pooling, Reader, surely
+from flashpool._dispatch import Choice, Launcher, backend_setting, isa_setting
+from flashpool._geometry import fractional_starts
+from flashpool._operators import apply, pull_back
+from flashpool._private import is_plain
+from flashpool._problem import Operation
+from flashpool._validation import bind, check_operand, resolve
+
+Arguments = tuple[Any, ...]
+"""A public function's arguments after the input, in its own order."""
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def call(name: str, input: Tensor, arguments: Arguments) -> Any:
+    """The quick way, for the families that have no tensor among their arguments."""
+    if not is_plain(input):
+        return call_afresh(name, input, arguments)
+    try:
+        prepared = _prepare(
+            name, marshal.dumps(arguments, 2), input.shape, input.stride(), input.dtype, input.device,
+            backend_setting(), isa_setting(),
+        )  # fmt: skip
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        # The call is wrong, and will be refused again, or it is unusual: a NumPy integer, say.
+        prepared = None
+    if prepared is None or (prepared.autocasts and torch.is_autocast_enabled(input.device.type)):
+        return call_afresh(name, input, arguments)
+    return prepared.run(input)
+
+
+def prepare(name: str, input: Tensor, arguments: Arguments) -> "Prepared":
+    """For a plain input, and arguments of built-in types."""
+    key = marshal.dumps(arguments, 2), input.shape, input.stride(), input.dtype, input.device
+    return _prepare(name, *key, backend_setting(), isa_setting())
+
+
+@_dispatch.cached
+def _prepare(
+    name: str,
+    arguments: bytes,
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    *settings: object,
+) -> "Prepared":
+    """The arguments come marshalled because, as keys, True equals 1 and a list has no hash."""
+    form = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return Prepared(*read(name, form, marshal.loads(arguments)), form, device)
+
+
+class Prepared:
+    """A validated call on plain tensors of one shape, strides, dtype and device. Its plans are made on use."""
+
+    def __init__(self, pooling: Pooling, with_indices: bool, form: Tensor, device: torch.device) -> None:
+        if math.isinf(pooling.power):
+            raise ValueError(f"{pooling.function}: an infinite norm takes more than one operation")
+        self.pooling, self.with_indices = bind(pooling, form), with_indices
+        self.planes = tuple(form.shape[: -len(pooling.sizes)])
+        self.problem = resolve(Operation.POOL, self.pooling, self.planes, form.dtype, device)
+        self.selects = self.problem.reduction.selects
+        self.autocasts = _autocasts(pooling, with_indices, form.dtype, device)
+        self.in_place = _dispatch.fits(form, self.problem.input_slot(self.problem.layout))
+        self._ours: dict[bool, bool] = {}
+
+    def run(self, input: Tensor) -> Any:
+        if input.requires_grad and is_grad_enabled():
+            return FlashPoolDirect.apply(input, self)
+        if self.with_indices:
+            values, mask = self.pool_with_mask(input)
+            return values, self.locate(mask)[0]
+        return self.pool.pool(input) if self.in_place else self.pool(input)[0]
+
+    __call__ = run
+
+    def is_ours(self, training: bool) -> bool:
+        """Whether flashpool's own kernels take every operation of the call."""
+        if training not in self._ours:
+            try:
+                needed = [
+                    self.pool_with_mask if self.selects and (training or self.with_indices) else self.pool
+                ]
+                needed += [self.locate] if self.with_indices else []
+                needed += [self.backward] if training else []
+                self._ours[training] = all(launcher.choice.backend != "torch" for launcher in needed)
+            except _dispatch.ForcedBackendDeclined:
+                self._ours[training] = False
+        return self._ours[training]
+
+    def _launcher(self, operation: Operation, dtype: torch.dtype | None = None) -> Launcher:
+        problem = self.problem
+        return _dispatch.launcher(
+            operation, self.pooling, self.planes, dtype or problem.dtype, problem.device
+        )
+
+    pool = cached_property(lambda self: self._launcher(Operation.POOL))
+    pool_with_mask = cached_property(lambda self: self._launcher(Operation.POOL_WITH_MASK))
+    backward = cached_property(lambda self: self._launcher(Operation.BACKWARD))
+    locate = cached_property(lambda self: self._launcher(Operation.LOCATE, torch.float32))
+
+
+class FlashPoolDirect(_private.SingleLevelFunction):  # type: ignore[misc]
+    """A training step without a look-up. Anything beyond a plain first derivative goes to `pull_back`."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, prepared: Prepared) -> Any:
+        ctx.prepared = prepared
+        if not prepared.selects:
+            if prepared.pooling.reduction == "norm":
+                ctx.save_for_backward(input)
+            return prepared.pool.pool(input) if prepared.in_place else prepared.pool(input)[0]
+        values, mask = prepared.pool_with_mask(input)
+        ctx.save_for_backward(mask)
+        if not prepared.with_indices:
+            return values
+        ctx.set_materialize_grads(False)
+        return values, prepared.locate(mask)[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, _: None = None) -> tuple[Tensor | None, None]:
+        prepared, saved = ctx.prepared, ctx.saved_tensors
+        if gradient is None:
+            return None, None
+        if is_grad_enabled() or not is_plain(gradient) or (saved and not is_plain(saved[0])):
+            return pull_back(prepared.pooling, gradient, saved[0] if saved else None, None), None
+        return prepared.backward(gradient, *saved)[0], None
+
+
+def read(name: str, input: Tensor, arguments: Arguments) -> tuple[Pooling, bool]:
+    """The call's pooling, and whether it asks for indices."""
+    family, rank = name[:-2], int(name[-2])
+    # These exception types are PyTorch's, which differ with where its code first trips.
+    error: type[Exception] = RuntimeError
+    if input.dim() <= rank and rank > 1:
+        if family.startswith("adaptive") and isinstance(arguments[0], (tuple, list)):
+            error = ValueError
+        elif family == "fractional_max_pool" or (rank == 2 and family in ("avg_pool", "lp_pool")):
+            error = IndexError
+    _validation.check_rank(name, input, rank, error)
+    reader = Reader(name, input.shape[-rank:])
+    if family in ("max_pool", "min_pool"):
+        return reader.sliding(family[:3], *arguments[:5]), bool(arguments[5])
+    if family == "avg_pool":
+        return reader.average(*arguments), False
+    if family == "lp_pool":
+        return reader.norm(*arguments), False
+    if family == "fractional_max_pool":
+        return reader.fractional(*arguments[:3]), bool(arguments[3])
+    if family == "max_unpool":
+        return reader.unpool(*arguments[1:]), False
+    if rank > 1 and isinstance(arguments[0], (tuple, list)) and len(arguments[0]) >= input.dim():
+        reader.entries("output_size", arguments[0], exact=True, error=ValueError)
+    if family == "adaptive_max_pool":
+        return reader.adaptive("max", arguments[0]), bool(arguments[1])
+    return reader.adaptive("mean", arguments[0]), False
+
+
+def call_afresh(name: str, input: Tensor, arguments: Arguments) -> Any:
+    if isinstance(input, torch.fx.Proxy):
+        return _export.record(name, input, arguments)
+    _validation.check_tensor(name, "input", input)
+    if not _validation.is_dense(input):
+        if not (input.is_quantized or input.is_mkldnn):
+            _validation.check_dense(name, "input", input)
+        return _leave_to_pytorch(name, input, arguments, "the input is quantized or in oneDNN's format")
+    if torch.jit.is_tracing():
+        with warnings.catch_warnings():
+            # The trace keeps none of the sizes that the checks read.
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)
+            form = torch.empty([int(size) for size in input.shape], dtype=input.dtype, device="meta")
+            _check(name, form, arguments)
+        return _export.record(name, input, arguments)
+    if torch.compiler.is_exporting():
+        _check(name, input, arguments)
+        return _export.record(name, input, arguments)
+    if _private.MISSING:
+        return _leave_to_pytorch(name, input, arguments, f"this PyTorch has no {_private.MISSING}")
+    if _is_global_of_other_rank(name, input, arguments):
+        rank = int(name[-2])
+        planes = input.reshape(math.prod(input.shape[:-rank]), *input.shape[-rank:])
+        return call(name, planes, arguments).view(*input.shape[:-rank], *[1] * rank)
+    return _compute(*read(name, input, arguments), input, arguments)
+
+
+def _is_global_of_other_rank(name: str, input: Tensor, arguments: Arguments) -> bool:
+    """PyTorch's global average in 2-D and 3-D takes any number of leading dimensions."""
+    rank = int(name[-2])
+    if not name.startswith("adaptive_avg") or rank == 1 or input.dim() in (*range(rank), rank + 1, rank + 2):
+        return False
+    if input.dim() == rank and isinstance(arguments[0], (tuple, list)):
+        return False
+    return _validation.is_global_mean(Reader(name, input.shape[-rank:]).adaptive("mean", arguments[0]))
+
+
+def _check(name: str, input: Tensor, arguments: Arguments) -> None:
+    if not _is_global_of_other_rank(name, input, arguments):
+        pooling, _ = read(name, input, arguments)
+        dtype = torch.float32 if pooling.reduction == "norm" or input.is_quantized else input.dtype
+        resolve(Operation.POOL, pooling, tuple(input.shape[: -len(pooling.sizes)]), dtype, input.device)
+
+
+def _leave_to_pytorch(name: str, input: Tensor, arguments: Arguments, cause: str) -> Any:
+    _check(name, input, arguments)
+    forced = _dispatch.forced_backend()
+    if forced not in (None, "torch"):
+        raise RuntimeError(f"{name}: FLASHPOOL_BACKEND is {forced!r}, but {cause}")
+    if forced is None:
+        _dispatch.warn(cause)
+    declined = {} if forced else {"cpu": cause, "triton": cause}
+    _dispatch.announce(Choice(Operation.POOL, "torch", f"aten.{name}", declined))
+    return _export.record(name, input, arguments)
+
+
+def _autocasts(pooling: Pooling, with_indices: bool, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether PyTorch's autocast, when it is on, runs this call in float32."""
+    if dtype not in HALVES:
+        return False
+    if device.type != "cpu":
+        return (
+            device.type in ("cuda", "xpu") and pooling.reduction == "norm" and not math.isinf(pooling.power)
+        )
+    if pooling.kind in ("fractional", "unpool"):
+        return True
+    return len(pooling.sizes) == 3 and not (with_indices and pooling.kind == "sliding")
+
+
+def _compute(pooling: Pooling, with_indices: bool, input: Tensor, arguments: Arguments) -> Any:
+    samples = _samples(pooling, input, arguments[-1]) if pooling.kind == "fractional" else None
+    if _autocasts(pooling, with_indices, input.dtype, input.device) and torch.is_autocast_enabled(
+        input.device.type
+    ):
+        input, samples = input.float(), None if samples is None else samples.float()
+    if pooling.reduction == "norm" and math.isinf(pooling.power):
+        input = input if input.dtype == torch.bool else input.abs()
+        pooling = pooling._replace(reduction="max" if pooling.power > 0 else "min", power=2.0)
+    elif pooling.reduction == "norm" and input.dtype in _validation.INTEGERS:
+        input = input.to(torch.get_default_dtype())
+    pooling = bind(pooling, input)
+    if pooling.kind == "unpool":
+        check_operand(pooling.function, "indices", arguments[0], input.shape, [torch.int64], input.device)
+        return apply(Operation.UNPOOL, pooling, input, arguments[0])
+    if samples is None:
+        return pool(pooling, input, None, with_indices)
+    if hasattr(input, "device_mesh"):
+        from flashpool._sharding import for_each_plane
+
+        starts = for_each_plane(partial(_starts, pooling), samples, input.device_mesh)
+    else:
+        starts = _starts(pooling, samples)
+    # The starts have a batch dimension even where the input has none.
+    if input.dim() == len(pooling.sizes) + 2:
+        return pool(pooling, input, starts, with_indices)
+    results = pool(pooling, input.unsqueeze(0), starts, with_indices)
+    return tuple(result.squeeze(0) for result in results) if with_indices else results.squeeze(0)
+
+
+def pool(pooling: Pooling, input: Tensor, starts: Tensor | None, with_indices: bool) -> Any:
+    if not with_indices:
+        return apply(Operation.POOL, pooling, input, starts)
+    values, mask = apply(Operation.POOL_WITH_MASK, pooling, input, starts)
+    return values, apply(Operation.LOCATE, pooling, mask, starts)
+
+
+def _samples(pooling: Pooling, input: Tensor, given: Tensor | None) -> Tensor:
+    """One number in [0, 1) for each plane and axis, drawn as PyTorch draws them."""
+    rank = len(pooling.sizes)
+    planes = tuple(input.shape[:-rank])
+    # A call that is refused should neither use up random numbers nor allocate its starts.
+    resolve(Operation.POOL, pooling, planes, input.dtype, input.device)
+    shape = (1, *planes, rank)[-3:]
+    if given is None:
+        return torch.rand(shape, dtype=input.dtype, device=input.device)
+    _validation.check_dense(pooling.function, "_random_samples", given)
+    # PyTorch lets the samples have a longer batch.
+    given = given[: shape[0]] if given.dim() == 3 and not surely(given.shape[0] == shape[0]) else given
+    check_operand(pooling.function, "_random_samples", given, shape, [input.dtype], input.device)
+    return given.detach()
+
+
+def _starts(pooling: Pooling, samples: Tensor) -> Tensor:
+    # PyTorch orders a plane's samples (width, height) in 2-D, but (depth, height, width) in 3-D.
+    rank = len(pooling.sizes)
+    if samples.dtype in HALVES and samples.device.type != "cpu":
+        samples = samples.float()  # as its GPU kernels do
+    parts = [samples.new_zeros((*samples.shape[:2], 3 - rank), dtype=torch.int64)]
+    for axis, column in enumerate((1, 0) if rank == 2 else (0, 1, 2)):
+        sizes = pooling.sizes[axis], pooling.kernel[axis], pooling.outputs[axis]
+        parts.append(fractional_starts(*sizes, samples[..., column : column + 1]))
+    return torch.cat(parts, -1)

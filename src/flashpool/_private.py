@@ -1,0 +1,108 @@
+"""Every private interface that flashpool uses, of PyTorch's or of Python's.
+
+If PyTorch lacks one, `MISSING` names it, no tensor counts as plain, and calls go to PyTorch's operators.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+MISSING: str | None = None
+
+
+def _find(path: str, stand_in: Any = None) -> Any:
+    global MISSING
+    try:
+        return reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        MISSING = MISSING or f"torch.{path}"
+        return stand_in
+
+
+SingleLevelFunction: Any = _find("autograd.function._SingleLevelFunction", torch.autograd.Function)
+"""An autograd function that, like one of ATen's, records a single level of torch.func's nesting."""
+
+allow_single_level = _find("_functorch.utils.enable_single_level_autograd_function")
+set_forward_grad = _find("autograd.forward_ad._set_fwd_grad_enabled")
+is_forward_grad_enabled = _find("_C._is_fwd_grad_enabled")
+empty_on_cpu = _find("_C._dynamo.guards._empty_strided_cpu")
+"""Takes a shape, strides and a dtype, in well under half the time of `torch.empty_strided`."""
+
+_below_autograd = _find("_C._AutoDispatchBelowAutograd")
+_after_autograd = _find("_C._after_autograd_keyset")
+_keys_of = _find("_C._dispatch_keys")
+_keys_of_thread = _find("_C._dispatch_tls_local_include_set")
+_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_function_modes = _find("_C._is_torch_function_mode_enabled")
+_transforms = _find("_C._are_functorch_transforms_active")
+_tracing = _find("_C._is_tracing")
+_scripted_by_flag = _find("_jit_internal.boolean_dispatched", {})
+_KeySet, _Key = _find("_C.DispatchKeySet"), _find("_C.DispatchKey")
+_find("_C.DispatchKeySet.raw_repr")
+_find("autograd.forward_ad._current_level")
+
+
+def _unusual_keys() -> int:
+    """All but the dispatch keys of a dense tensor with memory. Other devices go through the dispatcher."""
+    devices = "CPU", "CUDA", "XPU", "MPS", "PrivateUse1"
+    names = [layer + device for layer in ("", "Autograd", "Autocast") for device in devices]
+    keys = [_find(f"_C.DispatchKey.{name}") for name in ("ADInplaceOrView", "BackendSelect", *names)]
+    return 0 if MISSING else ~reduce(int.__or__, (_KeySet(key).raw_repr() for key in keys))
+
+
+_UNUSUAL = _unusual_keys()
+_PLAIN_TYPES = () if MISSING else (Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether a kernel may read this tensor's memory, with nothing but eager autograd looking on."""
+    return not (
+        is_dynamo_compiling()
+        or type(tensor) not in _PLAIN_TYPES
+        or _keys_of(tensor).raw_repr() & _UNUSUAL
+        or _dispatch_modes()
+        or _transforms()
+        or _tracing()
+        or forward_ad._current_level >= 0
+        # A default device is a function mode, and harmless. Tracing before dispatch is not.
+        or (_function_modes() and _keys_of_thread().raw_repr() & _UNUSUAL)
+    )
+
+
+def redispatch(operator: Any, keys: Any, *arguments: Any) -> Any:
+    """Goes on from an operator's autograd kernel to the layers under it."""
+    with _below_autograd():
+        return operator.redispatch(keys & _after_autograd, *arguments)
+
+
+@contextmanager
+def grad_modes(backward: bool, forward: bool) -> Iterator[None]:
+    with torch.set_grad_enabled(backward), set_forward_grad(forward):
+        yield
+
+
+def script_by_flag(function: Any, flag: str, position: int, if_true: Any, if_false: Any) -> None:
+    """Has TorchScript compile one of two functions in place of `function`, by a constant argument."""
+    _scripted_by_flag[function] = dict(
+        arg_name=flag, index=position, default=False, if_true=if_true, if_false=if_false
+    )
+
+
+def key_sharding_on_every_argument(operator: Any) -> None:
+    """DTensor's cache otherwise skips the arguments before the first integer, such as the window."""
+    from torch.distributed.tensor import DTensor
+
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    propagator.op_to_schema_info[operator].static_argnum = 1
+
+
+def environment_reader(name: str) -> Callable[[], object]:
+    """Returns a function whose result changes with the variable, in a tenth of `os.environ.get`'s time."""
+    return partial(os.environ._data.get, os.environ.encodekey(name))  # type: ignore[attr-defined]

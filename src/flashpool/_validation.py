@@ -1,0 +1,270 @@
+"""Checks a `Pooling` against its tensors, and turns it into the `Problem` that a back end is given."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashpool import _geometry
+from flashpool._arguments import LARGEST_ARGUMENT, Pooling, axis_name, describe, surely
+from flashpool._geometry import UNIT, Axis, Kind
+from flashpool._problem import Layout, Operation, Problem, Reduction
+
+LARGEST_PRODUCT = 2**62 - 1
+"""Bounds each product of sizes, so that no sum of two of them wraps in 64 bits."""
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+class EmptyWindow(RuntimeError):
+    """A window holds nothing but padding."""
+
+
+def check_tensor(function: str, name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{function}: {name} is {describe(value)}, but it must be a tensor")
+
+
+def check_dense(function: str, name: str, value: Tensor) -> None:
+    check_tensor(function, name, value)
+    if not is_dense(value):
+        form = "nested" if value.is_nested else "quantized" if value.is_quantized else f"of {value.layout}"
+        raise NotImplementedError(f"{function}: {name} is {form}, but it must be an ordinary dense tensor")
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def check_rank(
+    function: str, input: Tensor, rank: int, error: type[Exception] = RuntimeError, name: str = "input"
+) -> None:
+    if input.dim() not in (rank + 1, rank + 2):
+        raise error(
+            f"{function}: {name} has shape {tuple(input.shape)}, but it must have {rank + 2} dimensions, "
+            f"or {rank + 1} without a batch"
+        )
+
+
+def check_operand(
+    function: str, name: str, tensor: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: Any
+) -> None:
+    check_dense(function, name, tensor)
+    if tensor.dtype not in dtypes:
+        allowed = " or ".join(map(str, dtypes))
+        raise RuntimeError(f"{function}: {name} has dtype {tensor.dtype}, but it must be {allowed}")
+    if tuple(tensor.shape) != tuple(shape):
+        raise RuntimeError(
+            f"{function}: {name} has shape {tuple(tensor.shape)}, but it must be {tuple(shape)}"
+        )
+    if tensor.device != device:
+        raise RuntimeError(f"{function}: {name} is on {tensor.device}, but it must be on {device}")
+
+
+def is_global_mean(pooling: Pooling) -> bool:
+    ones = all(surely(count == 1) for count in pooling.outputs)
+    return pooling.kind == "adaptive" and pooling.reduction == "mean" and ones
+
+
+def is_channels_last(tensor: Tensor, pooling: Pooling) -> bool:
+    """Whether strides grow from the channels through the plane to the batch, as ATen judges it.
+
+    So a slice of such a tensor counts, and where sizes of 1 leave a doubt the default layout wins.
+    """
+    shape, strides = tensor.shape, tensor.stride()
+    channels = tensor.dim() - len(pooling.sizes) - 1
+    if strides[channels] == 0:
+        return False
+    reach = 0
+    for dimension in (channels, *range(tensor.dim() - 1, channels, -1)):
+        if strides[dimension] < reach or shape[dimension] == 0:
+            return False
+        reach = strides[dimension] * shape[dimension]
+    if reach == strides[channels]:
+        return False
+    # PyTorch's Lp pooling starts by making a dense tensor, so an expanded batch does not count against it.
+    return channels == 0 or strides[0] >= reach or (strides[0] == 0 and pooling.reduction == "norm")
+
+
+def bind(pooling: Pooling, input: Tensor) -> Pooling:
+    return pooling._replace(channels_last=is_channels_last(input, pooling))
+
+
+def resolve(
+    operation: Operation, pooling: Pooling, planes: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Problem:
+    """`planes` is (batch, channels), or (channels,)."""
+    rank, batched = len(pooling.sizes), len(planes) == 2
+    _check_dtype(operation, pooling, dtype)
+    _check_emptiness(operation, pooling, planes)
+    axes = [_axis(pooling, axis) for axis in range(rank)]
+    _check_limits(pooling, axes, planes)
+    stays = pooling.channels_last and _keeps_layout(operation, pooling, axes, planes, device)
+    depth, height, width = [UNIT] * (3 - rank) + axes
+    return Problem(
+        Reduction(pooling.reduction),
+        (depth, height, width),
+        rank,
+        batched,
+        planes[0] if batched else 1,
+        planes[-1],
+        dtype,
+        device,
+        Layout.CHANNELS_LAST if pooling.channels_last else Layout.DEFAULT,
+        Layout.CHANNELS_LAST if stays else Layout.DEFAULT,
+        pooling.count_padding,
+        pooling.divisor,
+        pooling.power,
+        pooling.index_dtype,
+    )
+
+
+def _keeps_layout(
+    operation: Operation, pooling: Pooling, axes: Sequence[Axis], planes: Sequence[int], device: torch.device
+) -> bool:
+    """Whether PyTorch answers channels-last input with a channels-last result."""
+    rank, extreme = len(axes), pooling.kind == "sliding" and pooling.reduction in ("max", "min")
+    if rank == 3 and extreme:
+        return True
+    if len(planes) == 1 or pooling.kind == "fractional":
+        return False
+    if pooling.kind == "unpool":
+        return rank == 2
+    if rank == 3:
+        return is_global_mean(pooling)
+    if pooling.reduction == "norm" and rank == 2:
+        # It ends with elementwise operators, which prefer the default strides where both describe a tensor.
+        return not surely(planes[1] == 1) and not all(surely(axis.outputs == 1) for axis in axes)
+    return not (rank == 1 and extreme and operation is Operation.POOL and device.type == "cpu")
+
+
+def _check_dtype(operation: Operation, pooling: Pooling, dtype: torch.dtype) -> None:
+    allowed: tuple[torch.dtype, ...] = FLOATS
+    if is_global_mean(pooling):
+        allowed += (torch.complex64, torch.complex128)
+    elif operation is not Operation.BACKWARD and pooling.kind != "fractional":
+        if pooling.reduction in ("max", "min"):
+            allowed += INTEGERS
+        elif pooling.reduction == "mean" and pooling.kind == "sliding":
+            allowed += (torch.int64,)
+    if dtype not in allowed:
+        names = ", ".join(str(name).removeprefix("torch.") for name in allowed)
+        raise NotImplementedError(
+            f"{pooling.function}: input has dtype {dtype}, but it must be one of {names}"
+        )
+
+
+def _check_emptiness(operation: Operation, pooling: Pooling, planes: Sequence[int]) -> None:
+    """A batch may always be empty. The other dimensions may where PyTorch lets them."""
+    if is_global_mean(pooling):
+        return
+    adaptive, backward = pooling.kind == "adaptive", operation is Operation.BACKWARD
+    sizes = pooling.outputs if pooling.kind == "unpool" else pooling.sizes
+    if len(planes) == 1:
+        needs_channels = pooling.kind == "sliding"
+    else:
+        needs_channels = backward or not (adaptive and pooling.reduction == "mean" and len(sizes) < 3)
+    if any(surely(size == 0) for size in sizes) or (needs_channels and surely(planes[-1] == 0)):
+        shape = (*planes, *sizes)
+        raise RuntimeError(f"{pooling.function}: input has shape {shape}, but only the batch may be empty")
+    if adaptive and backward and any(surely(count == 0) for count in pooling.outputs):
+        raise RuntimeError(
+            f"{pooling.function}: output_size is {tuple(pooling.outputs)}, but backward needs an output"
+        )
+
+
+def _check_limits(pooling: Pooling, axes: Sequence[Axis], planes: Sequence[int]) -> None:
+    function, sizes, outputs = pooling.function, tuple(pooling.sizes), tuple(axis.outputs for axis in axes)
+    for shape in (*planes, *sizes), (*planes, *outputs):
+        # An index takes 8 bytes, however narrow the values are.
+        if surely(math.prod([_geometry.larger(size, 1) for size in shape]) * 8 > LARGEST_PRODUCT):
+            raise RuntimeError(f"{function}: the call has a tensor of shape {shape}, past 2^59 elements")
+    if any(surely(axis.size * axis.outputs > LARGEST_PRODUCT) for axis in axes):
+        raise RuntimeError(
+            f"{function}: the input's sizes are {sizes} and the output's {outputs}, "
+            "but along each axis their product must be under 2^62"
+        )
+    if surely(math.prod([axis.kernel for axis in axes]) > LARGEST_PRODUCT):
+        kernel = tuple(pooling.kernel)
+        raise RuntimeError(f"{function}: kernel_size is {kernel}, but its product must be under 2^62")
+    if pooling.index_dtype == torch.int32 and surely(math.prod(sizes) > 2**31):
+        raise RuntimeError(
+            f"{function}: the indices are int32, but a plane of sizes {sizes} has more than 2^31 elements"
+        )
+
+
+def _axis(pooling: Pooling, axis: int) -> Axis:
+    if pooling.kind == "sliding":
+        return _sliding_axis(pooling, axis)
+    size, outputs = pooling.sizes[axis], pooling.outputs[axis]
+    if pooling.kind != "fractional":
+        return _adaptive_axis(size, outputs)
+    kernel = pooling.kernel[axis]
+    if surely(outputs + kernel - 1 > size):
+        raise RuntimeError(
+            f"{pooling.function}: output_size is {tuple(pooling.outputs)} and kernel_size "
+            f"{tuple(pooling.kernel)}, but the {axis_name(axis, len(pooling.sizes))} of {size} has room for "
+            f"only {max(size - kernel + 1, 0)} such windows"
+        )
+    return Axis(Kind.FRACTIONAL, size, outputs, kernel)
+
+
+def _adaptive_axis(size: int, outputs: int) -> Axis:
+    if not torch.compiler.is_dynamo_compiling() and isinstance(size, int) and isinstance(outputs, int):
+        return _geometry.adaptive(size, outputs)
+    # The same longest window without a branch, so that one compiled graph serves every size.
+    count = _geometry.larger(outputs, 1)
+    remainder = size % count
+    straddles = _geometry.smaller(count % _geometry.larger(remainder, 1), 1)
+    return Axis(Kind.ADAPTIVE, size, outputs, size // count + _geometry.smaller(remainder, 1) + straddles)
+
+
+def _sliding_axis(pooling: Pooling, axis: int) -> Axis:
+    before, after = pooling.padding[2 * axis], pooling.padding[2 * axis + 1]
+    size, kernel, stride = pooling.sizes[axis], pooling.kernel[axis], pooling.stride[axis]
+    windows = _geometry.sliding(
+        size, kernel, stride, before, after, pooling.dilation[axis], pooling.ceil_mode
+    )
+
+    def complaint(rule: str) -> str:
+        return (
+            f"{pooling.function}: along the {axis_name(axis, len(pooling.sizes))} of {size}, kernel_size is "
+            f"{kernel}, stride {stride}, padding {(before, after)} and dilation {windows.dilation}, "
+            f"but {rule}"
+        )
+
+    if surely(before > LARGEST_ARGUMENT) or surely(after > LARGEST_ARGUMENT):
+        raise RuntimeError(complaint(f"padding may be at most {LARGEST_ARGUMENT}"))
+    if surely(windows.outputs < 1):
+        raise RuntimeError(complaint(f"a window spans {windows.extent} and must fit in the padded input"))
+    if _has_empty_window(windows):
+        raise EmptyWindow(complaint("every window must hold a real element, and one holds only padding"))
+    return windows
+
+
+def _has_empty_window(axis: Axis) -> bool:
+    """Decides without visiting the windows, of which there may be billions."""
+    if surely(axis.before >= axis.extent) or surely(axis.start(axis.outputs - 1) >= axis.size):
+        return True
+    if not surely(axis.dilation > axis.size):
+        return False
+    # Taps this far apart can step over the whole input. A window that starts in the padding has its first
+    # chance at its start modulo the dilation, and misses if adding the gap carries that past a multiple.
+    count = min(axis.outputs, _geometry.ceil_divide(axis.before, axis.stride))
+    first, gap = -axis.before % axis.dilation, axis.dilation - axis.size
+    sums = [_sum_of_floors(count, axis.stride, offset, axis.dilation) for offset in (first, first + gap)]
+    return sums[0] != sums[1]
+
+
+def _sum_of_floors(count: int, step: int, offset: int, divisor: int) -> int:
+    """The sum of `(offset + i * step) // divisor` for `i` below `count`, in Euclid's number of steps."""
+    if count == 0:
+        return 0
+    whole = step // divisor * count * (count - 1) // 2 + offset // divisor * count
+    step, offset = step % divisor, offset % divisor
+    # What is left counts the lattice points under a line, and so does the sum with the axes swapped.
+    end = offset + count * step
+    return whole + _sum_of_floors(end // divisor, divisor, end % divisor, step)

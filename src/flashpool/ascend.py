@@ -1,0 +1,42 @@
+"""For code written against Ascend's pooling operators. docs/ascend.md is the guide."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashpool import _arguments, _ascend_mask, _functional, _validation
+
+__all__ = ["indices_to_mask", "mask_to_indices", "npu_max_pool2d"]
+
+
+def npu_max_pool2d(x: Tensor, kernel_size: Any, stride: Any, padding: Any) -> Tensor:
+    """`mx_driving.npu_max_pool2d`, for any window, dtype and number of channels, and with a backward."""
+    return _functional.max_pool2d(x, kernel_size, stride, padding)  # type: ignore[no-any-return]
+
+
+def indices_to_mask(indices: Tensor, kernel_size: int | Sequence[int]) -> Tensor:
+    """Ascend's int8 buffer for the indices of a 2-D max pooling, with zeros in its unused part."""
+    function = "indices_to_mask"
+    height, width = _reader(function, "indices", indices).positive("kernel_size", kernel_size)
+    dtypes = torch.int64, torch.int32
+    _validation.check_operand(function, "indices", indices, indices.shape, dtypes, indices.device)
+    wrong = indices[(indices < 0) | (indices > torch.iinfo(torch.int32).max)]
+    if len(wrong):
+        raise RuntimeError(f"{function}: indices holds {int(wrong[0])}, but each must be from 0 to 2^31 - 1")
+    return _ascend_mask.write(function, indices, height * width)
+
+
+def mask_to_indices(mask: Tensor, output_size: int | Sequence[int]) -> Tensor:
+    """PyTorch's int64 indices from Ascend's int8 buffer, given the pooled height and width."""
+    function = "mask_to_indices"
+    reader = _reader(function, "mask", mask)
+    sizes = reader.counts(output_size, reader.entries("output_size", output_size, exact=True))
+    return _ascend_mask.read(function, "mask", mask, (*mask.shape[:-2], *sizes), mask.shape[-2]).long()
+
+
+def _reader(function: str, name: str, tensor: Tensor) -> _arguments.Reader:
+    _validation.check_dense(function, name, tensor)
+    _validation.check_rank(function, tensor, 2, name=name)
+    return _arguments.Reader(function, tensor.shape[-2:])
