@@ -46,7 +46,7 @@ def launch(job: Job, target: Target) -> Launch:
     parts = Blocks.of(length, ELEMENTS_PER_TASK, lanes)
     return Launch(
         kernel,
-        Tiling(job, windows, parts, Width(Fixed(lanes))),
+        Tiling(job, windows, parts, Width(lanes)),
         job.tensors,
         windows.number * parts.number,
         job.work,

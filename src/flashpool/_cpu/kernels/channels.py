@@ -42,7 +42,7 @@ class ChannelGroups(NamedTuple):
         counts = range(min(registers, channels // lanes), 0, -1)
         registers = min(counts, key=lambda count: ceil_divide(channels, count * lanes) * (count + 1))
         size = lanes * registers if split else channels
-        return ChannelGroups(Width(Fixed(lanes), Fixed(registers)), channels, size, channels // size)
+        return ChannelGroups(Width(lanes, registers), channels, size, channels // size)
 
     def of_block(self, block: Value) -> Iterator[Any]:
         first = block * self.size

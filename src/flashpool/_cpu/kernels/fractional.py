@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
 
 def launch(job: Job, target: Target) -> Launch:
     outputs = Blocks.of(job.images * job.channels * job.target_plane, task_size(job))
-    tiling = Tiling(job, outputs, Width(Fixed(target.lanes(job.reducer.lane))))
+    tiling = Tiling(job, outputs, Width(target.lanes(job.reducer.lane)))
     return Launch(kernel, tiling, job.tensors + 1, outputs.number, 4 * job.work)
 
 

@@ -44,7 +44,7 @@ def launch(job: Job, target: Target) -> Launch:
     windows = Blocks(total, size, -(-total // size))
     return Launch(
         kernel,
-        Tiling(job, windows, Width(Fixed(lanes), Fixed(registers))),
+        Tiling(job, windows, Width(lanes, registers)),
         job.tensors,
         windows.number,
         job.work,

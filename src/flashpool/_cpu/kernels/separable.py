@@ -46,7 +46,7 @@ def launch(job: Job, target: Target) -> Launch | None:
     reducer, (depth, height, width) = job.reducer, job.axes
     down, across = Pass.along(height, job.small), Pass.along(width, job.small)
     lanes, registers = target.lanes(reducer.lane), 1 if job.small or reducer.is_costly else 4
-    stack = Width(Fixed(lanes), Fixed(min(registers, max(32 // lanes, 1))))
+    stack = Width(lanes, min(registers, max(32 // lanes, 1)))
 
     # A run of columns reads again what it shares with the run before, so it is several windows long.
     shared = max(width.reach(1) * width.targets // width.sources - 1, 0)
@@ -56,7 +56,7 @@ def launch(job: Job, target: Target) -> Launch | None:
     )
     length = width.reach(columns.size) * job.channels
     vectors = ceil_divide(length, lanes)
-    strip = Width(Fixed(lanes), Fixed(ceil_divide(vectors, ceil_divide(vectors, registers))))
+    strip = Width(lanes, ceil_divide(vectors, ceil_divide(vectors, registers)))
     # An odd number of vectors keeps the rows of a column in different sets of the cache.
     pitch = (round_up(vectors, strip.registers) | 1) * lanes
 
