@@ -7,6 +7,7 @@ The functions have flashpool's names and arguments. Results are always in the de
 
 import math
 from functools import partial
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import torch
@@ -92,7 +93,7 @@ def gather(input, axes):
     index, real = torch.zeros(1, 1, dtype=torch.int64), torch.ones(1, 1, dtype=torch.bool)
     for size, windows in zip(input.shape[-len(axes) :], axes, strict=True):
         longest = max(len(window.positions) for window in windows)
-        filled = torch.tensor([(window.positions * longest)[:longest] for window in windows])
+        filled = torch.tensor([list(islice(cycle(window.positions), longest)) for window in windows])
         counts = torch.tensor([len(window.positions) for window in windows])
         present = torch.arange(longest) < counts[:, None]
         index = (index[:, None, :, None] * size + filled[None, :, None, :]).flatten(2).flatten(0, 1)
