@@ -30,7 +30,7 @@ def check(plan, operation, problem, seed=0, allocate=None, special=False, ulps=0
     `allocate(slot)` returns an empty tensor of the slot's shape, strides and dtype on the problem's device.
     By default each lies between margins, which must stay untouched.
     `special` adds NaN, infinities, signed zeros, integer extremes and, for norms, huge and tiny scales.
-    `ulps` widens the bound on rounded sums, for an engine that does not round to nearest.
+    `ulps` widens the bound on rounded sums, for an engine that truncates or loses subnormal numbers.
     """
     oracle = Oracle(problem, torch.Generator().manual_seed(seed), special)
     operands, expected = oracle.case(operation)
@@ -86,7 +86,7 @@ def _compare(result, right, ulps, where):
         good = (actual == value) | (actual.isnan() & value.isnan())
         if right.tolerance is not None:
             limits = torch.finfo(actual.dtype)
-            slack = right.tolerance + ulps * limits.eps * (value.abs() + limits.tiny)
+            slack = right.tolerance + ulps * (limits.eps * value.abs() + limits.tiny)
             low, high = (value - slack).to(actual.dtype), (value + slack).to(actual.dtype)
             good |= value.isfinite() & (low <= actual) & (actual <= high)
             good |= right.tolerance == math.inf

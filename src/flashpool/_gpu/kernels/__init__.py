@@ -1,0 +1,1 @@
+"""Triton kernels. They neither validate nor allocate, and the planners above them choose every constant."""
