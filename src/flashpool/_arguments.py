@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
 import torch
 
-from flashpool._geometry import larger
+from flashpool._export.windows import at_least_zero
 
 LARGEST_ARGUMENT = 2**31 - 1
 AXIS_NAMES = ("depth", "height", "width")
@@ -126,7 +126,7 @@ class Reader:
             raise TypeError(self.complaint("padding", name, rule))
         padding: tuple[int, ...] = ()
         for size, extent, stride in zip(self.sizes, extents, strides, strict=True):
-            total = 0 if name == "valid" else larger(extent - 1 - (size - 1) % stride, 0)
+            total = 0 if name == "valid" else at_least_zero(extent - 1 - (size - 1) % stride)
             less, more = total // 2, total - total // 2
             padding += (less, more) if name == "same" else (more, less)
         return padding

@@ -17,7 +17,7 @@ _PYTORCHS = {ours: pytorchs for pytorchs, ours in _OURS.items()}
 
 
 def convert(model: Model) -> Model:
-    """Makes each of PyTorch's pooling modules in `model` the `flashpool.nn` one, in place, and returns `model`.
+    """Swaps PyTorch's pooling modules in `model` for those of `flashpool.nn`, in place, and returns it.
 
     Subclasses of PyTorch's modules are left alone.
     """
@@ -28,7 +28,7 @@ def convert(model: Model) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Makes each `flashpool.nn` module in `model` PyTorch's own, in place, and returns `model`.
+    """Swaps the modules of `flashpool.nn` in `model` for PyTorch's, in place, and returns it.
 
     A module stays if PyTorch's cannot express it, as with min pooling or uneven padding.
     """

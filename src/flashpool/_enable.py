@@ -82,7 +82,7 @@ def _override(target: Target, original: Any, smallest: int, at_autograd: bool) -
         first_sight = at_autograd or (
             not training and (torch.is_inference_mode_enabled() or input.is_inference())
         )
-        # What is not plain may be being traced, and a traced override would outlive `disable` in caches on disk.
+        # What is not plain may be being traced, and a traced override would live on in caches on disk.
         if first_sight and is_plain(input) and input.numel() >= smallest:
             prepared = _accept(target, input, given, training)
             if prepared is not None:

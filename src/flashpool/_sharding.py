@@ -3,11 +3,14 @@
 Importing DTensor is slow, so this module is imported only once an operator meets one.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch.distributed.tensor import Placement, Replicate, Shard
-from torch.distributed.tensor.experimental import register_sharding
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor.experimental import implicit_replication, register_sharding
 
 from flashpool import _private
 from flashpool._arguments import Pooling
@@ -28,6 +31,13 @@ def _rules(operation: Operation, *arguments: Any) -> list[Rule]:
         ([placement] * results, [None if operand is None else placement for operand in operands])
         for placement in (Replicate(), *map(Shard, range(leading)))
     ]
+
+
+def for_each_plane(function: Callable[[Tensor], Tensor], samples: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Applies a function that makes plain tensors of its own. Plain samples count as replicated."""
+    with implicit_replication():
+        result = function(samples)
+    return result if isinstance(result, DTensor) else DTensor.from_local(result, mesh)
 
 
 for _operation, _operator in OPERATORS.items():

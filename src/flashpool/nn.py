@@ -42,7 +42,7 @@ class _Pool(nn.Module):
             cls._function = staticmethod(function)
             cls.__doc__ = f"Applies `flashpool.{function.__name__}`, whose arguments it takes."
             # TorchScript sees a class's attribute only if it is named as a constant.
-            cls.__constants__ = list({*getattr(cls, "__constants__", ()), *cls._added})  # type: ignore[assignment]
+            cls.__constants__ = list({*getattr(cls, "__constants__", ()), *cls._added})  # type: ignore[attr-defined]
 
     def extra_repr(self) -> str:
         changed = [name for name in self._added if getattr(self, name) != getattr(type(self), name)]

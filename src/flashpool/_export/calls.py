@@ -5,12 +5,13 @@ parameters, so `bind` fixes them as defaults. It also needs one return type for 
 function that may return indices has two twins.
 """
 
+# PyTorch's stubs are narrower than what its functions, and TorchScript, accept.
+# mypy: disable-error-code="call-overload, no-any-return"
 import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 

@@ -1,5 +1,7 @@
 """Each family of pooling in PyTorch's own operators: a single one, wherever PyTorch has it."""
 
+# PyTorch's stubs are narrower than what its functions, and TorchScript, accept.
+# mypy: disable-error-code="arg-type, attr-defined"
 import torch
 from torch import Tensor
 from torch.fx import Proxy
@@ -21,6 +23,16 @@ def _for_onnx() -> bool:
         return False
     else:
         return torch.onnx.is_in_onnx_export()
+
+
+def _is_native(window: Window) -> bool:
+    """Whether one operator can do the padding."""
+    if window.ceil_mode and _for_onnx():
+        # ONNX's shape inference counts a last window that starts in the padding, which its runtime drops.
+        for axis, after in enumerate(window.after):
+            if after + window.stride[axis] > windows.extent(window, axis):
+                return False
+    return windows.padding_is_native(window)
 
 
 def _is_proxy(input: Tensor) -> bool:
@@ -145,7 +157,7 @@ def extreme(
         values, indices = _select(wide, positions, smallest, with_indices)
         return _as_dtype_of(input, values), indices
     wide = -wide if smallest else wide
-    if windows.padding_is_native(window):
+    if _is_native(window):
         values, indices = _max_pool(wide, window, with_indices)
     else:
         values, indices = _padded_max_pool(wide, window, with_indices)
@@ -178,7 +190,7 @@ def _counts(input: Tensor, window: Window, count_padding: bool) -> Tensor:
 
 def mean(input: Tensor, window: Window, count_padding: bool, divisor: int | None) -> Tensor:
     rank = len(window.kernel)
-    if windows.padding_is_native(window) and not windows.is_dilated(window):
+    if _is_native(window) and not windows.is_dilated(window):
         # These have none of the arithmetic below.
         if rank > 1 and not _is_proxy(input) and (input.is_quantized or input.is_mkldnn):
             return _avg_pool(input, window, count_padding, divisor)

@@ -1,5 +1,7 @@
 """A call's window arguments, and the positions that its windows hold."""
 
+# PyTorch's stubs are narrower than what its functions, and TorchScript, accept.
+# mypy: disable-error-code="attr-defined, no-any-return"
 import operator
 from typing import Any, NamedTuple
 
@@ -30,7 +32,7 @@ def integers(value: Any) -> list[int]:
     elif isinstance(value, int):
         return [value]
     elif torch.jit.isinstance(value, list[int]):
-        return value  # type: ignore[no-any-return]
+        return value
     elif torch.jit.isinstance(value, tuple[int]):
         return [value[0]]
     elif torch.jit.isinstance(value, tuple[int, int]):
@@ -38,7 +40,7 @@ def integers(value: Any) -> list[int]:
     elif torch.jit.isinstance(value, tuple[int, int, int]):
         return [value[0], value[1], value[2]]
     elif torch.jit.isinstance(value, int | None):  # `is None` is never true of an Any.
-        return torch.jit.annotate(list[int], [])  # type: ignore[no-any-return]
+        return torch.jit.annotate(list[int], [])
     else:
         raise TypeError("flashpool: expected an integer, or one integer for each axis")
 
@@ -59,7 +61,7 @@ def rows(value: Any) -> list[list[int]]:
     elif torch.jit.isinstance(value, tuple[Any, Any, Any]):
         return [integers(value[0]), integers(value[1]), integers(value[2])]
     elif torch.jit.isinstance(value, list[list[int]]):
-        return value  # type: ignore[no-any-return]
+        return value
     elif torch.jit.isinstance(value, list[tuple[int, int]]):
         return [integers(pair) for pair in value]
     else:
@@ -72,7 +74,7 @@ def fractions(value: Any) -> list[float]:
     elif isinstance(value, float):
         return [value]
     elif torch.jit.isinstance(value, list[float]):
-        return value  # type: ignore[no-any-return]
+        return value
     elif torch.jit.isinstance(value, tuple[float, float]):
         return [value[0], value[1]]
     elif torch.jit.isinstance(value, tuple[float, float, float]):
@@ -122,7 +124,9 @@ def sizes_of(input: Tensor, rank: int) -> list[int]:
 
 
 def at_least_zero(size: int) -> int:
-    """In arithmetic, which every tracer records. `max` would fix the outcome of a comparison."""
+    """`max` would fix the outcome of a comparison in the graph."""
+    if not torch.jit.is_scripting() and isinstance(size, (int, torch.SymInt)):
+        return torch.sym_max(size, 0)
     return (size + abs(size)) // 2
 
 
@@ -200,7 +204,7 @@ def nearest_real(positions: Tensor, size: int, dilation: int) -> Tensor:
 
 
 def checked(window: Window, sizes: list[int], device: torch.device) -> Window:
-    """Settles the padding. TorchScript alone meets its sizes after flashpool's own checks are out of reach."""
+    """Settles the padding. A scripted call is checked here, since it meets none of flashpool's validation."""
     window = settle(window, sizes)
     if torch.jit.is_scripting():
         for axis, size in enumerate(sizes):
