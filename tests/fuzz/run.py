@@ -1,0 +1,109 @@
+"""Checks many drawn calls, or repeats one, in worker processes so that a crash still names its call."""
+
+import argparse
+import faulthandler
+import math
+import multiprocessing
+import os
+import resource
+import shlex
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from flashpool import _dispatch
+from fuzz import draw
+from fuzz.call import Call
+
+ENVIRONMENT = {
+    "FLASHPOOL_BACKEND": "cpu",  # a declined call is then an error, where it would pass through PyTorch
+    "MALLOC_PERTURB_": "165",  # glibc fills fresh memory, so an unwritten element cannot be right by luck
+    "OMP_WAIT_POLICY": "passive",
+}
+MOST_BLOCKS, LEAST_BLOCK = 500, 25
+LEAST_VALID_SHARE = 0.8
+HANG_SECONDS = 120
+MEMORY_CAP = 8 * 10**9
+IDLE = -1
+
+running = None  # for each block, the position of the call in progress
+
+
+def start_worker(shared):
+    global running
+    running = shared
+    faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+
+
+def check_block(number, calls):
+    """Returns how many calls were valid, how many reached each kernel, and the failures."""
+    valid, kernels, failures = 0, Counter(), []
+    for position, call in enumerate(calls):
+        running[number] = position
+        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+        try:
+            with _dispatch.recording() as ran:
+                valid += call.check()
+        except Exception as error:
+            failures.append((call, f"{type(error).__name__}: {error}"))
+        kernels.update({(choice.kernel, choice.operation.value) for choice in ran})
+    faulthandler.cancel_dump_traceback_later()
+    running[number] = IDLE
+    return valid, kernels, failures
+
+
+def report(call, reason):
+    fields = (
+        f"{name}={value!r}"
+        for name, value in call._asdict().items()
+        if value != Call._field_defaults.get(name)
+    )
+    text = f"Call({', '.join(fields)})".replace("'", '"')
+    print(f"FAILED {reason}\n    PYTHONPATH=tests {sys.executable} -m fuzz {shlex.quote(text)}", flush=True)
+
+
+def parse(text):
+    return eval(text, {"Call": Call, "inf": math.inf})
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
+    parser.add_argument("call", nargs="?", help="a call that a failure printed")
+    parser.add_argument("--cases", type=int, default=100_000)
+    parser.add_argument("--seed", type=int, default=0)
+    options, began = parser.parse_args(), time.monotonic()
+    if options.call:
+        blocks = [[parse(options.call)]]
+    else:
+        size = max(LEAST_BLOCK, options.cases // MOST_BLOCKS)
+        counts = (min(size, options.cases - start) for start in range(0, options.cases, size))
+        blocks = [draw.block(options.seed, number, count) for number, count in enumerate(counts)]
+
+    os.environ.update(ENVIRONMENT | os.environ)
+    context = multiprocessing.get_context("spawn")
+    shared = context.Array("i", [IDLE] * len(blocks), lock=False)
+    done, valid, failed, kernels = 0, 0, 0, Counter()
+    with ProcessPoolExecutor(min(os.cpu_count(), len(blocks)), context, start_worker, (shared,)) as workers:
+        try:
+            for calls, outcome in zip(
+                blocks, workers.map(check_block, range(len(blocks)), blocks), strict=True
+            ):
+                done, valid, failed = done + len(calls), valid + outcome[0], failed + len(outcome[2])
+                kernels += outcome[1]
+                for failure in outcome[2]:
+                    report(*failure)
+                if sys.stderr.isatty():
+                    print(f"{done} cases, {failed} failed", end="\r", file=sys.stderr)
+        except BrokenProcessPool:
+            for calls, position in zip(blocks, shared, strict=True):
+                if position != IDLE:
+                    report(calls[position], "a worker crashed or hung while this call was in progress")
+            sys.exit(1)
+
+    for (kernel, operation), count in sorted(kernels.items()):
+        print(f"{count:>8}  {kernel}: {operation}")
+    print(f"{done} cases, {valid} valid calls, {failed} failed, in {time.monotonic() - began:.0f} s")
+    sys.exit(failed > 0 or (done > 1 and valid < LEAST_VALID_SHARE * done))
