@@ -1,0 +1,97 @@
+"""Plans and kernels are kept within bounds, and may be dropped at any time."""
+
+import gc
+import itertools
+import mmap
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from isolation import isolated
+
+import flashpool
+from flashpool import _dispatch
+from flashpool._cpu.jit import compiler, launch
+
+alone_on_our_kernels = isolated(FLASHPOOL_BACKEND="cpu", OMP_NUM_THREADS="1")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads resident memory from /proc")
+
+
+def evict_everything():
+    _dispatch.forget()
+    launch._compile.cache_clear()
+
+
+def kernels_alive():
+    gc.collect()
+    return sum(type(thing) is compiler.Code for thing in gc.get_objects())
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
+
+
+@alone_on_our_kernels
+def test_a_running_kernel_survives_eviction_and_is_freed_after():
+    input = torch.randn(16, 64, 112, 112)
+    expected, overlapped = flashpool.max_pool2d(input, 5, 1, 2), 0
+    with ThreadPoolExecutor(1) as thread:
+        while overlapped < 3:
+            with _dispatch.recording() as begun:
+                running = thread.submit(flashpool.max_pool2d, input, 5, 1, 2)
+                while not begun and not running.done():
+                    time.sleep(0.001)
+            evict_everything()
+            overlapped += not running.done()
+            assert running.result().equal(expected)
+    assert kernels_alive() == 0
+
+
+@needs_proc
+@pytest.mark.parametrize("calls", [3000, pytest.param(100_000, marks=pytest.mark.large)])
+@alone_on_our_kernels
+def test_memory_stays_flat_as_shapes_change(calls):
+    rng, storage = random.Random(0), torch.randn(4 * 8 * 100 * 100)
+
+    def pool(count):
+        for _ in range(count):
+            shape = torch.Size(rng.randint(*ends) for ends in [(1, 4), (1, 8), (3, 100), (3, 100)])
+            input = storage[: shape.numel()].view(shape).requires_grad_(rng.random() < 0.1)
+            values = flashpool.max_pool2d(input, 3, 2, 1)
+            if values.requires_grad:
+                values.backward(values)
+
+    pool(2 * _dispatch.CACHE_ENTRIES)
+    full = resident_megabytes()
+    pool(calls)
+    # A plan that stayed would hold several kilobytes.
+    assert resident_megabytes() - full < 8
+
+
+@needs_proc
+@pytest.mark.large
+@alone_on_our_kernels
+def test_memory_stays_flat_as_windows_change():
+    windows = itertools.product(
+        range(1, 6), range(1, 6), range(1, 4), range(1, 4), ["max", "min", "avg"], "fdeb"
+    )
+    dtypes = {"f": torch.float32, "d": torch.float64, "e": torch.float16, "b": torch.bfloat16}
+
+    def compile_more(count):
+        wanted = launch._compile.cache_info().misses + count
+        while launch._compile.cache_info().misses < wanted:
+            *sizes, name, code = next(windows)
+            getattr(flashpool, f"{name}_pool2d")(
+                torch.zeros(1, 4, 64, 64, dtype=dtypes[code]), sizes[:2], sizes[2:]
+            )
+
+    compile_more(max(launch.CACHED_KERNELS, _dispatch.CACHE_ENTRIES))
+    full, alive = resident_megabytes(), kernels_alive()
+    compile_more(launch.CACHED_KERNELS)
+    assert kernels_alive() <= 1.1 * alive
+    assert resident_megabytes() < 1.1 * full
