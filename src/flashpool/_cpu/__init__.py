@@ -1,8 +1,13 @@
-"""The CPU back end: vector kernels that Python writes and LLVM compiles. llvmlite loads with the first plan."""
+"""The CPU back end: kernels that Python writes and LLVM compiles. llvmlite loads with the first plan."""
 
 import functools
 
+import torch
+
 from flashpool._problem import Declined, Operation, Plan, Problem
+
+_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_DTYPES |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 @functools.cache
@@ -24,6 +29,8 @@ def _obstacle() -> str | None:
 def plan(operation: Operation, problem: Problem) -> Plan:
     if problem.device.type != "cpu":
         raise Declined(f"the tensor is on {problem.device.type}")
+    if problem.dtype not in _DTYPES:
+        raise Declined(f"there is no kernel for {problem.dtype}")
     if obstacle := _obstacle():
         raise Declined(obstacle)
     from flashpool._cpu import planning
@@ -35,9 +42,10 @@ def describe() -> dict[str, str]:
     if obstacle := _obstacle():
         return {"status": f"unusable: {obstacle}"}
     from flashpool._cpu import planning
+    from flashpool._cpu.jit.target import host_targets
 
     return {
         "status": "usable",
         "instruction set": planning.chosen_target().name,
-        "instruction sets of this processor": ", ".join(target.name for target in planning.host_targets()),
+        "instruction sets of this processor": ", ".join(target.name for target in host_targets()),
     }

@@ -1,4 +1,4 @@
-"""A reduction over windows, in the form that every strategy takes, and the changes of view that simplify it."""
+"""A reduction over windows, as every strategy takes it, and the changes of view that simplify it."""
 
 import math
 from typing import NamedTuple, Self
@@ -39,26 +39,43 @@ class Job(NamedTuple):
         return self.axes[-1].backward
 
     @property
+    def is_fractional(self) -> bool:
+        return self.axes[-1].axis.kind is Kind.FRACTIONAL
+
+    @property
     def tensors(self) -> int:
-        return sum(map(len, self.reducer.signature))
+        """Fractional windows add a table of their starts."""
+        return sum(map(len, self.reducer.signature)) + self.is_fractional
 
     @property
     def work(self) -> int:
         elements = self.images * self.channels * (self.source_plane + self.target_plane)
         return int(elements * max(self.reducer.lane.itemsize, 2))
 
+    def source_offset(self, image: Index, level: Index, row: Index, column: Index) -> Index:
+        return self._offset(image, level, row, column, [axis.sources for axis in self.axes])
+
+    def target_offset(self, image: Index, level: Index, row: Index, column: Index) -> Index:
+        return self._offset(image, level, row, column, [axis.targets for axis in self.axes])
+
+    def _offset(self, image: Index, level: Index, row: Index, column: Index, sizes: list[Index]) -> Index:
+        """A sum of separate terms, so that each is computed in the loop that changes it."""
+        depth, height, width = sizes
+        pitch = width * self.channels
+        return (image * depth + level) * (height * pitch) + row * pitch + column * self.channels
+
     def fixing(self, *names: str) -> Self:
         return self._replace(axes=tuple(axis.fixing(*names) for axis in self.axes))
 
-    def _unit(self) -> Windows:
+    def unit_axis(self) -> Windows:
         return Windows(UNIT, self.reducer.lane, self.backward, whole=True).fixing(*UNIT._fields[1:])
 
     def with_images_as_rows(self) -> Self:
-        """A 1-D job as one image whose rows are pooled apart, so that a kernel's walk down the rows is long."""
+        """A 1-D job as one image whose rows are pooled apart, so that a walk down the rows is long."""
         depth, height, width = self.axes
         if not (depth.is_unit and height.is_unit) or self.small:
             return self
-        rows = self._unit()
+        rows = self.unit_axis()
         rows = rows._replace(axis=rows.axis._replace(size=self.images, outputs=self.images))
         return self._replace(axes=(depth, rows, width), images=1)
 
@@ -66,28 +83,18 @@ class Job(NamedTuple):
         """While one window spans each whole row, rows that follow each other are one longer row."""
         depth, height, width = self.axes
         inner, outer = width.axis, height.axis
-        spanned = width.slides and inner.outputs == 1 and inner.kernel == inner.size and width.whole
-        if (
-            not spanned
-            or not height.slides
-            or outer.dilation != 1
-            or not height.whole
-            or (depth.is_unit and height.is_unit)
-        ):
+        spanned = width.slides and width.whole and inner.kernel == inner.size
+        adjacent = height.slides and height.whole and outer.dilation == 1
+        if not (spanned and adjacent) or (depth.is_unit and height.is_unit):
             return self
-        length = inner.size
-        axis = Axis(
-            Kind.SLIDING,
-            outer.size * length,
-            outer.outputs,
-            outer.kernel * length,
-            outer.stride * length,
-            Fixed(0),
-            Fixed(0),
-            Fixed(1),
-        )
-        joined = width._replace(axis=axis, divisor=height.divisor * width.divisor, congruence=None)
-        return self._replace(axes=(self._unit(), depth, joined)).with_rows_joined()
+        size, kernel, stride = (length * inner.size for length in (outer.size, outer.kernel, outer.stride))
+        joined = Windows(Axis(Kind.SLIDING, size, outer.outputs, kernel, stride), *width[1:])
+        joined = joined.fixing("before", "after", "dilation")._replace(congruence=None)
+        if width.is_unit:
+            joined = joined._replace(radix=height.radix)
+        if not isinstance(width.divisor, Counting) and not isinstance(height.divisor, Counting):
+            joined = joined._replace(divisor=height.divisor * width.divisor)
+        return self._replace(axes=(self.unit_axis(), depth, joined)).with_rows_joined()
 
     def with_width_as_channels(self) -> Self:
         """A width that is not pooled is as good as channels, unless the mask counts elements of the plane."""
@@ -95,7 +102,7 @@ class Job(NamedTuple):
         untouched = width.axis == sliding(width.axis.size, 1, 1, 0, 0, 1, False) and width.divisor == 1
         if not untouched or self.planar or self.small or (width.radix and not width.by_tap):
             return self
-        return self._replace(axes=(self._unit(), depth, height), channels=self.channels * width.axis.size)
+        return self._replace(axes=(self.unit_axis(), depth, height), channels=self.channels * width.axis.size)
 
 
 def is_small(problem: Problem) -> bool:
@@ -144,7 +151,7 @@ def make_job(
     reciprocal: bool = False,
     planar: bool = False,
 ) -> Job:
-    small = is_small(problem)
+    small, position = is_small(problem), position_dtype(problem)
     adaptive = any(axis.kind is Kind.ADAPTIVE for axis in problem.axes)
     dilated = any(axis.dilation > 1 for axis in problem.axes)
     divisors = _divisors(problem, small) if divided else [Fixed(1)] * 3
@@ -168,8 +175,6 @@ def make_job(
             windows = windows.fixing(*UNIT._fields[1:])._replace(radix=Fixed(0))
         axes.append(windows)
     if problem.layout is Layout.DEFAULT or problem.channels == 1:
-        images, channels, planar = problem.batch * problem.channels, Fixed(1), False
-    else:
-        images, channels = problem.batch, problem.channels
-        planar = planar and problem.output_plane > 1
-    return Job(reducer, tuple(axes), images, channels, planar, position_dtype(problem), small)
+        return Job(reducer, tuple(axes), problem.batch * problem.channels, Fixed(1), False, position, small)
+    planar = planar and problem.output_plane > 1
+    return Job(reducer, tuple(axes), problem.batch, problem.channels, planar, position, small)

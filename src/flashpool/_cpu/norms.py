@@ -23,8 +23,8 @@ _MULTIPLIED_POWERS = range(-4, 9)
 class PowerSum(Reducer):
     """A sum of powers in float64.
 
-    If it is `scaled` a state is (sum, scale), standing for sum * scale^exponent. The scale is the magnitude of
-    the base of the largest term, so the sum stays near 1.
+    If it is `scaled` a state is (sum, scale), standing for sum * scale^exponent. The scale is the
+    magnitude of the base of the largest term, so the sum stays near 1.
     """
 
     exponent: Operand

@@ -10,7 +10,7 @@ import torch
 
 from flashpool._cpu.jit import launch
 from flashpool._cpu.jit.target import Target, host_targets
-from flashpool._cpu.steps import Recipe, recipe
+from flashpool._cpu.recipes import Recipe, recipe
 from flashpool._problem import Operation, Plan, Problem
 
 INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
@@ -34,7 +34,7 @@ def _madvise() -> Callable[[int, int, int], int]:
 
 
 def _ask_for_huge_pages(tensor: torch.Tensor) -> None:
-    """Faulting a fresh result in by small pages takes several times as long as writing it. A refusal is harmless."""
+    """Faulting a fresh result in by small pages takes far longer than writing it. A refusal is harmless."""
     skipped = -tensor.data_ptr() % mmap.PAGESIZE
     length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
     _madvise()(tensor.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
@@ -42,7 +42,7 @@ def _ask_for_huge_pages(tensor: torch.Tensor) -> None:
 
 def _runner(steps: Recipe, target: Target) -> Callable[..., bool]:
     """A function of the tensors' addresses."""
-    runs = [(launch.prepare(step.launch, target), step.tensors) for step in steps.steps]
+    runs = [(launch.prepare(step.choice.launch, target), step.tensors) for step in steps.steps]
     if not steps.temporaries:
         return runs[0][0]
 
@@ -75,4 +75,4 @@ def plan(operation: Operation, problem: Problem) -> Plan:
         # What a pooling kernel reports is a NaN that it may have dropped.
         return exact()(*map(address, tensors)) if reported and pools else reported
 
-    return Plan("+".join(step.strategy for step in steps.steps), run)
+    return Plan("+".join(step.choice.strategy for step in steps.steps), run)

@@ -8,10 +8,14 @@ import torch
 
 from flashpool._cpu.jit.floats import convert
 from flashpool._cpu.jit.function import current
-from flashpool._cpu.jit.values import Operand, Value, Width, constant, integer_like, intrinsic, where
+from flashpool._cpu.jit.values import Operand, Value, Width, constant, integer_like, intrinsic, typed, where
 from flashpool._cpu.windows import Place
 
 State: TypeAlias = tuple[Value, ...]
+
+
+def choose(condition: Operand, chosen: State, other: State) -> State:
+    return tuple(where(condition, *pair) for pair in zip(chosen, other, strict=True))
 
 
 class Signature(NamedTuple):
@@ -24,7 +28,7 @@ class Signature(NamedTuple):
 
 @dataclass(frozen=True)
 class Reducer:
-    """A source is entered and marked with its place, states are combined, and the last one leaves as results."""
+    """A source is entered and marked with its place, states combine, and the last leaves as results."""
 
     dtype: torch.dtype
     lane: torch.dtype  # what is computed in; every member of a state is this wide
@@ -55,8 +59,7 @@ class Reducer:
 
     def keep(self, condition: Operand, state: State) -> State:
         """An entered state whose other lanes count for nothing."""
-        identity = self.identity(state[0].width)
-        return tuple(where(condition, *pair) for pair in zip(state, identity, strict=True))
+        return choose(condition, state, self.identity(state[0].width))
 
     def mark(self, state: State, source: Place, target: Place) -> State:
         return state
@@ -64,6 +67,10 @@ class Reducer:
     def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
         """`ordered` says that all of `earlier` precedes all of `later` in row-major order."""
         return (earlier[0] + later[0],)
+
+    def absorb(self, total: State, entered: State, source: Place, target: Place) -> State:
+        """Marks a source and combines it with those before it."""
+        return self.combine(total, self.mark(entered, source, target))
 
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
         return state
@@ -76,14 +83,10 @@ class Mean(Reducer):
         if self.lane.is_floating_point:
             # Adding zero makes the mean of negative zeros positive.
             return ((total + 0.0) / divisor,)
-        # Lanes past the last window have any divisor, and these two can trap.
-        return (
-            where(
-                divisor == -1,
-                -total,
-                total / where((divisor == 0) | (divisor == -1), 1, constant(0, self.lane) + divisor),
-            ),
-        )
+        # These two divisors can trap, and lanes past the last window have any.
+        divisor = typed(divisor)
+        quotient = total / where((divisor == 0) | (divisor == -1), 1, divisor)
+        return (where(divisor == -1, -total, quotient),)
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,12 @@ class Route(Reducer):
     def mark(self, state: State, source: Place, target: Place) -> State:
         gradient, mask = state
         return (where(mask == target.tag - source.tag, gradient, 0.0),)
+
+    def absorb(self, total: State, entered: State, source: Place, target: Place) -> State:
+        if not current().target.has_masks:
+            return super().absorb(total, entered, source, target)
+        gradient, mask = entered
+        return (where(mask == target.tag - source.tag, total[0] + gradient, total[0]),)
 
 
 @dataclass(frozen=True)
@@ -190,7 +199,7 @@ class HalfExtremum(Reducer):
 
 @dataclass(frozen=True)
 class TaggedExtremum(Extremum):
-    """Max or min with the winner's tag. A tie goes to the first element, and the last NaN beats everything."""
+    """Max or min with the winner's tag. A tie goes to the first element, and the last NaN beats all."""
 
     mask: torch.dtype
 
@@ -235,7 +244,7 @@ class TaggedExtremum(Extremum):
 
 @dataclass(frozen=True)
 class Stage(Reducer):
-    """One of two kernels that share a reduction, and pass its states from the first to the second in tensors."""
+    """One of two kernels that share a reduction. The first hands its states to the second in tensors."""
 
     whole: Reducer
     is_first: bool

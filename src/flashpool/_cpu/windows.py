@@ -53,6 +53,15 @@ class Congruence(NamedTuple):
     inverse: int  # of stride / common, modulo period
 
 
+class Steady(NamedTuple):
+    """Targets that no edge affects. Each is like the one `period` before, with sources `advance` on."""
+
+    first: Index
+    end: Index
+    period: Index
+    advance: Index
+
+
 class Windows(NamedTuple):
     axis: Axis
     lane: torch.dtype
@@ -74,7 +83,7 @@ class Windows(NamedTuple):
 
     @property
     def most(self) -> Index:
-        """A bound on the sources of one target. A target far from the ends of a sliding axis has this many."""
+        """A bound on the sources of one target. Far from the ends of a sliding axis it is met."""
         axis = self.axis
         if not self.backward:
             return axis.kernel
@@ -99,8 +108,8 @@ class Windows(NamedTuple):
 
     @property
     def overlap(self) -> float:
-        """About how many targets read each source."""
-        return float(self.longest * self.targets / self.sources)
+        """The reads of a direct reduction, for each element on the larger side."""
+        return self.longest * self.targets / max(self.sources, self.targets)
 
     def reach(self, targets: int) -> int:
         """A bound on the length of the hull of this many targets."""
@@ -113,25 +122,43 @@ class Windows(NamedTuple):
             bound = (targets - 1) * axis.stride + axis.extent
         return int(min(bound, self.sources))
 
+    @property
+    def steady(self) -> Steady:
+        axis = self.axis
+        if not self.slides or (self.radix and not self.by_tap):
+            return Steady(Fixed(0), Fixed(0), Fixed(1), Fixed(0))
+        first, end = (
+            ceil_divide(axis.before, axis.stride),
+            (axis.size + axis.before - axis.extent) // axis.stride + 1,
+        )
+        if not self.backward:
+            return Steady(max(first, 1), max(end, 1), Fixed(1), axis.stride)
+        first, end = (first - 1) * axis.stride + axis.extent - axis.before, end * axis.stride - axis.before
+        return Steady(max(first, 0), max(end, 0), axis.stride, Fixed(1))
+
     def fixing(self, *names: str) -> Self:
         """With these fields of the axis compiled into the kernel."""
-        return self._replace(
-            axis=self.axis._replace(**{name: Fixed(getattr(self.axis, name)) for name in names})
-        )  # type: ignore[arg-type]
+        fixed: dict[str, Index] = {name: Fixed(getattr(self.axis, name)) for name in names}
+        return self._replace(axis=self.axis._replace(**fixed))
 
     # In a kernel
 
     def span(self, target: Index) -> Span:
         axis = self.axis
+        if all(isinstance(field, int) and field == 1 for field in (axis.kernel, axis.stride)) and self.whole:
+            return Span(target, 1)
         if not self.backward:
             if self.whole:
                 return Span(axis.start(target), axis.kernel, axis.dilation)
+            if axis.kind is Kind.SLIDING and isinstance(axis.dilation, int) and axis.dilation == 1:
+                low, high = self.hull(target, target + 1)
+                return Span(low, high - low)
             first, end = axis.real_taps(target)
             return Span(axis.start(target) + first * axis.dilation, end - first, axis.dilation)
         first, end = axis.covering(target)
         if self.congruence is None:
             first = smaller(first, end)
-            return Span(first, 1 if isinstance(end - first, int) else end - first)
+            return Span(first, end - first)
         common, period, inverse = self.congruence
         padded = typed(target + axis.before)
         first += (padded // common % period * inverse + period - first % period) % period

@@ -49,13 +49,17 @@ def _optimised(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef)
 def assembly(text: str, target: Target) -> str:
     """What `text` compiles to, for any target."""
     start()
-    with lock, llvm.create_context() as context, _machine(target) as machine:
-        with _optimised(text, machine, context) as module:
-            return str(machine.emit_assembly(module))
+    with (
+        lock,
+        llvm.create_context() as context,
+        _machine(target) as machine,
+        _optimised(text, machine, context) as module,
+    ):
+        return str(machine.emit_assembly(module))
 
 
 class Code:
-    """Machine code whose `entry` takes a record of bytes. It stays mapped for as long as this object lives."""
+    """Machine code whose `entry` takes a record of bytes. It stays mapped while this object lives."""
 
     def __init__(self, text: str, target: Target) -> None:
         start()

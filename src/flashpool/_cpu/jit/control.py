@@ -53,6 +53,15 @@ def loop(start: Operand, end: Operand, step: Operand = 1) -> Iterator[Any]:
     function.do(f"br label %{head}\n{done}:")
 
 
+def stepping(start: Operand, end: Operand, *progressions: tuple[Operand, Operand]) -> Iterator[list[Any]]:
+    """Yields a loop's index, and the matching term of each (first, step), without multiplying."""
+    terms = [Variable(first) for first, _ in progressions]
+    for index in loop(start, end):
+        yield [index, *(term.value for term in terms)]
+        for term, (_, step) in zip(terms, progressions, strict=True):
+            term.value += step
+
+
 def both(condition: Operand, *, rarely: bool = False) -> Iterator[bool]:
     """Yields True inside the branch that is taken if the condition holds, then False inside the other."""
     if isinstance(condition, bool):
@@ -73,6 +82,12 @@ def when(condition: Operand, *, rarely: bool = False) -> Iterator[None]:
     for holds in both(condition if isinstance(condition, Value) else typed(condition) != 0, rarely=rarely):
         if holds:
             yield
+
+
+def at_most_once(start: Value, end: Value) -> Iterator[Value]:
+    """As `loop`, for a range that is known to be no longer than 1."""
+    with when(start < end):
+        yield start
 
 
 def unravel(number: Operand, *counts: Operand) -> list[Any]:

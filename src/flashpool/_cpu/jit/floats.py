@@ -5,7 +5,7 @@ import math
 import torch
 
 from flashpool._cpu.jit.function import current
-from flashpool._cpu.jit.values import Operand, Value, align, apply, intrinsic, where
+from flashpool._cpu.jit.values import Operand, Value, apply, constant, intrinsic, where
 
 HALVES = (torch.float16, torch.bfloat16)
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
@@ -70,7 +70,7 @@ def _polynomial(variable: Value, coefficients: list[float]) -> Value:
     total: Operand = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = intrinsic("fmuladd", variable, total, coefficient)
-    return total  # type: ignore[no-any-return]
+    return total
 
 
 def _log2(value: Value, precise: bool) -> Value:
@@ -105,7 +105,7 @@ def power(base: Value, exponent: Operand, precise: bool) -> Value:
     if isinstance(exponent, int):
         if exponent < 0:
             return 1.0 / power(base, -exponent, precise)
-        return math.prod([base] * exponent, start=1) if exponent else align(base, 1.0)[1]  # type: ignore[return-value]
+        return math.prod([base] * exponent, start=constant(1.0, base.dtype, base.width))
     if not isinstance(exponent, Value) and exponent == 0.5:
         return intrinsic("sqrt", base)
     result = _exp2(_log2(abs(base), precise) * exponent, precise)

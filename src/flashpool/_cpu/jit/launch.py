@@ -81,8 +81,8 @@ _MODULE = """
 target triple = "{triple}"
 {declarations}
 
-define internal void @work(i64 %first, i64 %end, ptr %frame) nounwind noinline "no-builtins" "probe-stack"="inline-asm"
-    "min-legal-vector-width"="512" "prefer-vector-width"="{bits}" {{
+define internal void @work(i64 %first, i64 %end, ptr %frame) nounwind noinline "no-builtins"
+    "probe-stack"="inline-asm" "min-legal-vector-width"="512" "prefer-vector-width"="{bits}" {{
 {body}
 ret void
 }}

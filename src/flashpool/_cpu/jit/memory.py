@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from flashpool._cpu.jit.control import Variable, both, loop, when
 from flashpool._cpu.jit.function import current
-from flashpool._cpu.jit.shuffles import pick
+from flashpool._cpu.jit.shuffles import BLOCK_BYTES, pick, transpose
 from flashpool._cpu.jit.values import (
     SCALAR,
     Operand,
     Value,
     Width,
+    integer_like,
     lane_numbers,
     side_by_side,
     suffix,
@@ -24,6 +25,37 @@ from flashpool._cpu.jit.values import (
 )
 
 CACHE_LINE = 64
+
+# A function of its own, because LLVM turns multiplications into pointer steps only in innermost loops.
+_COPY_NEAR = """
+define internal preserve_mostcc void @copy_near(ptr %copy, ptr %base, i64 %offset, i64 %count, i64 %length)
+    nounwind noinline cold "no-builtins" {
+start:
+  br label %next
+next:
+  %number = phi i64 [0, %start], [%following, %next]
+  %position = add i64 %offset, %number
+  %inside = icmp ult i64 %position, %length
+  %safe = select i1 %inside, i64 %position, i64 0
+  %source = getelementptr i8, ptr %base, i64 %safe
+  %byte = load i8, ptr %source
+  %kept = select i1 %inside, i8 %byte, i8 0
+  %destination = getelementptr i8, ptr %copy, i64 %number
+  store i8 %kept, ptr %destination
+  %following = add i64 %number, 1
+  %more = icmp ult i64 %following, %count
+  br i1 %more, label %next, label %done
+done:
+  ret void
+}"""
+
+
+class Part:
+    """The first `count` lanes of a width, for a store. The count may be negative or too large."""
+
+    def __init__(self, width: Width, count: Operand) -> None:
+        self.count = typed(count)
+        self.mask = Held(first_lanes(width, count), torch.bool) if current().target.has_masks else None
 
 
 class Buffer(NamedTuple):
@@ -43,17 +75,18 @@ class Buffer(NamedTuple):
     def near(self, offset: Operand, count: int) -> Buffer:
         """`count` elements from an offset on, safe to read even where they pass an end of the buffer.
 
-        Such elements repeat the nearest real one. This lets a kernel load whole vectors at the edge of a row
-        and discard lanes afterwards, which is cheap on every instruction set, as masked loads are not.
+        Such elements read as zero. This lets a kernel load whole vectors at the edge of a row and discard
+        lanes afterwards, which is cheap on every instruction set, as masked loads are not.
         """
-        compute, slot = current().compute, current().reserve("ptr")
-        current().do(f"store ptr {self.at(offset).pointer}, ptr {slot}")
+        function, slot = current(), current().reserve("ptr")
+        function.do(f"store ptr {self.at(offset).pointer}, ptr {slot}")
         with when(~typed(offset).within(typed(self.length - count + 1).clamp(min=0)), rarely=True):
-            copy = Buffer.on_stack(self.dtype, count)
-            for number in loop(0, count):
-                copy.store(number, self.load(typed(offset + number).clamp(0, self.length - 1)))
-            current().do(f"store ptr {copy.pointer}, ptr {slot}")
-        return Buffer(compute(f"load ptr, ptr {slot}"), self.dtype)
+            copy = Buffer.on_stack(self.dtype, count).pointer
+            sizes = ", ".join(str(typed(size * self.dtype.itemsize)) for size in (offset, count, self.length))
+            function.declarations.add(_COPY_NEAR)
+            function.do(f"call preserve_mostcc void @copy_near(ptr {copy}, ptr {self.pointer}, {sizes})")
+            function.do(f"store ptr {copy}, ptr {slot}")
+        return Buffer(function.compute(f"load ptr, ptr {slot}"), self.dtype)
 
     def load(self, offset: Operand, width: Width = SCALAR) -> Value:
         vector = type_name(self.dtype, width.lanes)
@@ -75,25 +108,23 @@ class Buffer(NamedTuple):
         for lane in range(value.lanes):
             self.store(pick(offsets, [lane]), pick(value, [lane]))
 
-    def store(self, offset: Operand, value: Value, count: Operand = None) -> None:
-        """Stores all of a value, or as many of its first lanes as `count` says, which may be none or too many."""
+    def store(self, offset: Operand, value: Value, part: Part | None = None) -> None:
         for number, register in enumerate(value.registers):
-            start = number * value.lanes
-            if count is None:
-                current().do(f"store {register}, ptr {self.at(offset + start).pointer}, align 1")
-            elif current().target.has_masks:
-                self.at(offset + start)._store_masked(register, typed(count - start))
+            memory = self.at(offset + number * value.lanes)
+            if part is None:
+                current().do(f"store {register}, ptr {memory.pointer}, align 1")
+            elif part.mask is not None:
+                memory._store_masked(register, part.mask.condition.registers[number])
             else:
-                self.at(offset + start)._store_in_pieces(register, typed(count - start))
+                memory._store_in_pieces(register, part.count - number * value.lanes)
 
-    def _store_masked(self, value: Value, count: Value) -> None:
-        flags = first_lanes(value.width, count)
+    def _store_masked(self, value: Value, flags: Value) -> None:
         callee = f"void @llvm.masked.store.{suffix(value.dtype, value.lanes)}.p0"
         current().declarations.add(f"declare {callee}({value.type}, ptr, i32, {flags.type})")
         current().do(f"call {callee}({value}, ptr {self.pointer}, i32 1, {flags})")
 
     def _store_in_pieces(self, value: Value, count: Value) -> None:
-        """One plain store for each bit of the count: AVX2's masked store is slow on AMD, and NEON has none."""
+        """A plain store for each bit of the count: AVX2's masked store is slow on AMD, and NEON has none."""
         for whole in both(count >= value.lanes):
             if whole:
                 self.store(0, value)
@@ -110,12 +141,19 @@ class Buffer(NamedTuple):
                     self.store(count & -2 * half, low)
                 rest = where(stored, high, low)
 
-    def store_apart(self, offset: Operand, value: Value, count: Operand, stride: Operand) -> None:
-        """Stores the first `count` lanes, `stride` elements apart."""
-        staged = Buffer.on_stack(self.dtype, value.width.total)
-        staged.store(0, value)
-        for lane in loop(0, count):
-            self.store(offset + lane * stride, staged.load(lane))
+    def columns(
+        self, pitch: Operand, rows: Operand, count: Operand, lanes: int
+    ) -> Iterator[tuple[Any, Any, Value]]:
+        """Loops over a matrix, yielding a column's number, a row's number and that column from that row down.
+
+        Rows are read up to a whole vector and columns up to a whole block.
+        """
+        block = Width(BLOCK_BYTES // self.dtype.itemsize)
+        for row in loop(0, rows, lanes):
+            for column in loop(0, count, block.lanes):
+                corner = self.at(row * pitch + column)
+                vectors = transpose([corner.load(line * pitch, block) for line in range(lanes)])
+                yield from ((column + number, row, vector) for number, vector in enumerate(vectors))
 
     def fill(self, count: Operand, scalar: Value) -> None:
         width = Width(current().target.lanes(self.dtype))
@@ -123,7 +161,7 @@ class Buffer(NamedTuple):
         for offset in loop(0, whole, width.total):
             self.store(offset, vector)
         with when(whole < count):
-            self.store(whole, vector, count - whole)
+            self.store(whole, vector, Part(width, count - whole))
 
     def prefetch(self, offset: Operand, count: int) -> None:
         """Asks for elements that will be needed soon. Any address is harmless."""
@@ -159,6 +197,23 @@ def first_lanes(width: Width, count: Operand) -> Value:
     return side_by_side([numbers < typed(count - start).clamp(0, width.lanes) for start in registers])
 
 
+class Held:
+    """A condition on lanes, worked out once. LLVM would otherwise repeat it beside each use in a loop."""
+
+    def __init__(self, condition: Value, like: torch.dtype) -> None:
+        function = current()
+        value = condition if function.target.has_masks else -condition.to(integer_like(like))
+        slots = [function.reserve(value.type) for _ in value.names]
+        for register, slot in zip(value.registers, slots, strict=True):
+            function.do(f"store volatile {register}, ptr {slot}")
+        names = [function.compute(f"load volatile {value.type}, ptr {slot}") for slot in slots]
+        self._value = Value(names, value.dtype, value.lanes)
+
+    @property
+    def condition(self) -> Value:
+        return self._value if self._value.dtype is torch.bool else self._value < 0
+
+
 class Flag:
     """Whether a condition has held in any lane, kept in the form that is cheapest to update."""
 
@@ -174,4 +229,4 @@ class Flag:
 
     @property
     def raised(self) -> Value:
-        return (self._seen.value != 0).any()  # type: ignore[no-any-return]
+        return (self._seen.value != 0).any()

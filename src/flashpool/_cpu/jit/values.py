@@ -234,7 +234,7 @@ class Parameter(Value):
 
 
 def _literal(number: float, dtype: torch.dtype) -> str:
-    if not dtype.is_floating_point:
+    if dtype not in (torch.float32, torch.float64):
         half = 1 if dtype is torch.bool else 2 ** (8 * dtype.itemsize - 1)
         return str((int(number) + half) % (2 * half) - half)
     if dtype is torch.float32:
@@ -301,7 +301,7 @@ def intrinsic(name: str, *operands: Operand) -> Value:
 
 def where(condition: Operand, chosen: Operand, other: Operand) -> Value:
     if isinstance(condition, bool):
-        return chosen if condition else other  # type: ignore[no-any-return]
+        return chosen if condition else other
     chosen, other = align(chosen, other)
     width = max(condition.width, chosen.width)
     chosen, other = chosen.broadcast(width), other.broadcast(width)

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from flashpool._cpu.jit.control import loop, unravel, when
-from flashpool._cpu.jit.launch import Fixed, Launch, Worker
+from flashpool._cpu.jit.launch import Launch, Worker
+from flashpool._cpu.jit.memory import Part
 from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Width
 from flashpool._cpu.job import Job
@@ -30,7 +31,8 @@ def takes(job: Job) -> bool:
     tiles = width.slides and width.whole and axis.dilation == 1 and axis.kernel == axis.stride >= SHORTEST_RUN
     alike = not isinstance(width.divisor, Counting) and not isinstance(job.reducer, Route)
     return bool(
-        job.channels == 1
+        job.backward
+        and job.channels == 1
         and depth.is_unit
         and height.is_unit
         and tiles
@@ -69,4 +71,4 @@ def kernel(tiling: Tiling, worker: Worker) -> None:
                 )
                 tensors.write(start + offset, state, Place())
             with when(whole < end):
-                tensors.write(start + whole, state, Place(), end - whole)
+                tensors.write(start + whole, state, Place(), Part(vector, end - whole))

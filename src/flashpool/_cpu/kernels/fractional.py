@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from flashpool._cpu.jit.control import loop
 from flashpool._cpu.jit.floats import convert
-from flashpool._cpu.jit.launch import Fixed, Launch, Worker
+from flashpool._cpu.jit.launch import Launch, Worker
 from flashpool._cpu.jit.memory import Buffer
 from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width
@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 def launch(job: Job, target: Target) -> Launch:
     outputs = Blocks.of(job.images * job.channels * job.target_plane, task_size(job))
     tiling = Tiling(job, outputs, Width(target.lanes(job.reducer.lane)))
-    return Launch(kernel, tiling, job.tensors + 1, outputs.number, 4 * job.work)
+    return Launch(kernel, tiling, job.tensors, outputs.number, 4 * job.work)
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value | None:
@@ -37,11 +37,11 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
 
     def reduce(outputs: Outputs) -> tuple[Value, ...]:
         starts = outputs.starts(table)
-        corners = outputs.input_offset(outputs.index(starts))
+        corners = outputs.input_offset(outputs.plane_index(starts))
         images = tensors.sources[0].at(outputs.base * job.source_plane * job.channels)
 
         def element(*taps: Operand) -> State:
-            state = reducer.enter(images.at(outputs.index(list(taps)) * job.channels).gather(corners))
+            state = reducer.enter(images.at(outputs.plane_index(list(taps)) * job.channels).gather(corners))
             tensors.watch(state)
             return reducer.mark(state, place_of(list(taps)), Place())
 

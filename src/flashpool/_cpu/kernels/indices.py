@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
     outputs: Blocks
     lanes: int
     mask: torch.dtype
-    index: torch.dtype
+    indices: torch.dtype
 
     def vectors(self, worker: Worker, planar: bool = False) -> Iterator[Outputs]:
         for task in loop(worker.first, worker.end):
@@ -47,7 +47,7 @@ def locate(tiling: Tiling, worker: Worker) -> None:
             mask = images.gather((outputs.image * job.target_plane + pixel) * job.channels + outputs.channel)
         else:
             mask = outputs.load(masks, tiling.mask)
-        outputs.store(indices, outputs.decode(mask, *starts or [None]).to(tiling.index))
+        outputs.store(indices, outputs.decode(mask, *starts).to(tiling.indices))
 
 
 def _are_real(outputs: Outputs, taps: list[Any]) -> Value:
@@ -55,7 +55,7 @@ def _are_real(outputs: Outputs, taps: list[Any]) -> Value:
         windows.axis.real_taps(at) for windows, at in zip(outputs.job.axes, outputs.position, strict=True)
     )
     tests = ((tap >= first) & (tap < end) for tap, (first, end) in zip(taps, ranges, strict=True))
-    return functools.reduce(operator.and_, tests)  # type: ignore[no-any-return]
+    return functools.reduce(operator.and_, tests)
 
 
 def in_plane(job: Job, index: Value) -> tuple[Value, Value]:
@@ -70,7 +70,7 @@ def _find(outputs: Outputs, index: Value) -> tuple[Value, list[Any]]:
     found, index = in_plane(outputs.job, index)
     taps = []
     for axis, coordinate, start in zip(
-        axes, unravel(index, axes[1].size, axes[2].size), outputs.starts(None), strict=True
+        axes, unravel(index, axes[1].size, axes[2].size), outputs.starts(), strict=True
     ):
         distance = index * 0 + coordinate - start
         taps.append(distance.clamp(min=0) // axis.dilation)
@@ -93,7 +93,7 @@ def encode(tiling: Tiling, worker: Worker) -> Value:
     (indices, masks), (_, height, width) = worker.tensors, tiling.job.axes
     objection = Flag(tiling.lanes, tiling.job.position)
     for outputs in tiling.vectors(worker):
-        entry = outputs.load(indices, tiling.index)
+        entry = outputs.load(indices, tiling.indices)
         valid, (level, row, column) = _find(outputs, entry)
         objection.note(~valid & outputs.real)
         if tiling.mask is torch.uint8:
@@ -105,6 +105,6 @@ def encode(tiling: Tiling, worker: Worker) -> Value:
 def take(tiling: Tiling, worker: Worker) -> None:
     job, (source, indices, values) = tiling.job, worker.tensors
     for outputs in tiling.vectors(worker):
-        inside, index = in_plane(job, outputs.load(indices, tiling.index))
+        inside, index = in_plane(job, outputs.load(indices, tiling.indices))
         images = Buffer(source, job.reducer.dtype).at(outputs.base * job.source_plane * job.channels)
         outputs.store(values, where(inside, images.gather(outputs.input_offset(index)), 0))

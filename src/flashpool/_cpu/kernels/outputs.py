@@ -1,4 +1,4 @@
-"""Lanes along the outputs in memory order, each lane with its own window: for kernels that work on indices."""
+"""Lanes along the outputs in memory order, each with its own window: for kernels that work on indices."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flashpool._cpu.jit.control import loop, unravel
-from flashpool._cpu.jit.memory import Buffer, first_lanes
+from flashpool._cpu.jit.memory import Buffer, Part, first_lanes
 from flashpool._cpu.jit.values import Value, Width, lane_numbers, typed
 from flashpool._cpu.job import Job
 from flashpool._geometry import Kind
@@ -19,7 +19,7 @@ class Outputs(NamedTuple):
 
     job: Job
     offset: Value
-    count: Value
+    remaining: Value
     base: Value  # the image that lanes count theirs from, which keeps them within 32 bits
     image: Value
     position: list[Any]
@@ -27,21 +27,21 @@ class Outputs(NamedTuple):
 
     @property
     def real(self) -> Value:
-        return first_lanes(self.image.width, self.count)
+        return first_lanes(self.image.width, self.remaining)
 
     def load(self, pointer: str, dtype: torch.dtype) -> Value:
         length = self.job.images * self.job.channels * self.job.target_plane
         return Buffer(pointer, dtype, length).near(self.offset, self.image.lanes).load(0, self.image.width)
 
     def store(self, pointer: str, value: Value) -> None:
-        Buffer(pointer, value.dtype).store(self.offset, value, self.count)
+        Buffer(pointer, value.dtype).store(self.offset, value, Part(value.width, self.remaining))
 
     def input_offset(self, index: Value) -> Value:
         """Where the element with this index in its plane lies, counted from the start of image `base`."""
         return (self.image * self.job.source_plane + index) * self.job.channels + self.channel
 
-    def starts(self, table: str | None) -> list[Any]:
-        """Where each window's tap 0 lies on each axis. A fractional window's is in `table`, and is not trusted."""
+    def starts(self, table: str | None = None) -> list[Any]:
+        """Where tap 0 lies on each axis. Fractional windows have that in `table`, which is not trusted."""
         job, axes = self.job, [windows.axis for windows in self.job.axes]
         if table is None:
             return [axis.start(at) for axis, at in zip(axes, self.position, strict=True)]
@@ -58,16 +58,16 @@ class Outputs(NamedTuple):
         """The tap on each axis that a mask of bytes names."""
         return unravel(mask.to(self.job.position), *(windows.axis.kernel for windows in self.job.axes[1:]))
 
-    def index(self, coordinates: list[Any]) -> Value:
+    def plane_index(self, coordinates: list[Any]) -> Value:
         _, height, width = self.job.axes
-        return (coordinates[0] * height.sources + coordinates[1]) * width.sources + coordinates[2]  # type: ignore[no-any-return]
+        return (coordinates[0] * height.sources + coordinates[1]) * width.sources + coordinates[2]
 
-    def decode(self, mask: Value, table: str | None) -> Value:
+    def decode(self, mask: Value, table: str | None = None) -> Value:
         """The index in its plane of the element that a mask names."""
         if mask.dtype is not torch.uint8:
             return mask.to(self.job.position)
         steps = zip(self.starts(table), self.taps(mask), self.job.axes, strict=True)
-        return self.index([start + tap * windows.axis.dilation for start, tap, windows in steps])
+        return self.plane_index([start + tap * windows.axis.dilation for start, tap, windows in steps])
 
 
 def vectors(job: Job, first: Value, end: Value, lanes: int, planar: bool = False) -> Iterator[Outputs]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flashpool._cpu.jit.control import Variable, loop
+from flashpool._cpu.jit.control import Variable, at_most_once, loop
 from flashpool._cpu.jit.launch import Fixed
 from flashpool._cpu.jit.memory import Buffer, Table
 from flashpool._cpu.jit.values import Operand, Value, Width
@@ -49,51 +49,76 @@ class Line(NamedTuple):
 def sweep(
     along: Pass,
     bounds: tuple[Value, Value],
-    lines: Callable[[], Iterable[Line]],
+    lines: Iterable[Line],
     table: Table,
     reducer: Reducer,
     width: Width,
     outer: tuple[Span, ...] = (),
     ordered: bool = True,
 ) -> None:
-    """Reduces the targets within `bounds` on every line, over the `outer` spans too.
-
-    Overlapping windows go by van Herk's and Gil and Werman's method. A group's windows all reach one pivot, so
-    each is a suffix of what lies before the pivot combined with a prefix of what lies after. Nothing is
-    subtracted, so an infinity or a NaN stays in its own windows.
-    """
+    """Reduces the targets within `bounds` on every line, over the `outer` spans too."""
     windows, (first, end) = along.windows, bounds
     for start in loop(first, end, along.group):
-        if not along.scans:
-            spans = [*outer, windows.span(start)]
-            for line in lines():
-                line.finish(start, fold(reducer, width, spans, line.element, ordered))
-            continue
-        stop = smaller(start + along.group, end)
-        pivot = windows.span(stop - 1).first
-        in_order = ordered and all(isinstance(span.length, int) and span.length == 1 for span in outer)
-        for line in lines():
-
-            def element(position: Value, line: Line = line) -> State:
-                return fold(reducer, width, outer, lambda *others: line.element(*others, position))
-
-            total, reached = Variable(reducer.identity(width)), Variable(pivot)
-            for target in loop(stop - 1, start - 1, -1):
-                edge = windows.span(target).first
-                for position in loop(reached.value - 1, edge - 1, -1):
-                    total.value = reducer.combine(element(position), total.value, in_order)
-                reached.value = edge
-                table.store(line.slot(target), total.value)
-            total.value, reached.value = reducer.identity(width), pivot
-            for target in loop(start, stop):
-                span = windows.span(target)
-                edge = span.first + span.length
-                for position in loop(reached.value, edge):
-                    total.value = reducer.combine(total.value, element(position), in_order)
-                reached.value = edge
-                line.finish(
-                    target, reducer.combine(table.load(line.slot(target), width), total.value, in_order)
+        if along.scans:
+            for line in lines:
+                _scan(
+                    windows,
+                    start,
+                    smaller(start + along.group, end),
+                    line,
+                    table,
+                    reducer,
+                    width,
+                    outer,
+                    ordered,
                 )
+        else:
+            spans = [*outer, windows.span(start)]
+            for line in lines:
+                line.finish(start, fold(reducer, width, spans, line.element, ordered))
+
+
+def _scan(
+    windows: Windows,
+    first: Value,
+    end: Value,
+    line: Line,
+    table: Table,
+    reducer: Reducer,
+    width: Width,
+    outer: tuple[Span, ...],
+    ordered: bool,
+) -> None:
+    """Van Herk's, and Gil and Werman's, method for windows that all reach one pivot.
+
+    Each window is a suffix of what lies before the pivot, combined with a prefix of what lies from it on.
+    Nothing is subtracted, so an infinity or a NaN stays in its own windows.
+    """
+    ordered = ordered and all(isinstance(span.length, int) and span.length == 1 for span in outer)
+    creeps = windows.backward or isinstance(windows.axis.stride, int)  # an edge moves by one source at most
+    total, pivot = Variable(reducer.identity(width)), windows.hull(end - 1, end)[0]
+    reached = Variable(pivot)
+
+    def element(position: Value) -> State:
+        return fold(reducer, width, outer, lambda *others: line.element(*others, position))
+
+    for target in loop(end - 1, first - 1, -1):
+        edge = windows.hull(target, target + 1)[0]
+        for position in (
+            at_most_once(edge, reached.value) if creeps else loop(reached.value - 1, edge - 1, -1)
+        ):
+            total.value = reducer.combine(element(position), total.value, ordered)
+        reached.value = edge
+        table.store(line.slot(target), total.value)
+    total.value, reached.value = reducer.identity(width), windows.hull(first, first + 1)[1]
+    for position in loop(pivot, reached.value):
+        total.value = reducer.combine(total.value, element(position), ordered)
+    for target in loop(first, end):
+        edge = windows.hull(target, target + 1)[1]
+        for position in (at_most_once if creeps else loop)(reached.value, edge):
+            total.value = reducer.combine(total.value, element(position), ordered)
+        reached.value = edge
+        line.finish(target, reducer.combine(table.load(line.slot(target), width), total.value, ordered))
 
 
 def tables(reducer: Reducer, pointers: Iterable[str]) -> Iterator[Table]:

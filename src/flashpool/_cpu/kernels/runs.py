@@ -8,8 +8,8 @@ import math
 from typing import Any, NamedTuple
 
 from flashpool._cpu.jit.control import Variable, loop, unravel, when
-from flashpool._cpu.jit.launch import Fixed, Launch, Worker
-from flashpool._cpu.jit.memory import Buffer, Table, first_lanes
+from flashpool._cpu.jit.launch import Launch, Worker
+from flashpool._cpu.jit.memory import Buffer, Part, Table, first_lanes
 from flashpool._cpu.jit.shuffles import evens_and_odds
 from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, integer_like, lane_numbers
@@ -113,5 +113,5 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
             staged.store((window - first) * vector.lanes, reduce_window(*unravel(window, *counts)))
         _, *target = unravel(lane_numbers(vector, job.position) + first % job.target_plane, *counts)
         place = join(*(axis.target_place(at) for axis, at in zip(job.axes, target, strict=True)))
-        tensors.write(first, _across_lanes(reducer, staged, vector), place, end - first)
+        tensors.write(first, _across_lanes(reducer, staged, vector), place, Part(vector, end - first))
     return tensors.saw_nan

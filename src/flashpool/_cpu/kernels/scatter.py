@@ -12,21 +12,21 @@ import torch
 from flashpool._cpu.jit.control import loop, unravel, when
 from flashpool._cpu.jit.floats import convert
 from flashpool._cpu.jit.launch import Fixed, Launch, Worker
-from flashpool._cpu.jit.memory import Buffer, Flag
+from flashpool._cpu.jit.memory import Buffer, Flag, Part
 from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, constant, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.indices import in_plane
 from flashpool._cpu.kernels.outputs import Outputs, vectors
 from flashpool._cpu.kernels.walks import Blocks, round_up
-from flashpool._geometry import Kind, ceil_divide, smaller
+from flashpool._geometry import ceil_divide, smaller
 
 TILE_ELEMENTS = 4096
 LARGEST_STAGED_TILE = 2**20
 CHUNK = 1024
 STREAMS = 8
-"""Neighbours among overlapping windows often share a winner, and each addition to it waits for the one before.
-Taking turns among parts of the chunk hides that wait."""
+"""Neighbours among overlapping windows often share a winner, and each addition to it waits for the one
+before. Taking turns among parts of the chunk hides that wait."""
 
 
 class Tiling(NamedTuple):
@@ -45,8 +45,7 @@ class Tiling(NamedTuple):
 
 def launch(job: Job, target: Target, entry: torch.dtype, unpools: bool) -> Launch:
     size, staged = job.source_plane * job.channels, job.reducer.lane is not job.reducer.dtype
-    fractional = job.axes[-1].axis.kind is Kind.FRACTIONAL
-    local = not (unpools or fractional or job.small)
+    local = not (unpools or job.is_fractional or job.small)
     axis = next((number for number, windows in enumerate(job.axes) if not windows.is_unit), 2) if local else 0
     if local:
         # A part looks again at the windows that reach into it from outside, so it is several windows long.
@@ -78,7 +77,7 @@ def launch(job: Job, target: Target, entry: torch.dtype, unpools: bool) -> Launc
     scratch = (
         (images.size * parts.size * job.reducer.lane.itemsize + target.vector_bytes * 2,) if staged else ()
     )
-    return Launch(kernel, tiling, 3 + fractional, images.number * parts.number, job.work, scratch)
+    return Launch(kernel, tiling, 3 + job.is_fractional, images.number * parts.number, job.work, scratch)
 
 
 def _reaching(tiling: Tiling, low: Value, high: Value) -> tuple[Operand, Operand]:
@@ -101,9 +100,7 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
     def destination(outputs: Outputs) -> tuple[Value, Value]:
         """Whether each output goes anywhere, and where, from the start of image `outputs.base`."""
         if not unpools:
-            return outputs.real, outputs.input_offset(
-                outputs.decode(outputs.load(entries, entry), *starts or [None])
-            )
+            return outputs.real, outputs.input_offset(outputs.decode(outputs.load(entries, entry), *starts))
         inside, index = in_plane(job, outputs.load(entries, entry))
         objection.note(~inside & outputs.real)
         planar = (outputs.image * job.channels + outputs.channel) * job.source_plane + index
@@ -143,5 +140,9 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
             scatter_chunk(chunk, smaller(chunk + CHUNK, end), tile, start, length)
         if worker.scratch:
             for offset in loop(0, length, lanes):
-                finished.store(offset, convert(tile.load(offset, Width(lanes)), dtype), length - offset)
+                finished.store(
+                    offset,
+                    convert(tile.load(offset, Width(lanes)), dtype),
+                    Part(Width(lanes), length - offset),
+                )
     return objection.raised if unpools else None

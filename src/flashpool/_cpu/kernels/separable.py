@@ -4,38 +4,43 @@ Depth and height are reduced with lanes along the rows. The rows that result are
 is reduced with one row in each lane, by the same code, and then transposed back.
 """
 
-from collections.abc import Iterator
+import functools
 from typing import NamedTuple
 
-from flashpool._cpu.jit.control import loop, unravel
+from flashpool._cpu.jit.control import loop, stepping, unravel
+from flashpool._cpu.jit.function import current
 from flashpool._cpu.jit.launch import Fixed, Launch, Worker
-from flashpool._cpu.jit.memory import Table
-from flashpool._cpu.jit.shuffles import BLOCK_BYTES, transpose
+from flashpool._cpu.jit.memory import Part, Table
 from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, lane_numbers
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.passes import SCRATCH_LIMIT, Line, Pass, marked, regions, sweep, tables
 from flashpool._cpu.kernels.tensors import Tensors
-from flashpool._cpu.kernels.walks import Blocks, round_up
+from flashpool._cpu.kernels.walks import Blocks, fold, round_up
 from flashpool._cpu.reducers import State
-from flashpool._cpu.windows import Place, join
+from flashpool._cpu.windows import Place, Span, join
 from flashpool._geometry import ceil_divide, smaller
 
 ROW_ELEMENTS = 512
 TILE_BYTES = 16 * 1024
+FEWEST_TASKS = 16
 
 
 class Tiling(NamedTuple):
-    """A tile is some columns of one band of rows, or of all the rows of several sheets (levels of images)."""
+    """A tile is some columns of one band of rows, or of all the rows of several sheets (levels of images).
+
+    The width is reduced where there are fewer rows: a gradient that gains rows gains them last.
+    """
 
     job: Job
     down: Pass
     across: Pass
+    down_last: bool
     sheets: Blocks
     rows: Blocks
     columns: Blocks
-    strip: Width  # the elements of a row that the first pass takes together
-    stack: Width  # the rows that the second pass takes together
+    strip: Width  # the elements of a row that a pass down takes together
+    stack: Width  # the rows that the pass across takes together
     pitch: Operand
     ahead: Operand
 
@@ -45,137 +50,171 @@ def launch(job: Job, target: Target) -> Launch | None:
     job = job.with_images_as_rows()
     reducer, (depth, height, width) = job.reducer, job.axes
     down, across = Pass.along(height, job.small), Pass.along(width, job.small)
+    down_last = (
+        job.backward and not job.small and height.targets >= 1.5 * height.sources and height.longest <= 4
+    )
+    if down_last:
+        down = Pass(height, Fixed(1))
     lanes, registers = target.lanes(reducer.lane), 1 if job.small or reducer.is_costly else 4
     stack = Width(lanes, min(registers, max(32 // lanes, 1)))
 
     # A run of columns reads again what it shares with the run before, so it is several windows long.
     shared = max(width.reach(1) * width.targets // width.sources - 1, 0)
-    columns = Blocks.of(
-        width.targets,
-        max(ROW_ELEMENTS // job.channels * width.targets // max(width.sources, width.targets), 4 * shared),
+    fitting = ROW_ELEMENTS // job.channels * width.targets // max(width.sources, width.targets)
+    columns = Blocks.of(width.targets, max(fitting, 4 * shared))
+    read, written = (
+        ceil_divide(count * job.channels, lanes) for count in (width.reach(columns.size), columns.size)
     )
-    length = width.reach(columns.size) * job.channels
-    vectors = ceil_divide(length, lanes)
+    vectors = written if down_last else read
     strip = Width(lanes, ceil_divide(vectors, ceil_divide(vectors, registers)))
     # An odd number of vectors keeps the rows of a column in different sets of the cache.
-    pitch = (round_up(vectors, strip.registers) | 1) * lanes
+    pitch = (round_up(max(read, written), strip.registers) | 1) * lanes
 
     fitting = min(TILE_BYTES // (pitch * reducer.lane.itemsize * len(reducer.members)), 128)
     tile_rows = max(fitting, min(down.group, 256), stack.total) // stack.total * stack.total
-    rows = Blocks(int(height.targets), tile_rows, ceil_divide(height.targets, tile_rows))
-    all_sheets = int(job.images * depth.targets)
-    sheets = Blocks.of(
-        all_sheets, min(tile_rows // height.targets, max(all_sheets // 16, stack.total // height.targets))
+    band = (
+        max((tile_rows - height.longest - 2) * height.targets // height.sources, 1)
+        if down_last
+        else tile_rows
     )
+    while down_last and height.reach(band) > tile_rows:
+        band //= 2
+    rows = Blocks(int(height.targets), band, ceil_divide(height.targets, band))
+    all_sheets, sheet_rows = int(job.images * depth.targets), height.sources if down_last else height.targets
+    together = min(tile_rows // sheet_rows, max(all_sheets // FEWEST_TASKS, stack.total // sheet_rows))
+    sheets = Blocks.of(all_sheets, together if rows.number == 1 else 1)
 
-    results = round_up(columns.size * job.channels, lanes) + lanes
-    scratch = regions(reducer, tile_rows * pitch, max(pitch, results) * stack.total, results * stack.total)
+    scratch = regions(reducer, tile_rows * pitch, read * lanes * stack.total, written * lanes * stack.total)
     if sum(scratch) > SCRATCH_LIMIT:
         return None
     ahead = max(min(height.longest, 16) * width.sources * job.channels, 1024)
-    tiling = Tiling(job, down, across, sheets, rows, columns, strip, stack, pitch, ahead)
+    tiling = Tiling(job, down, across, down_last, sheets, rows, columns, strip, stack, pitch, ahead)
     return Launch(
         kernel, tiling, job.tensors, sheets.number * rows.number * columns.number, job.work, scratch
     )
 
 
 def _transpose(
-    source: Table,
-    source_pitch: Operand,
-    rows: Operand,
-    columns: Operand,
-    lanes: int,
-    destination: Table,
-    pitch: Operand,
+    source: Table, pitch: Operand, shape: tuple[Value, Value], result: Table, result_pitch: Operand
 ) -> None:
-    """Rows are rounded up to whole vectors, and columns to whole blocks."""
-    block = Width(BLOCK_BYTES // source.buffers[0].dtype.itemsize)
-    for origin, result in zip(source.buffers, destination.buffers, strict=True):
-        for row in loop(0, rows, lanes):
-            for column in loop(0, columns, block.lanes):
-                corner = origin.at(row * source_pitch + column)
-                transposed = transpose([corner.load(line * source_pitch, block) for line in range(lanes)])
-                for number, vector in enumerate(transposed):
-                    result.store((column + number) * pitch + row, vector)
+    for origin, destination in zip(source.buffers, result.buffers, strict=True):
+        for column, row, vector in origin.columns(pitch, *shape, current().target.lanes(origin.dtype)):
+            destination.store(column * result_pitch + row, vector)
+
+
+class _Tile:
+    """Writes the code for one task. `held` has a row of the tile in each of its rows, from sheet to sheet."""
+
+    def __init__(self, tiling: Tiling, worker: Worker, tensors: Tensors, task: Value) -> None:
+        self.tiling, self.job, self.tensors = tiling, tiling.job, tensors
+        self.held, self.turned, self.crossed = tables(self.job.reducer, worker.scratch)
+        group, band, run = unravel(task, tiling.rows.number, tiling.columns.number)
+        self.sheets, self.rows = tiling.sheets.bounds(group), tiling.rows.bounds(band)
+        self.columns, (_, height, width) = tiling.columns.bounds(run), self.job.axes
+        self.left, right = width.hull(*self.columns)
+        self.read = (right - self.left) * self.job.channels
+        self.written = (self.columns[1] - self.columns[0]) * self.job.channels
+        self.top, self.bottom = height.hull(*self.rows) if tiling.down_last else self.rows
+        self.count = (self.sheets[1] - self.sheets[0]) * (self.bottom - self.top)
+
+    def _slot(self, sheet: Value, start: Value, row: Value) -> Value:
+        first = ((sheet - self.sheets[0]) * (self.bottom - self.top) - self.top) * self.tiling.pitch + start
+        return first + row * self.tiling.pitch
+
+    def _column_of_input(self, sheet: Value, strip: Width, start: Value) -> Line:
+        job, slot = self.job, functools.partial(self._slot, sheet, start)
+        corner = job.source_offset(sheet // job.axes[0].targets, 0, 0, self.left) + start
+
+        def element(level: Operand, row: Operand) -> State:
+            offset = corner + job.source_offset(0, level, row, 0)
+            self.tensors.prefetch(offset + self.tiling.ahead, strip.total)
+            state = self.tensors.read_near(offset, strip)
+            self.tensors.watch(state)
+            return marked(job, state, level, row)
+
+        return Line(element, slot, lambda row, state: self.held.store(slot(row), state))
+
+    def gather(self) -> None:
+        """Reduces the depth, and the height unless that comes last."""
+        tiling, reducer, depth = self.tiling, self.job.reducer, self.job.axes[0]
+        down = Pass(self.job.unit_axis(), 1) if tiling.down_last else tiling.down
+        strip = Width(tiling.strip.lanes) if tiling.down_last else tiling.strip
+        for sheet in loop(*self.sheets):
+            levels = depth.span(unravel(sheet, depth.targets)[1])
+            lines = map(
+                functools.partial(self._column_of_input, sheet, strip), loop(0, self.read, strip.total)
+            )
+            sweep(down, (self.top, self.bottom), lines, self.held, reducer, strip, (levels,))
+
+    def _channel(self, channel: Operand) -> Line:
+        job, stack = self.job, self.tiling.stack
+
+        def element(column: Value) -> State:
+            state = self.turned.load(((column - self.left) * job.channels + channel) * stack.total, stack)
+            return job.reducer.mark(state, job.axes[2].source_place(column), Place())
+
+        def slot(column: Value) -> Value:
+            return ((column - self.columns[0]) * job.channels + channel) * stack.total
+
+        return Line(element, slot, lambda column, state: self.crossed.store(slot(column), state))
+
+    def cross(self) -> None:
+        """Reduces the width of the rows that are held, in their place."""
+        stack, pitch = self.tiling.stack, self.tiling.pitch
+        for row in loop(0, self.count, stack.total):
+            rows, count = self.held.at(row * pitch), smaller(self.count - row, stack.total)
+            _transpose(rows, pitch, (count, self.read), self.turned, stack.total)
+            lines = map(self._channel, loop(0, self.job.channels))
+            sweep(
+                self.tiling.across, self.columns, lines, self.crossed, self.job.reducer, stack, ordered=False
+            )
+            _transpose(self.crossed, stack.total, (self.written, count), rows, pitch)
+
+    def write(self) -> None:
+        job, vector, (depth, height, width) = self.job, Width(self.tiling.strip.lanes), self.job.axes
+        first_line, pitch = self.sheets[0] * height.targets + self.top, width.targets * job.channels
+        for start in loop(0, self.written, vector.lanes):
+            column = (lane_numbers(vector, job.position) + start) // job.channels + self.columns[0]
+            column_place = width.target_place(column.clamp(max=width.targets - 1))
+            part = Part(vector, self.written - start)
+            offsets = first_line * pitch + self.columns[0] * job.channels + start, pitch
+            for line, slot, offset in stepping(
+                first_line, first_line + self.count, (start, self.tiling.pitch), offsets
+            ):
+                _, level, row = unravel(line, depth.targets, height.targets)
+                place = join(depth.target_place(level), height.target_place(row), column_place)
+                self.tensors.write(offset, self.held.load(slot, vector), place, part)
+
+    def write_down(self) -> None:
+        """Reduces the height on the way out. Only gradients do, whose targets have no place to speak of."""
+        job, strip, height = self.job, self.tiling.strip, self.job.axes[1]
+        pitch, whole = job.axes[2].targets * job.channels, (self.written - 1) // strip.total * strip.total
+        part = Part(strip, self.written - whole)
+
+        def reduce(sheet: Value, rows: Span, start: Value) -> State:
+            return fold(
+                job.reducer, strip, [rows], lambda row: self.held.load(self._slot(sheet, start, row), strip)
+            )
+
+        for sheet in loop(*self.sheets):
+            offsets = job.target_offset(0, sheet, self.rows[0], self.columns[0]), pitch
+            for row, offset in stepping(*self.rows, offsets):
+                rows = height.span(row)
+                for start in loop(0, whole, strip.total):
+                    self.tensors.prefetch_results(offset + start + self.tiling.ahead, strip.total)
+                    self.tensors.write(offset + start, reduce(sheet, rows, start), Place())
+                self.tensors.prefetch_results(offset + whole + self.tiling.ahead, strip.total)
+                self.tensors.write(offset + whole, reduce(sheet, rows, whole), Place(), part)
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value | None:
-    job, down, across, sheets, rows, columns, strip, stack, pitch, ahead = tiling
-    reducer, channels, (depth, height, width) = job.reducer, job.channels, job.axes
-    tensors, vector = Tensors(job, worker.tensors, strip.lanes), Width(strip.lanes)
-    reduced, turned, results = tables(reducer, worker.scratch)
-
-    def reduce_down(
-        sheet: Value, band: tuple[Value, Value], low: Value, length: Value, first_slot: Value
-    ) -> None:
-        image, level = unravel(sheet, depth.targets)
-
-        def lines() -> Iterator[Line]:
-            for start in loop(0, length, strip.total):
-
-                def element(source_level: Operand, row: Operand) -> State:
-                    line = (image * depth.sources + source_level) * height.sources + row
-                    offset = (line * width.sources + low) * channels + start
-                    tensors.prefetch(offset + ahead, strip.total)
-                    state = tensors.read_near(offset, strip)
-                    tensors.watch(state)
-                    return marked(job, state, source_level, row)
-
-                def slot(row: Value) -> Value:
-                    return (first_slot + row - band[0]) * pitch + start
-
-                yield Line(element, slot, lambda row, state: reduced.store(slot(row), state))
-
-        sweep(down, band, lines, reduced, reducer, strip, outer=(depth.span(level),))
-
-    def reduce_across(run: tuple[Value, Value], low: Value) -> None:
-        def lines() -> Iterator[Line]:
-            for channel in loop(0, channels):
-
-                def element(column: Value) -> State:
-                    state = turned.load(((column - low) * channels + channel) * stack.total, stack)
-                    return reducer.mark(state, width.source_place(column), Place())
-
-                def slot(column: Value) -> Value:
-                    return ((column - run[0]) * channels + channel) * stack.total
-
-                yield Line(element, slot, lambda column, state: results.store(slot(column), state))
-
-        sweep(across, run, lines, results, reducer, stack, ordered=False)
-
-    def write(first_line: Value, count: Value, first_column: Value, length: Value, pitch: Value) -> None:
-        for start in loop(0, length, vector.lanes):
-            column = (lane_numbers(vector, job.position) + start) // channels + first_column
-            column_place = width.target_place(column.clamp(max=width.targets - 1))
-            for number in loop(0, count):
-                _, level, row = unravel(first_line + number, depth.targets, height.targets)
-                place = join(depth.target_place(level), height.target_place(row), column_place)
-                offset = ((first_line + number) * width.targets + first_column) * channels + start
-                tensors.write(offset, turned.load(number * pitch + start, vector), place, length - start)
-
+    tensors = Tensors(tiling.job, worker.tensors, tiling.strip.lanes)
     for task in loop(worker.first, worker.end):
-        group, band_number, run_number = unravel(task, rows.number, columns.number)
-        (first_sheet, end_sheet), band, run = (
-            sheets.bounds(group),
-            rows.bounds(band_number),
-            columns.bounds(run_number),
-        )
-        low, high = width.hull(*run)
-        length, result_length, band_rows = (
-            (high - low) * channels,
-            (run[1] - run[0]) * channels,
-            band[1] - band[0],
-        )
-        for sheet in loop(first_sheet, end_sheet):
-            reduce_down(sheet, band, low, length, (sheet - first_sheet) * band_rows)
-        tile_rows = (end_sheet - first_sheet) * band_rows
-        for row in loop(0, tile_rows, stack.total):
-            count, result_pitch = (
-                smaller(tile_rows - row, stack.total),
-                (ceil_divide(result_length, vector.lanes) | 1) * vector.lanes,
-            )
-            _transpose(reduced.at(row * pitch), pitch, count, length, vector.lanes, turned, stack.total)
-            reduce_across(run, low)
-            _transpose(results, stack.total, result_length, count, vector.lanes, turned, result_pitch)
-            write(first_sheet * height.targets + band[0] + row, count, run[0], result_length, result_pitch)
+        tile = _Tile(tiling, worker, tensors, task)
+        tile.gather()
+        tile.cross()
+        if tiling.down_last:
+            tile.write_down()
+        else:
+            tile.write()
     return tensors.saw_nan

@@ -1,15 +1,16 @@
-"""Windows that overlap much, with lanes along the channels: down the rows into scratch memory, then across."""
+"""Windows that overlap much, with lanes along the channels: down into scratch memory, then across."""
 
-from collections.abc import Iterator
+import functools
 from typing import NamedTuple
 
 from flashpool._cpu.jit.control import loop, unravel
 from flashpool._cpu.jit.launch import Launch, Worker
+from flashpool._cpu.jit.memory import Table
 from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value
 from flashpool._cpu.job import Job
-from flashpool._cpu.kernels.channels import ChannelGroups
 from flashpool._cpu.kernels.passes import SCRATCH_LIMIT, Line, Pass, marked, regions, sweep, tables
+from flashpool._cpu.kernels.pixels import Channels, Pixels
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import Blocks
 from flashpool._cpu.reducers import State
@@ -17,6 +18,7 @@ from flashpool._cpu.windows import Place, join
 
 COLUMNS_PER_TILE = 64
 ROWS_PER_TILE = 128
+FEWEST_TASKS = 16
 
 
 class Tiling(NamedTuple):
@@ -25,7 +27,7 @@ class Tiling(NamedTuple):
     across: Pass
     rows: Blocks
     columns: Blocks
-    groups: ChannelGroups
+    channels: Channels
 
 
 def launch(job: Job, target: Target) -> Launch | None:
@@ -35,76 +37,112 @@ def launch(job: Job, target: Target) -> Launch | None:
     rows = Blocks.of(height.targets, min(down.group, ROWS_PER_TILE))
     columns = Blocks.of(width.targets, max(COLUMNS_PER_TILE, 4 * across.group))
     tiles = job.images * depth.targets * rows.number * columns.number
-    groups = ChannelGroups.of(
-        job, target, 1 if reducer.is_costly else 4 // len(reducer.members), split=tiles < 16
-    )
-    lanes = groups.width.total
-    scratch = regions(reducer, rows.size * width.reach(columns.size) * lanes, columns.size * lanes)
+    channels = Channels.of(job, target, 4 // len(reducer.members), split=tiles < FEWEST_TASKS)
+    group = channels.width.total
+    scratch = regions(reducer, rows.size * width.reach(columns.size) * group, columns.size * group)
+    scratch += (Pixels.staging_bytes(job, target, columns.size, group),)
     if sum(scratch) > SCRATCH_LIMIT:
         return None
-    return Launch(
-        kernel,
-        Tiling(job, down, across, rows, columns, groups),
-        job.tensors,
-        tiles * groups.blocks,
-        job.work,
-        scratch,
-    )
+    tiling = Tiling(job, down, across, rows, columns, channels)
+    return Launch(kernel, tiling, job.tensors, tiles * channels.blocks, job.work, scratch)
+
+
+class _Tile(NamedTuple):
+    """Writes the code for one group of channels of a tile."""
+
+    tiling: Tiling
+    tensors: Tensors
+    reduced: Table
+    image: Value
+    level: Operand
+    rows: tuple[Value, Value]
+    columns: tuple[Value, Value]
+    hull: tuple[Value, Value]
+    channel: Value
+
+    def slot(self, row: Value, column: Value) -> Value:
+        low, high = self.hull
+        return ((row - self.rows[0]) * (high - low) + column - low) * self.tiling.channels.width.total
+
+    def down(self, column: Value) -> Line:
+        job, vector = self.tiling.job, self.tiling.channels.width
+        start = job.source_offset(self.image, 0, 0, column) + self.channel
+
+        def element(level: Operand, row: Operand) -> State:
+            offset = start + job.source_offset(0, level, row, 0)
+            self.tensors.prefetch(offset + vector.total, vector.total)
+            state = self.tensors.read(offset, vector)
+            self.tensors.watch(state)
+            return marked(job, state, level, row)
+
+        slot = functools.partial(self.slot, column=column)
+        return Line(element, slot, lambda row, state: self.reduced.store(slot(row), state))
+
+    def across(self, row: Value, line: Value, pixels: Pixels) -> Line:
+        job, vector = self.tiling.job, self.tiling.channels.width
+        depth, height, width = job.axes
+        row_place = join(depth.target_place(self.level), height.target_place(row))
+
+        def element(column: Value) -> State:
+            return job.reducer.mark(
+                self.reduced.load(self.slot(row, column), vector), width.source_place(column), Place()
+            )
+
+        def finish(column: Value, state: State) -> None:
+            pixels.write(line + column, self.channel, state, join(row_place, width.target_place(column)))
+
+        return Line(element, lambda column: (column - self.columns[0]) * vector.total, finish)
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value | None:
-    job, down, across, rows, columns, groups = tiling
-    reducer, vector, (depth, height, width) = job.reducer, groups.width, job.axes
-    tensors = Tensors(job, worker.tensors, vector.lanes)
-    reduced, suffixes = tables(reducer, worker.scratch)
-
-    def reduce_tile(
-        image: Value, level: Operand, band: tuple[Value, Value], run: tuple[Value, Value], channel: Value
-    ) -> None:
-        low, high = width.hull(*run)
-
-        def slot(row: Value, column: Value) -> Value:
-            return ((row - band[0]) * (high - low) + column - low) * vector.total
-
-        def columns_of_tile() -> Iterator[Line]:
-            for column in loop(low, high):
-
-                def element(source_level: Operand, row: Operand) -> State:
-                    line = (image * depth.sources + source_level) * height.sources + row
-                    state = tensors.read((line * width.sources + column) * job.channels + channel, vector)
-                    tensors.watch(state)
-                    return marked(job, state, source_level, row)
-
-                yield Line(
-                    element,
-                    lambda row: slot(row, column),
-                    lambda row, state: reduced.store(slot(row, column), state),
-                )
-
-        def rows_of_tile() -> Iterator[Line]:
-            for row in loop(*band):
-                row_place = join(depth.target_place(level), height.target_place(row))
-
-                def element(column: Value) -> State:
-                    return reducer.mark(
-                        reduced.load(slot(row, column), vector), width.source_place(column), Place()
-                    )
-
-                def finish(column: Value, state: State) -> None:
-                    pixel = (level * height.targets + row) * width.targets + column
-                    tensors.write_channels(
-                        image, pixel, channel, state, join(row_place, width.target_place(column))
-                    )
-
-                yield Line(element, lambda column: (column - run[0]) * vector.total, finish)
-
-        sweep(down, band, columns_of_tile, reduced, reducer, vector, outer=(depth.span(level),))
-        sweep(across, run, rows_of_tile, suffixes, reducer, vector, ordered=False)
-
+    job, down, across, rows, columns, channels = tiling
+    reducer, vector, (depth, height, width) = job.reducer, channels.width, job.axes
+    tensors, (*scratch, staging) = Tensors(job, worker.tensors, vector.lanes), worker.scratch
+    reduced, suffixes = tables(reducer, scratch)
     for task in loop(worker.first, worker.end):
         image, level, band, run, block = unravel(
-            task, depth.targets, rows.number, columns.number, groups.blocks
+            task, depth.targets, rows.number, columns.number, channels.blocks
         )
-        for channel in groups.of_block(block):
-            reduce_tile(image, level, rows.bounds(band), columns.bounds(run), channel)
+        first, end = columns.bounds(run)
+        for channel in channels.groups(*channels.bounds(block)):
+            tile = _Tile(
+                tiling,
+                tensors,
+                reduced,
+                image,
+                level,
+                rows.bounds(band),
+                (first, end),
+                width.hull(first, end),
+                channel,
+            )
+            sweep(
+                down,
+                tile.rows,
+                map(tile.down, loop(*tile.hull)),
+                reduced,
+                reducer,
+                vector,
+                (depth.span(level),),
+            )
+            for row in loop(*tile.rows):
+                line = (level * height.targets + row) * width.targets
+                pixels = Pixels(
+                    job,
+                    tensors,
+                    staging,
+                    image,
+                    (line + first, line + end),
+                    (channel, channel + vector.total),
+                )
+                sweep(
+                    across,
+                    tile.columns,
+                    [tile.across(row, line, pixels)],
+                    suffixes,
+                    reducer,
+                    vector,
+                    ordered=False,
+                )
+                pixels.flush()
     return tensors.saw_nan

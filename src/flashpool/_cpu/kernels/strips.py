@@ -5,13 +5,14 @@ and goes into the windows still open above it, which stay in registers.
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import torch
 
-from flashpool._cpu.jit.control import Variable, both, loop, unravel, when
-from flashpool._cpu.jit.launch import Fixed, Launch, Worker
-from flashpool._cpu.jit.memory import Buffer
+from flashpool._cpu.jit.control import Variable, both, loop, stepping, unravel, when
+from flashpool._cpu.jit.launch import Launch, Worker
+from flashpool._cpu.jit.memory import Buffer, Held, Part
 from flashpool._cpu.jit.shuffles import pick
 from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, lane_numbers
@@ -36,7 +37,7 @@ class Tiling(NamedTuple):
     images: Blocks
     rows: Blocks
     columns: Blocks
-    lanes: int
+    vector: Width
     ahead: Operand  # how many rows, or whole images' worth of them, lie between a tile and the next
 
 
@@ -65,7 +66,7 @@ def tile(job: Job, target: Target, rows: int, columns: int) -> tuple[Tiling, int
     images = Blocks.of(job.images, band // rows if depth.size == 1 else 1)
     ahead = images.size * rows if bands.number == 1 else bands.size
     tasks = images.number * job.axes[0].targets * bands.number * runs.number
-    return Tiling(job, images, bands, runs, Fixed(lanes), ahead), tasks
+    return Tiling(job, images, bands, runs, Width(lanes), ahead), tasks
 
 
 def launch(job: Job, target: Target) -> Launch:
@@ -94,83 +95,82 @@ def _watched_taps(axis: Axis, lanes: int) -> list[int]:
 
 
 class _Strip:
-    """Writes the code for the windows of `lanes` columns."""
+    """Writes the code for the windows of one vector of columns, which may all lie `inside` the row."""
 
     def __init__(self, tiling: Tiling, tensors: Tensors, column: Value, inside: bool) -> None:
-        self.tiling, self.tensors, self.column, self.inside = tiling, tensors, column, inside
-        self.reducer, self.vector = tiling.job.reducer, Width(tiling.lanes)
-        width = tiling.job.axes[2]
+        self.job, self.tensors, self.column, self.ahead = tiling.job, tensors, column, tiling.ahead
+        self.reducer, self.vector = tiling.job.reducer, tiling.vector
+        width = self.job.axes[2]
         axis, columns = width.axis, lane_numbers(self.vector) + column
-        starts = [axis.start(columns) + tap * axis.dilation for tap in range(axis.kernel)]
-        self.real = [True if inside else start.within(axis.size) for start in starts]
+        starts = (axis.start(columns) + tap * axis.dilation for tap in range(axis.kernel))
+        needs_masks = not inside and not width.whole
+        self.real = [Held(start.within(axis.size), self.reducer.lane) for start in starts if needs_masks]
+        self.part = None if inside else Part(self.vector, width.targets - column)
         # Tags count from the window's own first column, which makes them constants.
         place = width.target_place(columns)
         self.place = Place(0, place.first - place.tag, place.divisor)
-        self.span = (axis.extent - 1) // axis.stride * axis.stride + tiling.lanes * axis.stride
 
-    def reduce_row(self, image: Value, level: Operand, row: Operand) -> State:
-        reducer, (depth, height, width) = self.reducer, self.tiling.job.axes
-        axis, lanes = width.axis, self.tiling.lanes
-        offset = ((image * depth.sources + level) * height.sources + row) * axis.size + axis.start(
-            self.column
-        )
-        self.tensors.prefetch(
-            offset + self.tiling.ahead * height.axis.stride * axis.size, lanes * axis.stride
-        )
-        rows = [source.near(offset, self.span) for source in self.tensors.sources]
-        taps = [
-            reducer.enter(*(_load_tap(row, axis, tap, lanes) for row in rows)) for tap in range(axis.kernel)
-        ]
+    def _across(self, taps: list[State]) -> State:
+        reducer = self.reducer
+        states = [reducer.mark(state, Place(tap), Place()) for tap, state in enumerate(taps)]
+        if self.real:
+            states = [
+                reducer.keep(real.condition, state) for real, state in zip(self.real, states, strict=True)
+            ]
+        return functools.reduce(reducer.combine, states)
+
+    def _reduce_row(self, offset: Value, row: Value, level: Operand) -> State:
+        depth, height, width = self.job.axes
+        axis, lanes = width.axis, self.vector.lanes
+        offset += self.job.source_offset(0, level, 0, 0)
+        self.tensors.prefetch(offset + self.ahead * height.axis.stride * axis.size, lanes * axis.stride)
+        length = ((axis.extent - 1) // axis.stride + lanes) * axis.stride
+        rows = [source.near(offset, length) for source in self.tensors.sources]
+        loaded = ([_load_tap(memory, axis, tap, lanes) for memory in rows] for tap in range(axis.kernel))
+        taps = list(itertools.starmap(self.reducer.enter, loaded))
         self.tensors.watch(*(taps[tap] for tap in _watched_taps(axis, lanes)))
-        marked = (
-            reducer.mark(reducer.keep(self.real[tap], state), Place(tap), Place())
-            for tap, state in enumerate(taps)
-        )
         place = join(depth.source_place(level), height.source_place(row))
-        return reducer.mark(functools.reduce(reducer.combine, marked), place, Place())
+        return self.reducer.mark(self._across(taps), place, Place())
+
+    def _write(self, offset: Value, level: Operand, row: Value, state: State) -> None:
+        depth, height, width = self.job.axes
+        place = join(depth.target_place(level), height.target_place(row), self.place)
+        self.tensors.prefetch_results(offset + self.ahead * width.targets, self.vector.lanes)
+        self.tensors.write(offset, state, place, self.part)
 
     def walk(self, image: Value, level: Operand, first: Value, end: Value) -> None:
-        reducer, (depth, height, width) = self.reducer, self.tiling.job.axes
-        axis, levels, flat = height.axis, depth.span(level), depth.axis.kernel == 1
-        low = larger(axis.start(first), 0)
-        open_windows = ceil_divide(axis.extent, axis.stride) - 1
-        pending = [Variable(reducer.identity(self.vector)) for _ in range(open_windows)]
-        for output in loop(first - open_windows, end):
-            # Each step reads the rows that complete one window, and adds them to those below it too.
-            totals: list[State | None] = [*(window.value for window in pending), None]
+        reducer, (depth, height, width) = self.reducer, self.job.axes
+        axis, levels, identity = height.axis, depth.span(level), reducer.identity(self.vector)
+        taps, top = range(0, axis.extent, axis.dilation), larger(axis.start(first), 0)
+        overlap = ceil_divide(axis.extent, axis.stride) - 1
+        pending = [Variable(identity) for _ in range(overlap)]
+        reading = self.job.source_offset(image, 0, axis.start(first - overlap), width.axis.start(self.column))
+        writing = self.job.target_offset(image, level, first - overlap, self.column)
+        steps = (reading, axis.stride * width.sources), (writing, width.targets)
+        for output, source, target in stepping(first - overlap, end, *steps):
+            # Each step reads the rows that complete one window, and adds them to the windows below it too.
+            totals = {below: window.value for below, window in enumerate(pending)}
             for line in range(max(axis.extent - axis.stride, 0), axis.extent):
-                readers = [
-                    below
-                    for below in range(open_windows + 1)
-                    if line - below * axis.stride in range(0, axis.extent, axis.dilation)
-                ]
+                readers = [below for below in range(overlap + 1) if line - below * axis.stride in taps]
                 if not readers:
                     continue
-                row, reduced = axis.start(output) + line, Variable(reducer.identity(self.vector))
-                with when((height.whole and not open_windows) or (row - low).within(axis.size - low)):
-                    reduced.value = fold(
-                        reducer, self.vector, [levels], lambda at, row=row: self.reduce_row(image, at, row)
-                    )
+                row, reduced = axis.start(output) + line, Variable(identity)
+                with when((height.whole and not overlap) or (row - top).within(axis.size - top)):
+                    reduce_row = functools.partial(self._reduce_row, source + line * width.sources, row)
+                    reduced.value = fold(reducer, self.vector, [levels], reduce_row)
                 for below in readers:
-                    total = totals[below]
-                    totals[below] = (
-                        reduced.value if total is None else reducer.combine(total, reduced.value, flat)
-                    )
-            for window, total in zip(pending, totals[1:], strict=True):
-                window.value = total or reducer.identity(self.vector)
-            with when(not open_windows or output >= first):
-                offset = (
-                    (image * depth.targets + level) * height.targets + output
-                ) * width.targets + self.column
-                place = join(depth.target_place(level), height.target_place(output), self.place)
-                self.tensors.prefetch_results(offset + self.tiling.ahead * width.targets, self.tiling.lanes)
-                self.tensors.write(
-                    offset, totals[0] or (), place, None if self.inside else width.targets - self.column
-                )
+                    state = reduced.value
+                    if below in totals:
+                        state = reducer.combine(totals[below], state, ordered=depth.axis.kernel == 1)
+                    totals[below] = state
+            for below, window in enumerate(pending, 1):
+                window.value = totals.get(below, identity)
+            with when(not overlap or output >= first):
+                self._write(target, level, output, totals[0])
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value | None:
-    job, images, rows, columns, lanes, _ = tiling
+    job, images, rows, columns, (lanes, _), _ = tiling
     depth, _, width = job.axes
     axis, tensors = width.axis, Tensors(job, worker.tensors, lanes)
     for task in loop(worker.first, worker.end):

@@ -1,18 +1,20 @@
 """The gradient of small sliding windows in the default layout, gathered strip by strip.
 
 The input is cut into cells of one stride. A tap always falls on the same phase of a cell, a fixed number of
-cells from its window. So lanes run along cells, each phase has a register, and phases are interleaved to store.
+cells from its window. So lanes run along cells, with a register for each phase, interleaved to store.
 """
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable
 from typing import TypeAlias
 
-from flashpool._cpu.jit.control import Variable, loop, unravel, when
+from flashpool._cpu.jit.control import Variable, both, loop, stepping, unravel, when
 from flashpool._cpu.jit.launch import Launch, Worker
+from flashpool._cpu.jit.memory import Held, Part
 from flashpool._cpu.jit.shuffles import interleave
 from flashpool._cpu.jit.target import Target
-from flashpool._cpu.jit.values import Operand, Value, Width, lane_numbers, side_by_side, typed
+from flashpool._cpu.jit.values import Operand, Value, Width, lane_numbers, side_by_side
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels import strips
 from flashpool._cpu.kernels.strips import Tiling
@@ -26,7 +28,7 @@ _Sums: TypeAlias = dict[tuple[int, int, int], State]
 
 
 def takes(job: Job) -> bool:
-    return strips.takes(job) and job.axes[0].axis.dilation == 1
+    return job.backward and strips.takes(job) and job.axes[0].axis.dilation == 1
 
 
 def launch(job: Job, target: Target) -> Launch:
@@ -36,108 +38,132 @@ def launch(job: Job, target: Target) -> Launch:
     return Launch(kernel, tiling, job.tensors, tasks, job.work)
 
 
-def _cells_and_phases(axis: Axis) -> list[tuple[int, int]]:
+def _shifts_and_phases(axis: Axis) -> list[tuple[int, int]]:
     return [divmod(tap * axis.dilation - axis.before, axis.stride) for tap in range(axis.kernel)]
 
 
 class _Strip:
-    """Writes the code for `lanes` cells of each row."""
+    """Writes the code for one vector of cells in each row, which may all lie `inside` the row."""
 
-    def __init__(self, tiling: Tiling, tensors: Tensors, cell: Value) -> None:
-        self.tiling, self.tensors, self.cell = tiling, tensors, cell
-        self.reducer, self.vector = tiling.job.reducer, Width(tiling.lanes)
-        _, height, width = tiling.job.axes
-        self.down, self.across = _cells_and_phases(height.axis), _cells_and_phases(width.axis)
+    def __init__(self, tiling: Tiling, tensors: Tensors, cell: Value, inside: bool) -> None:
+        self.job, self.tensors, self.cell, self.ahead = tiling.job, tensors, cell, tiling.ahead
+        self.reducer, self.vector = tiling.job.reducer, tiling.vector
+        _, height, width = self.job.axes
+        self.down, self.across = _shifts_and_phases(height.axis), _shifts_and_phases(width.axis)
         windows = {shift: lane_numbers(self.vector) + (cell - shift) for shift, _ in self.across}
-        self.real = {shift: window.within(width.sources) for shift, window in windows.items()}
         self.places = {
-            shift: width.source_place(window.clamp(0, width.sources - 1)) for shift, window in windows.items()
+            shift: width.source_place(at.clamp(0, width.sources - 1)) for shift, at in windows.items()
         }
+        lane = self.reducer.lane
+        self.real = {
+            shift: Held(at.within(width.sources), lane) for shift, at in windows.items() if not inside
+        }
+        self.column, self.stored = cell * width.axis.stride, Width(self.vector.lanes, width.axis.stride)
+        self.part = None if inside else Part(self.stored, width.targets - self.column)
 
-    def _terms(
-        self, image: Value, level: Operand, row: Value, real: Operand, first_tap: Operand
-    ) -> Iterator[tuple[int, int, State]]:
-        """What one row of windows gives to each tap down and phase across, in the order of the windows."""
-        reducer, (depth, height, width) = self.reducer, self.tiling.job.axes
-        real, row = row.within(height.sources) & real, row.clamp(0, height.sources - 1)
-        lowest, highest = self.across[0][0], self.across[-1][0]
-        offset = (
-            ((image * depth.sources + level) * height.sources + row) * width.sources + self.cell - highest
-        )
-        self.tensors.prefetch(offset + self.tiling.ahead * width.sources, self.tiling.lanes)
-        rows = [source.near(offset, self.tiling.lanes + highest - lowest) for source in self.tensors.sources]
-        entered = {
-            shift: reducer.keep(
-                lanes & real, reducer.enter(*(row.load(highest - shift, self.vector) for row in rows))
-            )
-            for shift, lanes in self.real.items()
-        }
-        taps = list(enumerate(self.across))[::-1]
-        if isinstance(reducer, Route):
-            for down in range(len(self.down)):
-                for tap, (shift, phase) in taps:
-                    yield (
-                        down,
-                        phase,
-                        reducer.mark(entered[shift], Place(), Place(first_tap + down * len(taps) + tap)),
-                    )
-            return
-        # Every tap of a window gets the same, so the sums across serve each tap down.
-        place = join(depth.source_place(level), height.source_place(row))
+    def _read(self, offset: Value) -> dict[int, State]:
+        """One row of windows, as cells see it at each shift."""
+        lowest, highest, lanes = self.across[0][0], self.across[-1][0], self.vector.lanes
+        self.tensors.prefetch(offset + self.ahead * self.job.axes[2].sources, lanes)
+        rows = [source.near(offset, lanes + highest - lowest) for source in self.tensors.sources]
+        entered = {}
+        for shift in self.places:
+            state = self.reducer.enter(*(memory.load(highest - shift, self.vector) for memory in rows))
+            entered[shift] = self.reducer.keep(self.real[shift].condition, state) if self.real else state
+        return entered
+
+    def _route(self, sums: _Sums, entered: dict[int, State], first_tap: Operand) -> None:
+        """Windows go from left to right, which adds in PyTorch's order."""
+        for down, (rows, phase_down) in enumerate(self.down):
+            for across, (shift, phase) in reversed(list(enumerate(self.across))):
+                key, tap = (rows, phase_down, phase), Place(first_tap + down * len(self.across) + across)
+                if key in sums:
+                    sums[key] = self.reducer.absorb(sums[key], entered[shift], Place(), tap)
+                else:
+                    sums[key] = self.reducer.mark(entered[shift], Place(), tap)
+
+    def _spread(self, sums: _Sums, entered: dict[int, State], place: Place) -> None:
+        """Every tap of a window gets the same, so one sum across serves each tap down."""
+        reducer = self.reducer
         shares = {
-            shift: reducer.mark(state, join(place, self.places[shift]), Place())
-            for shift, state in entered.items()
+            shift: reducer.mark(entered[shift], join(place, own), Place())
+            for shift, own in self.places.items()
         }
         for phase in {phase for _, phase in self.across}:
             total = functools.reduce(
-                reducer.combine, (shares[shift] for _, (shift, its) in taps if its == phase)
+                reducer.combine, (shares[shift] for shift, its in self.across if its == phase)
             )
-            yield from ((down, phase, total) for down in range(len(self.down)))
+            for key in ((rows, phase_down, phase) for rows, phase_down in self.down):
+                sums[key] = reducer.combine(sums[key], total) if key in sums else total
 
-    def _emit(self, image: Value, level: Operand, cell_row: Value, sums: _Sums) -> None:
-        depth, height, width = self.tiling.job.axes
-        identity, column = self.reducer.identity(self.vector), self.cell * width.axis.stride
+    def _write(self, start: Value, cell_row: Value, phases: Callable[[int, int], State]) -> None:
+        _, height, width = self.job.axes
         for down in range(height.axis.stride):
             row = cell_row * height.axis.stride + down
-            phases = [sums.get((0, down, across), identity) for across in range(width.axis.stride)]
-            state = tuple(side_by_side(interleave(member)) for member in zip(*phases, strict=True))
-            offset = ((image * depth.targets + level) * height.targets + row) * width.targets + column
+            members = zip(*(phases(down, across) for across in range(width.axis.stride)), strict=True)
+            state = tuple(side_by_side(interleave(member)) for member in members)
+            offset = start + down * width.targets
             with when(down == 0 or row < height.targets):
                 self.tensors.prefetch_results(
-                    offset + self.tiling.ahead * height.axis.stride * width.targets, state[0].width.total
+                    offset + self.ahead * height.axis.stride * width.targets, self.stored.total
                 )
-                self.tensors.write(offset, state, Place(), width.targets - column)
+                self.tensors.write(offset, state, Place(), self.part)
 
     def walk(self, image: Value, level: Operand, first: Value, end: Value) -> None:
-        reducer, depth = self.reducer, self.tiling.job.axes[0]
+        depth, height, width = self.job.axes
         lowest, highest = self.down[0][0], self.down[-1][0]
-        identity, levels = reducer.identity(self.vector), depth.span(level)
-        pending = {
-            (above, down, across): Variable(identity)
-            for shift, down in self.down
-            for above in range(shift - lowest)
+        identity, levels = self.reducer.identity(self.vector), depth.span(level)
+        keys = itertools.product(
+            range(lowest, highest + 1), range(height.axis.stride), range(width.axis.stride)
+        )
+        variables = {key: Variable(identity) for key in keys}
+        carried = {
+            (rows, down, across)
+            for own, down in self.down
+            for rows in range(lowest, own)
             for _, across in self.across
         }
-        for row in loop(first - highest, end - lowest):
-            sums: _Sums = {key: variable.value for key, variable in pending.items()}
+        top, stride = first - highest, height.axis.stride
+        sources = self.job.source_offset(image, 0, top, self.cell - self.across[-1][0]), width.sources
+        targets = (
+            self.job.target_offset(image, level, (top + lowest) * stride, self.column),
+            stride * width.targets,
+        )
+        for row, reading, writing in stepping(top, end - lowest, sources, targets):
             for number in range(depth.most):
-                source = typed(levels.first + number).clamp(max=depth.sources - 1)
-                first_tap = (level - depth.axis.start(source)) * len(self.down) * len(self.across)
-                for tap, across, term in self._terms(image, source, row, number < levels.length, first_tap):
-                    key = (self.down[tap][0] - lowest, self.down[tap][1], across)
-                    sums[key] = reducer.combine(sums[key], term) if key in sums else term
-            for (above, down, across), variable in pending.items():
-                variable.value = sums.get((above + 1, down, across), identity)
+                source = levels.first + number
+                with when(row.within(height.sources) & (number < levels.length)):
+                    sums = {key: variables[key].value for key in (variables if number else carried)}
+                    entered = self._read(reading + self.job.source_offset(0, source, 0, 0))
+                    if isinstance(self.reducer, Route):
+                        self._route(
+                            sums,
+                            entered,
+                            (level - depth.axis.start(source)) * len(self.down) * len(self.across),
+                        )
+                    else:
+                        self._spread(
+                            sums, entered, join(depth.source_place(source), height.source_place(row))
+                        )
+                    for key, state in sums.items():
+                        variables[key].value = state
             with when(lowest == highest or row + lowest >= first):
-                self._emit(image, level, row + lowest, sums)
+                self._write(writing, row + lowest, lambda down, across: variables[lowest, down, across].value)
+            for (rows, down, across), variable in variables.items():
+                variable.value = (
+                    variables[rows + 1, down, across].value if (rows, down, across) in carried else identity
+                )
 
 
 def kernel(tiling: Tiling, worker: Worker) -> None:
-    job, images, rows, columns, lanes, _ = tiling
-    tensors = Tensors(job, worker.tensors, lanes)
+    job, images, rows, columns, (lanes, _), _ = tiling
+    tensors, (depth, _, width) = Tensors(job, worker.tensors, lanes), job.axes
+    shifts = [shift for shift, _ in _shifts_and_phases(width.axis)]
     for task in loop(worker.first, worker.end):
-        group, level, band, run = unravel(task, job.axes[0].targets, rows.number, columns.number)
+        group, level, band, run = unravel(task, depth.targets, rows.number, columns.number)
         for cell in loop(*columns.bounds(run), lanes):
-            strip = _Strip(tiling, tensors, cell)
-            for image in loop(*images.bounds(group)):
-                strip.walk(image, level, *rows.bounds(band))
+            has_windows = (cell >= shifts[-1]) & (cell + lanes - shifts[0] <= width.sources)
+            for inside in both(has_windows & ((cell + lanes) * width.axis.stride <= width.targets)):
+                strip = _Strip(tiling, tensors, cell, inside)
+                for image in loop(*images.bounds(group)):
+                    strip.walk(image, level, *rows.bounds(band))

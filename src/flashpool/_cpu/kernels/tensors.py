@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from flashpool._cpu.jit.floats import convert
-from flashpool._cpu.jit.memory import Buffer, Flag
+from flashpool._cpu.jit.memory import Buffer, Flag, Part
 from flashpool._cpu.jit.values import Operand, Value, Width, either_is_nan, integer_like
 from flashpool._cpu.job import Job
 from flashpool._cpu.reducers import State
@@ -12,10 +12,10 @@ from flashpool._cpu.windows import Place
 
 class Tensors:
     def __init__(self, job: Job, pointers: Sequence[str], lanes: int) -> None:
-        self._job, self._reducer = job, job.reducer
+        self._reducer = job.reducer
         planes, remaining = job.images * job.channels, iter(pointers)
         lengths = (planes * job.source_plane, planes * job.target_plane, planes * job.target_plane)
-        self.sources, self._companions, self._results = (
+        self.sources, self._companions, self.results = (
             [Buffer(next(remaining), dtype, length) for dtype in dtypes]
             for dtypes, length in zip(job.reducer.signature, lengths, strict=True)
         )
@@ -36,7 +36,7 @@ class Tensors:
             source.prefetch(offset, count)
 
     def prefetch_results(self, offset: Operand, count: int) -> None:
-        for result in self._results:
+        for result in self.results:
             result.prefetch(offset, count)
 
     def watch(self, *states: State) -> None:
@@ -50,30 +50,17 @@ class Tensors:
     def saw_nan(self) -> Value | None:
         return None if self._nan is None else self._nan.raised
 
-    def _finish(self, offset: Operand, state: State, place: Place, partial: bool) -> list[Value]:
+    def finish(self, offset: Operand, state: State, place: Place, partial: bool = False) -> list[Value]:
+        """What each result holds at the targets from `offset` on."""
         width = state[0].width
         nearby = (
             buffer.near(offset, width.total) if partial else buffer.at(offset) for buffer in self._companions
         )
         values = self._reducer.leave(state, place, *(buffer.load(0, width) for buffer in nearby))
-        return [convert(value, result.dtype) for value, result in zip(values, self._results, strict=True)]
+        return [convert(value, result.dtype) for value, result in zip(values, self.results, strict=True)]
 
-    def write(self, offset: Operand, state: State, place: Place, count: Operand = None) -> None:
-        """The results of consecutive targets: all of the state's, or at most `count`."""
+    def write(self, offset: Operand, state: State, place: Place, part: Part | None = None) -> None:
         for result, value in zip(
-            self._results, self._finish(offset, state, place, count is not None), strict=True
+            self.results, self.finish(offset, state, place, part is not None), strict=True
         ):
-            result.store(offset, value, count)
-
-    def write_channels(
-        self, image: Operand, pixel: Operand, channel: Operand, state: State, place: Place
-    ) -> None:
-        """The results of consecutive channels of one pixel."""
-        job = self._job
-        offset = (image * job.target_plane + pixel) * job.channels + channel
-        for number, value in enumerate(self._finish(offset, state, place, partial=False)):
-            if job.planar and number == 0:
-                start = (image * job.channels + channel) * job.target_plane + pixel
-                self._results[0].store_apart(start, value, value.width.total, job.target_plane)
-            else:
-                self._results[number].store(offset, value)
+            result.store(offset, value, part)

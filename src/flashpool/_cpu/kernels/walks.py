@@ -65,4 +65,4 @@ def fold(
     total = Variable(reducer.identity(width))
     for position in positions(spans):
         total.value = reducer.combine(total.value, element(*position), ordered)
-    return total.value  # type: ignore[no-any-return]
+    return total.value
