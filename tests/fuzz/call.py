@@ -186,7 +186,7 @@ class Call(NamedTuple):
                 assert isinstance(error, type(theirs)), f"raised {error!r}, where PyTorch raises {theirs!r}"
 
     def pytorch_has_a_rule(self, name, value):
-        """It has no padding by name, is not safe with huge numbers, and never checks an unpooling's window."""
+        """It has no padding by name, is unsafe with huge numbers, and never checks an unpooling window."""
         huge = isinstance(value, int) and abs(value) >= 2**31
         unchecked = self.family == "max_un" and name in ("kernel_size", "stride", "padding")
         return not (huge or unchecked or (name == "padding" and isinstance(value, str)))

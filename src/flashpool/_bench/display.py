@@ -13,6 +13,9 @@ from flashpool._bench.suites import Report
 from flashpool._bench.targets import Figure
 
 
+WIDE_ENOUGH_FOR_KERNELS = 110
+
+
 def console() -> Console:
     """Output to a file or a pipe is never squeezed."""
     return Console(width=None if Console().is_terminal else 200, markup=False, highlight=False)
@@ -33,13 +36,13 @@ def show(report: Report) -> None:
     out = console()
     out.print(f"{machine.summary(report.machine, report.device)}. Times are in milliseconds.\n")
     for setting in dict.fromkeys(row.setting for row in report.rows):
-        out.print(rows_table(str(setting), [row for row in report.rows if row.setting == setting]))
+        out.print(rows_table(str(setting), [row for row in report.rows if row.setting == setting]), "")
     for setting in dict.fromkeys(row.setting for row in report.sweep):
         rows = [row for row in report.sweep if row.setting == setting]
         lost = [row for row in rows if (row.speedup() or 1) < 1]
         gain = number(mean(rows, Row.speedup), "x")
         title = f"sweep: {setting}: {gain} PyTorch, which wins {len(lost)} of {len(rows)}"
-        out.print(rows_table(title, lost) if lost else f"{title}\n")
+        out.print(rows_table(title, lost) if lost else title, "")
     if report.figures:
         out.print(figures_table(report.figures))
     excused = {name: reason for row in report.rows for name, reason in row.excused.items()}
@@ -57,9 +60,13 @@ def mean(rows: Sequence[Row], quantity: Callable[[Row], float | None]) -> float 
 
 def rows_table(title: str, rows: Sequence[Row]) -> Table:
     table = Table(
-        title=title, title_justify="left", box=box.SIMPLE, show_footer=len(rows) > 1, pad_edge=False
+        title=title,
+        title_justify="left",
+        box=box.SIMPLE,
+        show_edge=False,
+        show_footer=len(rows) > 1,
+        padding=(0, 1, 0, 0),
     )
-    table.collapse_padding = True
     columns: list[list[str]] = []
 
     def text(header: str, cell: Callable[[Row], str], footer: str = "") -> None:
@@ -76,7 +83,7 @@ def rows_table(title: str, rows: Sequence[Row]) -> Table:
         )
         columns.append([number(quantity(row), "x") for row in rows])
 
-    text("case", lambda row: row.case, "geometric mean")
+    text("case", lambda row: row.case, "geomean")
     times(OURS, lambda _: OURS)
     times(PYTORCH, lambda _: PYTORCH)
     ratios("gain", Row.speedup)
@@ -87,8 +94,9 @@ def rows_table(title: str, rows: Sequence[Row]) -> Table:
     times(FLOOR, lambda _: FLOOR)
     ratios("over it", lambda row: row.over_floor)
     if any(row.bytes_kept for row in rows):
-        text("MB kept (PyTorch)", megabytes_kept)
-    text("kernel", lambda row: row.kernel)
+        text("MB kept\n(PyTorch)", megabytes_kept)
+    if console().width >= WIDE_ENOUGH_FOR_KERNELS:
+        text("kernel", lambda row: row.kernel)
     for cells in zip(*columns, strict=True):
         table.add_row(*cells)
     return table
@@ -104,7 +112,16 @@ def megabytes_kept(row: Row) -> str:
 def figures_table(figures: Sequence[Figure]) -> Table:
     measured = Column("measured", justify="right", style="bold")
     table = Table(
-        "", "", measured, "target", "", title="targets", title_justify="left", box=box.SIMPLE, pad_edge=False
+        "",
+        "",
+        measured,
+        "target",
+        "",
+        title="targets",
+        title_justify="left",
+        box=box.SIMPLE,
+        show_edge=False,
+        padding=(0, 1, 0, 0),
     )
     for figure in figures:
         quantity = f"{figure.quantity} ({figure.worst})" if figure.worst else figure.quantity

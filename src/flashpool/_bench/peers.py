@@ -131,7 +131,10 @@ def openvino(trial: Trial) -> Iterator[Pool]:
         if not case.family.startswith("adaptive"):
             raise
         outputs = opset.constant(list(trial.forward_results[0].shape[2:]))
-        nodes.append((opset.adaptive_max_pool if case.selects else opset.adaptive_avg_pool)(input, outputs))
+        if case.selects:
+            nodes.append(opset.adaptive_max_pool(input, outputs, "i32"))
+        else:
+            nodes.append(opset.adaptive_avg_pool(input, outputs))
     else:
         extent = window.padding, window.padding, window.kernel
         rounding = "ceil" if window.ceil_mode else "floor"

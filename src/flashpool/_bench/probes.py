@@ -35,7 +35,7 @@ def checked(case: Case, setting: Setting, reference: Pool | None = None) -> Step
 
 
 def time_over(step: Callable[[], object], baseline: Callable[[], object]) -> float:
-    seconds = race({"step": step, "baseline": baseline})
+    seconds = race({"step": step, "baseline": baseline}, laps=4)
     return seconds["step"] / seconds["baseline"]
 
 

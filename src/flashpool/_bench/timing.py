@@ -24,14 +24,17 @@ GPU_CACHE_MULTIPLE = 4
 GPU_LEAST_BYTES = 2**27  # keeps a kernel longer than its launch on a card with a small cache
 
 
-def race(candidates: Mapping[Key, Call], device: str = "cpu", pause: float = 0) -> dict[Key, float]:
+def race(
+    candidates: Mapping[Key, Call], device: str = "cpu", pause: float = 0, laps: int = 1
+) -> dict[Key, float]:
     """Each candidate's best median, in seconds. They take turns, since a machine's speed drifts.
 
     An engine's threads spin for a while after a call, so `pause` separates one turn from the next.
+    More `laps` of the rounds tell close times apart.
     """
     turn = _host_turn if device == "cpu" else _cuda_turn
     best = dict.fromkeys(candidates, math.inf)
-    for round in range(ROUNDS):
+    for round in range(laps * ROUNDS):
         for name, call in candidates.items():
             if round < SLOW_ROUNDS or best[name] < SLOW_SECONDS:
                 time.sleep(pause)
