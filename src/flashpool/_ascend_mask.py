@@ -16,7 +16,7 @@ from flashpool._validation import check_operand
 def _shape(function: str, indices_shape: Sequence[int], taps: int) -> tuple[int, ...]:
     if taps == 1:
         raise RuntimeError(
-            f"{function}: the kernel is 1x1, but for that Ascend writes a bit mask whose bit order is not known"
+            f"{function}: the kernel is 1x1, but Ascend then writes a bit mask whose bit order is not known"
         )
     *planes, height, width = indices_shape
     return *planes, taps, (ceil_divide(height * width, 16) + 1) * 32

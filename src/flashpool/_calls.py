@@ -7,7 +7,7 @@ look-up. Every other call is read afresh and handed to `_operators`, or to `_exp
 import marshal
 import math
 import warnings
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +15,9 @@ from torch import Tensor, is_grad_enabled
 
 from flashpool import _dispatch, _export, _private, _validation
 from flashpool._arguments import Pooling, Reader, surely
-from flashpool._dispatch import Choice, Launcher, backend_setting, isa_setting
+from flashpool._dispatch import Launcher, backend_setting, isa_setting
 from flashpool._geometry import fractional_starts
-from flashpool._operators import apply, pull_back
+from flashpool._operators import apply
 from flashpool._private import is_plain
 from flashpool._problem import Operation
 from flashpool._validation import bind, check_operand, resolve
@@ -40,6 +40,8 @@ def call(name: str, input: Tensor, arguments: Arguments) -> Any:
     except (TypeError, ValueError, RuntimeError, IndexError):
         # The call is wrong, and will be refused again, or it is unusual: a NumPy integer, say.
         prepared = None
+        if torch.Size in map(type, arguments):
+            return call(name, input, tuple(tuple(a) if type(a) is torch.Size else a for a in arguments))
     if prepared is None or (prepared.autocasts and torch.is_autocast_enabled(input.device.type)):
         return call_afresh(name, input, arguments)
     return prepared.run(input)
@@ -66,11 +68,25 @@ def _prepare(
     return Prepared(*read(name, form, marshal.loads(arguments)), form, device)
 
 
+class _Planned:
+    """A launcher that is looked up once. `cached_property` would hold a lock as it compiles."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation = operation
+
+    def __get__(self, prepared: "Prepared", owner: type) -> Launcher:
+        problem = prepared.problem
+        dtype = torch.float32 if self.operation is Operation.LOCATE else problem.dtype
+        found = _dispatch.launcher(self.operation, prepared.pooling, prepared.planes, dtype, problem.device)
+        setattr(prepared, self.operation.value, found)
+        return found
+
+
 class Prepared:
-    """A validated call on plain tensors of one shape, strides, dtype and device. Its plans are made on use."""
+    """A validated call on plain tensors of one shape, strides, dtype and device. It plans on first use."""
 
     def __init__(self, pooling: Pooling, with_indices: bool, form: Tensor, device: torch.device) -> None:
-        if math.isinf(pooling.power):
+        if abs(pooling.power) == math.inf:
             raise ValueError(f"{pooling.function}: an infinite norm takes more than one operation")
         self.pooling, self.with_indices = bind(pooling, form), with_indices
         self.planes = tuple(form.shape[: -len(pooling.sizes)])
@@ -83,10 +99,16 @@ class Prepared:
     def run(self, input: Tensor) -> Any:
         if input.requires_grad and is_grad_enabled():
             return FlashPoolDirect.apply(input, self)
-        if self.with_indices:
-            values, mask = self.pool_with_mask(input)
-            return values, self.locate(mask)[0]
-        return self.pool.pool(input) if self.in_place else self.pool(input)[0]
+        if not self.in_place:
+            input = self.conform(input)
+        if not self.with_indices:
+            return self.pool.one(input)
+        values, mask = self.pool_with_mask.two(input)
+        return values, self.locate.one(mask)
+
+    def conform(self, input: Tensor) -> Tensor:
+        shape, strides, _ = self.problem.input_slot(self.problem.layout)
+        return input.new_empty_strided(shape, strides).copy_(input.detach())
 
     __call__ = run
 
@@ -104,34 +126,28 @@ class Prepared:
                 self._ours[training] = False
         return self._ours[training]
 
-    def _launcher(self, operation: Operation, dtype: torch.dtype | None = None) -> Launcher:
-        problem = self.problem
-        return _dispatch.launcher(
-            operation, self.pooling, self.planes, dtype or problem.dtype, problem.device
-        )
-
-    pool = cached_property(lambda self: self._launcher(Operation.POOL))
-    pool_with_mask = cached_property(lambda self: self._launcher(Operation.POOL_WITH_MASK))
-    backward = cached_property(lambda self: self._launcher(Operation.BACKWARD))
-    locate = cached_property(lambda self: self._launcher(Operation.LOCATE, torch.float32))
+    pool = _Planned(Operation.POOL)
+    pool_with_mask = _Planned(Operation.POOL_WITH_MASK)
+    backward = _Planned(Operation.BACKWARD)
+    locate = _Planned(Operation.LOCATE)
 
 
-class FlashPoolDirect(_private.SingleLevelFunction):  # type: ignore[misc]
-    """A training step without a look-up. Anything beyond a plain first derivative goes to `pull_back`."""
+class FlashPoolDirect(_private.SingleLevelFunction):
+    """A training step without a look-up. Anything beyond a plain first derivative goes to `apply`."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, prepared: Prepared) -> Any:
-        ctx.prepared = prepared
+        ctx.prepared, dense = prepared, input if prepared.in_place else prepared.conform(input)
         if not prepared.selects:
             if prepared.pooling.reduction == "norm":
                 ctx.save_for_backward(input)
-            return prepared.pool.pool(input) if prepared.in_place else prepared.pool(input)[0]
-        values, mask = prepared.pool_with_mask(input)
+            return prepared.pool.one(dense)
+        values, mask = prepared.pool_with_mask.two(dense)
         ctx.save_for_backward(mask)
         if not prepared.with_indices:
             return values
         ctx.set_materialize_grads(False)
-        return values, prepared.locate(mask)[0]
+        return values, prepared.locate.one(mask)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: None = None) -> tuple[Tensor | None, None]:
@@ -139,8 +155,9 @@ class FlashPoolDirect(_private.SingleLevelFunction):  # type: ignore[misc]
         if gradient is None:
             return None, None
         if is_grad_enabled() or not is_plain(gradient) or (saved and not is_plain(saved[0])):
-            return pull_back(prepared.pooling, gradient, saved[0] if saved else None, None), None
-        return prepared.backward(gradient, *saved)[0], None
+            return apply(Operation.BACKWARD, prepared.pooling, gradient, *(saved or [None]), None), None
+        backward = prepared.backward
+        return backward.one(*map(backward.conform, (gradient, *saved), backward.operand_slots)), None
 
 
 def read(name: str, input: Tensor, arguments: Arguments) -> tuple[Pooling, bool]:
@@ -151,7 +168,7 @@ def read(name: str, input: Tensor, arguments: Arguments) -> tuple[Pooling, bool]
     if input.dim() <= rank and rank > 1:
         if family.startswith("adaptive") and isinstance(arguments[0], (tuple, list)):
             error = ValueError
-        elif family == "fractional_max_pool" or (rank == 2 and family in ("avg_pool", "lp_pool")):
+        elif name in ("avg_pool2d", "lp_pool2d") or ("fractional" in name and arguments[-1] is None):
             error = IndexError
     _validation.check_rank(name, input, rank, error)
     reader = Reader(name, input.shape[-rank:])
@@ -177,13 +194,11 @@ def call_afresh(name: str, input: Tensor, arguments: Arguments) -> Any:
         return _export.record(name, input, arguments)
     _validation.check_tensor(name, "input", input)
     if not _validation.is_dense(input):
-        if not (input.is_quantized or input.is_mkldnn):
-            _validation.check_dense(name, "input", input)
-        return _leave_to_pytorch(name, input, arguments, "the input is quantized or in oneDNN's format")
-    if torch.jit.is_tracing():
+        return _pool_in_own_format(name, input, arguments)
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
         with warnings.catch_warnings():
             # The trace keeps none of the sizes that the checks read.
-            warnings.simplefilter("ignore", torch.jit.TracerWarning)
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
             form = torch.empty([int(size) for size in input.shape], dtype=input.dtype, device="meta")
             _check(name, form, arguments)
         return _export.record(name, input, arguments)
@@ -191,7 +206,9 @@ def call_afresh(name: str, input: Tensor, arguments: Arguments) -> Any:
         _check(name, input, arguments)
         return _export.record(name, input, arguments)
     if _private.MISSING:
-        return _leave_to_pytorch(name, input, arguments, f"this PyTorch has no {_private.MISSING}")
+        _check(name, input, arguments)
+        _dispatch.leave_to_pytorch(name, _private.MISSING)
+        return _export.record(name, input, arguments)
     if _is_global_of_other_rank(name, input, arguments):
         rank = int(name[-2])
         planes = input.reshape(math.prod(input.shape[:-rank]), *input.shape[-rank:])
@@ -216,16 +233,16 @@ def _check(name: str, input: Tensor, arguments: Arguments) -> None:
         resolve(Operation.POOL, pooling, tuple(input.shape[: -len(pooling.sizes)]), dtype, input.device)
 
 
-def _leave_to_pytorch(name: str, input: Tensor, arguments: Arguments, cause: str) -> Any:
+def _pool_in_own_format(name: str, input: Tensor, arguments: Arguments) -> Any:
+    """PyTorch pools quantized and oneDNN tensors, but has little else to build the added features from."""
+    added = {"avg_pool1d": (None, 1), "avg_pool2d": (1,), "avg_pool3d": (1,)}.get(name, ())
+    standard = arguments[: len(arguments) - len(added)]
+    known = name.startswith(("max_pool", "avg_pool", "adaptive")) and (input.is_quantized or input.is_mkldnn)
+    if not known or arguments[len(standard) :] != added:
+        _validation.check_dense(name, "input", input)
     _check(name, input, arguments)
-    forced = _dispatch.forced_backend()
-    if forced not in (None, "torch"):
-        raise RuntimeError(f"{name}: FLASHPOOL_BACKEND is {forced!r}, but {cause}")
-    if forced is None:
-        _dispatch.warn(cause)
-    declined = {} if forced else {"cpu": cause, "triton": cause}
-    _dispatch.announce(Choice(Operation.POOL, "torch", f"aten.{name}", declined))
-    return _export.record(name, input, arguments)
+    _dispatch.leave_to_pytorch(name, "the input is quantized or in oneDNN's format")
+    return getattr(torch.nn.functional, name)(input, *standard)
 
 
 def _autocasts(pooling: Pooling, with_indices: bool, dtype: torch.dtype, device: torch.device) -> bool:
@@ -234,7 +251,7 @@ def _autocasts(pooling: Pooling, with_indices: bool, dtype: torch.dtype, device:
         return False
     if device.type != "cpu":
         return (
-            device.type in ("cuda", "xpu") and pooling.reduction == "norm" and not math.isinf(pooling.power)
+            device.type in ("cuda", "xpu") and pooling.reduction == "norm" and abs(pooling.power) != math.inf
         )
     if pooling.kind in ("fractional", "unpool"):
         return True
@@ -247,7 +264,7 @@ def _compute(pooling: Pooling, with_indices: bool, input: Tensor, arguments: Arg
         input.device.type
     ):
         input, samples = input.float(), None if samples is None else samples.float()
-    if pooling.reduction == "norm" and math.isinf(pooling.power):
+    if pooling.reduction == "norm" and abs(pooling.power) == math.inf:
         input = input if input.dtype == torch.bool else input.abs()
         pooling = pooling._replace(reduction="max" if pooling.power > 0 else "min", power=2.0)
     elif pooling.reduction == "norm" and input.dtype in _validation.INTEGERS:
@@ -264,11 +281,7 @@ def _compute(pooling: Pooling, with_indices: bool, input: Tensor, arguments: Arg
         starts = for_each_plane(partial(_starts, pooling), samples, input.device_mesh)
     else:
         starts = _starts(pooling, samples)
-    # The starts have a batch dimension even where the input has none.
-    if input.dim() == len(pooling.sizes) + 2:
-        return pool(pooling, input, starts, with_indices)
-    results = pool(pooling, input.unsqueeze(0), starts, with_indices)
-    return tuple(result.squeeze(0) for result in results) if with_indices else results.squeeze(0)
+    return pool(pooling, input, starts if input.dim() == len(pooling.sizes) + 2 else starts[0], with_indices)
 
 
 def pool(pooling: Pooling, input: Tensor, starts: Tensor | None, with_indices: bool) -> Any:

@@ -1,12 +1,16 @@
 """Chooses the back end for each operation, and runs its plan on tensors in the form that it expects."""
 
+import inspect
 import os
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from itertools import takewhile
 from math import nan, prod
+from operator import call
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,6 +38,12 @@ class FallbackWarning(UserWarning):
     """No kernel of flashpool's takes a call, so PyTorch's operators ran it. Given once for each cause."""
 
     __module__ = "flashpool"
+
+
+class ForcedBackendDeclined(RuntimeError):
+    @classmethod
+    def of(cls, function: str, backend: str | None, reason: str) -> "ForcedBackendDeclined":
+        return cls(f"{function}: FLASHPOOL_BACKEND is {backend!r}, but it declines the call: {reason}")
 
 
 class Choice(NamedTuple):
@@ -93,19 +103,32 @@ def explaining() -> Iterator[list[Choice]]:
         _thread.explained = outer
 
 
-def announce(choice: Choice) -> None:
+def _announce(choice: Choice) -> None:
     for listener in tuple(_listeners):
         listener(choice)
 
 
-def warn(cause: str) -> None:
-    if _thread.explained is None:
-        _warn_once(cause)
+def _warn(reasons: Mapping[str, str]) -> None:
+    if reasons and _thread.explained is None:
+        _warn_once("; ".join(f"{name}: {reason}" for name, reason in reasons.items()))
 
 
 @cached
 def _warn_once(cause: str) -> None:
-    warnings.warn(f"flashpool is using PyTorch's operators: {cause}", FallbackWarning, stacklevel=2)
+    # The warning belongs to the first line outside this package.
+    paths = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    level = 1 + sum(1 for _ in takewhile(lambda path: path.startswith(os.path.dirname(__file__)), paths))
+    warnings.warn(f"flashpool is using PyTorch's operators ({cause})", FallbackWarning, stacklevel=level)
+
+
+def leave_to_pytorch(function: str, cause: str) -> None:
+    """Accounts for a call that no back end can even be asked about."""
+    forced = forced_backend()
+    if forced not in (None, "torch"):
+        raise ForcedBackendDeclined.of(function, forced, cause)
+    declined = {} if forced else {name: cause for name in BACKENDS if name != "torch"}
+    _warn(declined)
+    _announce(Choice(Operation.POOL, "torch", f"aten.{function}", declined))
 
 
 def forced_backend() -> str | None:
@@ -123,18 +146,14 @@ def _choose(function: str, operation: Operation, problem: Problem) -> tuple[Choi
     declined: dict[str, str] = {}
     for name in [forced] if forced else BACKENDS:
         try:
+            if name != "torch" and (_private.MISSING or problem.dtype.is_complex):
+                raise Declined(_private.MISSING or "the kernels take no complex numbers")
             plan = BACKENDS[name].plan(operation, problem)
         except Declined as reason:
             declined[name] = str(reason)
         else:
             return Choice(operation, name, plan.kernel, declined), plan
-    raise ForcedBackendDeclined(
-        f"{function}: FLASHPOOL_BACKEND is {forced!r}, but that back end declines the call: {declined[name]}"
-    )
-
-
-class ForcedBackendDeclined(RuntimeError):
-    pass
+    raise ForcedBackendDeclined.of(function, name, declined[name])
 
 
 def fits(tensor: Tensor, slot: Slot) -> bool:
@@ -153,7 +172,12 @@ class Launcher:
     """One operation on one problem, planned and ready to run."""
 
     def __init__(self, function: str, operation: Operation, problem: Problem) -> None:
-        self.function, self.operation, self.problem = function, operation, problem
+        self.function, self.operation, self.problem, self.device = (
+            function,
+            operation,
+            problem,
+            problem.device,
+        )
         self.operand_slots, self.result_slots = problem.slots(operation)
         self.allocators = [self._allocator(slot) for slot in self.result_slots]
         lengths = {slot: prod(slot.shape) for slot in self.operand_slots + self.result_slots}
@@ -168,45 +192,53 @@ class Launcher:
         self.run = partial(self._fall_back, plan) if self.choice.backend == "torch" else plan.run
 
     def __call__(self, *operands: Tensor) -> list[Tensor]:
-        return self.write(operands, [allocate() for allocate in self.allocators])
+        return self.write(operands, list(map(call, self.allocators)))
 
     def write(self, operands: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
         """`results` must fit their slots."""
         operands = list(map(self.conform, operands, self.operand_slots))
         if _listeners:
-            announce(self.choice)
+            _announce(self.choice)
         if self.run(*operands, *results):
             raise RuntimeError(self._objection(operands[-1]))
         return results
 
-    def pool(self, input: Tensor) -> Tensor:
-        """The shortest way to a single result, for an operand that is known to fit its slot."""
+    # Two shortcuts, for operands that are known to fit their slots and that no kernel objects to.
+
+    def one(self, *operands: Tensor) -> Tensor:
         result = self.allocators[0]()
         if _listeners:
-            announce(self.choice)
-        self.run(input, result)
+            _announce(self.choice)
+        self.run(*operands, result)
         return result
+
+    def two(self, operand: Tensor) -> tuple[Tensor, Tensor]:
+        first, second = self.allocators[0](), self.allocators[1]()
+        if _listeners:
+            _announce(self.choice)
+        self.run(operand, first, second)
+        return first, second
 
     def conform(self, tensor: Tensor, slot: Slot) -> Tensor:
         shape, strides, dtype = slot
         # Callers are checked earlier, but a hook may have replaced a saved tensor since.
-        if tensor.shape != shape or tensor.dtype is not dtype or tensor.device != self.problem.device:
+        if tensor.shape != shape or tensor.dtype is not dtype or tensor.device != self.device:
             raise RuntimeError(
                 f"{self.function}: an operand is {tensor.dtype} of shape {tuple(tensor.shape)} on "
-                f"{tensor.device}, but it must be {dtype} of shape {shape} on {self.problem.device}"
+                f"{tensor.device}, but it must be {dtype} of shape {shape} on {self.device}"
             )
         if (tensor.stride() == strides and not tensor.storage_offset()) or fits(tensor, slot):
             return tensor
         return self._allocator(slot)().copy_(tensor.detach())
 
     def _allocator(self, slot: Slot) -> Callable[[], Tensor]:
-        if self.problem.device.type == "cpu":
+        if self.device.type == "cpu" and not _private.MISSING:
             return partial(_private.empty_on_cpu, *slot)
-        return partial(torch.empty_strided, *slot[:2], dtype=slot.dtype, device=self.problem.device)
+        return partial(torch.empty_strided, *slot[:2], dtype=slot.dtype, device=self.device)
 
     def _try_allocating(self, slot: Slot, length: int) -> None:
         try:
-            torch.UntypedStorage(length, device=self.problem.device)
+            torch.UntypedStorage(length, device=self.device)
         except RuntimeError as error:
             message = f"a result of shape {slot.shape} needs {length:,} bytes, which cannot be allocated"
             raise type(error)(f"{self.function}: {message}") from error
@@ -217,15 +249,16 @@ class Launcher:
             result.fill_(nan if mean_of_nothing and result.is_floating_point() else 0)
 
     def _fall_back(self, plan: Plan, *tensors: Tensor) -> bool | None:
-        if self.choice.declined:
-            warn("; ".join(f"{name}: {reason}" for name, reason in self.choice.declined.items()))
-        device = self.problem.device
+        _warn(self.choice.declined)
+        device = self.device
         try:
             return plan.run(*tensors)
         except (NotImplementedError, TypeError):  # TypeError is how MPS refuses float64.
             if device.type == "cpu":
                 raise
-        warn(f"they run on the host, since {device.type} lacks one for {plan.kernel} in {self.problem.dtype}")
+        _warn(
+            {device.type: f"it lacks an operator for {self.problem.dtype}, so calls are copied to the host"}
+        )
         on_host = [tensor.cpu() for tensor in tensors]
         objected = plan.run(*on_host)
         for index in range(len(self.operand_slots), len(tensors)):
@@ -238,7 +271,7 @@ class Launcher:
         rule = {
             Operation.CHECK_MASK: "a mask entry must point at a real element of its window",
             Operation.ENCODE: "an index must lie in its own window",
-            Operation.UNPOOL: f"an index must lie in the output's plane of {self.problem.input_plane} elements",
+            Operation.UNPOOL: f"an index must lie in the plane of {self.problem.input_plane} elements",
         }[self.operation]
         return f"{self.function}: indices holds {int(entries[place])} at {place}, but {rule}"
 

@@ -57,6 +57,9 @@ def with_indices(pooling: Pooling, input: Tensor, index_dtype: torch.dtype | Non
             f"{pooling.function}: {name} is {index_dtype!r}, but it must be torch.int64 or torch.int32"
         )
     pooling = pooling._replace(index_dtype=index_dtype)
+    if targets is None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
+        values, indices = _as_public_call(pooling, input)
+        return values, indices.to(index_dtype)
     if targets is None:
         return _calls.pool(pooling, input, None, with_indices=True)
     problem = _problem(Operation.POOL_WITH_MASK, pooling, input)
@@ -64,6 +67,16 @@ def with_indices(pooling: Pooling, input: Tensor, index_dtype: torch.dtype | Non
     _out.check(pooling.function, targets, slots, input=input)
     values, mask = _out.apply_into([targets[0], None], Operation.POOL_WITH_MASK, pooling, input, None)
     return values, *_out.apply_into([targets[1]], Operation.LOCATE, pooling, mask, None)
+
+
+def _as_public_call(pooling: Pooling, input: Tensor) -> Any:
+    """For a saved graph, which the public functions fill with PyTorch's own operators."""
+    rank = len(pooling.sizes)
+    if pooling.kind == "adaptive":
+        return _calls.call(f"adaptive_max_pool{rank}d", input, (pooling.outputs, True))
+    pairs = tuple(zip(pooling.padding[::2], pooling.padding[1::2], strict=True))
+    window = pooling.kernel, pooling.stride, pairs, pooling.dilation, pooling.ceil_mode
+    return _calls.call(f"max_pool{rank}d", input, (*window, True))
 
 
 def with_mask(pooling: Pooling, input: Tensor, out: Any) -> Any:

@@ -48,7 +48,7 @@ def _batched(problem: Problem, tensor: Tensor) -> Tensor:
 
 def _window(problem: Problem) -> Window:
     _, _, _, kernel, stride, before, after, dilation = map(list, zip(*_axes(problem), strict=True))
-    ceil_mode = any(axis != sliding(axis.size, *axis[3:], False) for axis in _axes(problem))  # type: ignore[call-arg]
+    ceil_mode = any(axis != sliding(axis.size, *axis[3:], False) for axis in _axes(problem))
     return Window(kernel, stride, before, after, dilation, "", ceil_mode)
 
 
@@ -178,7 +178,9 @@ def _fractional_maximum(problem: Problem, input: Tensor, starts: Tensor) -> tupl
 
 def _select(problem: Problem, input: Tensor, starts: Tensor | None, with_indices: bool) -> tuple[Tensor, ...]:
     # PyTorch's channels-last kernels give wrong indices in 3-D, and refuse narrow integers.
-    input = _batched(problem, input).contiguous()
+    # With one channel, `contiguous` would leave the strides that choose them.
+    input = _batched(problem, input)
+    input = input.flatten().view(input.shape)
     if starts is not None:
         found: tuple[Tensor, Tensor | None] = _fractional_maximum(problem, input, starts)
     elif _is_adaptive(problem):
@@ -232,7 +234,12 @@ def _backward(
         input = torch.zeros(shape, dtype=_summed_as(problem), device=gradient.device)
         input = (input if saved is None else input.copy_(saved)).requires_grad_()
         output = _reduce(problem, input)
-        return torch.autograd.grad(output, input, gradient.reshape(output.shape).to(output.dtype))
+        (result,) = torch.autograd.grad(output, input, gradient.reshape(output.shape).to(output.dtype))
+        if saved is None:
+            return (result,)
+        # An element in no window has no gradient, even where its power has no derivative.
+        (coverage,) = torch.autograd.grad(_mean(problem, input).sum(), input)
+        return (result.masked_fill(coverage == 0, 0),)
 
 
 _OPERATIONS: dict[Operation, Callable[..., tuple[Tensor, ...]]] = {

@@ -15,15 +15,15 @@ Index: TypeAlias = Any
 
 
 def larger(left: Index, right: Index) -> Index:
-    if hasattr(left, "clamp"):
+    if not isinstance(left, (int, torch.SymInt)):
         return left.clamp(min=right)
-    return right.clamp(min=left) if hasattr(right, "clamp") else torch.sym_max(left, right)
+    return torch.sym_max(left, right) if isinstance(right, (int, torch.SymInt)) else right.clamp(min=left)
 
 
 def smaller(left: Index, right: Index) -> Index:
-    if hasattr(left, "clamp"):
+    if not isinstance(left, (int, torch.SymInt)):
         return left.clamp(max=right)
-    return right.clamp(max=left) if hasattr(right, "clamp") else torch.sym_min(left, right)
+    return torch.sym_min(left, right) if isinstance(right, (int, torch.SymInt)) else right.clamp(max=left)
 
 
 def ceil_divide(numerator: Index, denominator: Index) -> Index:

@@ -42,11 +42,11 @@ _WITHOUT_VALUES = (*_ON_MASKS, Operation.ENCODE)
 def apply(operation: Operation, pooling: Pooling, first: Tensor, *others: Tensor | None) -> Any:
     """The operands are all those of the operator's schema, absent ones as None."""
     operands = first, *others
-    if not all(operand is None or is_plain(operand) for operand in operands):
+    if not (_private.MISSING or all(operand is None or is_plain(operand) for operand in operands)):
         if hasattr(first, "device_mesh"):
             import flashpool._sharding  # noqa: F401
         return OPERATORS[operation](*operands, *pooling)
-    if not (first.requires_grad and torch.is_grad_enabled()):
+    if not any(map(_wants_gradient, _varying(operation, pooling, operands))):
         return _launch(operation, pooling, operands)
     return _record(operation, pooling, operands, _launch)
 
@@ -62,7 +62,10 @@ def launcher(operation: Operation, pooling: Pooling, first: Tensor | None) -> _d
 
 
 def _launch(operation: Operation, pooling: Pooling, operands: Operands) -> Any:
-    results = launcher(operation, pooling, operands[0])(*(each for each in operands if each is not None))
+    present = [operand for operand in operands if operand is not None]
+    if pooling.kind == "fractional" and present[-1].dim() == 2:
+        present[-1] = present[-1][None]  # A kernel's starts have a batch even where its input has none.
+    results = launcher(operation, pooling, present[0])(*present)
     if operation is Operation.CHECK_MASK:
         return operands[0]
     return results[0] if len(results) == 1 else tuple(results)
@@ -71,18 +74,15 @@ def _launch(operation: Operation, pooling: Pooling, operands: Operands) -> Any:
 # Derivatives. Every operation is linear in its first operand, apart from the norm and the choice of winners.
 
 
-def pull_back(pooling: Pooling, gradient: Tensor, saved: Tensor | None, starts: Tensor | None) -> Tensor:
-    """The input's gradient. `saved` is the mask, or a norm's input."""
-    if pooling.reduction == "norm" and saved is not None and _is_watched(gradient, saved):
-        slopes, weights = _norm_derivative(pooling, saved)
-        spread = apply(Operation.BACKWARD, _as_mean(pooling), gradient * weights, None, None)
-        return (slopes * spread).to(saved.dtype)  # type: ignore[no-any-return]
-    return apply(Operation.BACKWARD, pooling, gradient, saved, starts)  # type: ignore[no-any-return]
+def _varying(operation: Operation, pooling: Pooling, operands: Sequence[Any]) -> Sequence[Tensor]:
+    """The operands that an operation has a derivative in."""
+    if operation in _WITHOUT_VALUES:
+        return ()
+    return operands[: 2 if operation is Operation.BACKWARD and pooling.reduction == "norm" else 1]
 
 
-def _is_watched(*tensors: Tensor) -> bool:
-    """Whether what is computed from these tensors may itself be differentiated."""
-    return torch.is_grad_enabled() or any(map(_has_tangent, tensors))
+def _wants_gradient(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _has_tangent(tensor: Tensor) -> bool:
@@ -114,7 +114,7 @@ def _at_winners(pooling: Pooling, large: Tensor, mask: Tensor | None, starts: Te
     return apply(Operation.TAKE, sizes_alone, large, indices) if indices.numel() else indices.to(large.dtype)
 
 
-class FlashPool(_private.SingleLevelFunction):  # type: ignore[misc]
+class FlashPool(_private.SingleLevelFunction):
     """The derivatives of every operation. `compute` runs it under autograd."""
 
     @staticmethod
@@ -156,7 +156,7 @@ class FlashPool(_private.SingleLevelFunction):  # type: ignore[misc]
 def _transpose(operation: Operation, pooling: Pooling, gradient: Tensor, *saved: Any) -> Any:
     match operation:
         case Operation.POOL | Operation.POOL_WITH_MASK:
-            return pull_back(pooling, gradient, *saved)
+            return apply(Operation.BACKWARD, pooling, gradient, *saved)
         case Operation.BACKWARD if pooling.reduction == "mean":
             return apply(Operation.POOL, pooling, gradient, None)
         case Operation.BACKWARD:
@@ -171,7 +171,11 @@ def _transpose(operation: Operation, pooling: Pooling, gradient: Tensor, *saved:
     return total.view(*planes, *pooling.sizes)
 
 
-def _record(operation: Operation, pooling: Pooling, operands: Operands, compute: Callable[..., Any]) -> Any:
+def _record(operation: Operation, pooling: Pooling, operands: Any, compute: Callable[..., Any]) -> Any:
+    if operation is Operation.BACKWARD and pooling.reduction == "norm":
+        gradient, input, _ = operands
+        slopes, weights = _norm_derivative(pooling, input)
+        return (slopes * apply(operation, _as_mean(pooling), gradient * weights, None, None)).to(input.dtype)
     if operation is Operation.POOL and pooling.reduction in ("max", "min"):
         return FlashPool.apply(Operation.POOL_WITH_MASK, pooling, compute, *operands)[0]
     return FlashPool.apply(operation, pooling, compute, *operands)
@@ -203,9 +207,12 @@ def _fake_kernel(operation: Operation, *arguments: Any) -> Any:
 
 def _autograd_kernel(operation: Operation, keys: Any, *arguments: Any) -> Any:
     """Written by hand because `register_autograd` gives torch.func.jvp zeros without a word."""
-    first, modes = arguments[0], (torch.is_grad_enabled(), _private.is_forward_grad_enabled())
-    if operation in _WITHOUT_VALUES or not ((modes[0] and first.requires_grad) or _has_tangent(first)):
+    pooling, operands = _split(arguments)
+    if not any(
+        _wants_gradient(each) or _has_tangent(each) for each in _varying(operation, pooling, operands)
+    ):
         return _private.redispatch(OPERATORS[operation], keys, *arguments)
+    modes = torch.is_grad_enabled(), _private.is_forward_grad_enabled()
 
     def compute(operation: Operation, pooling: Pooling, operands: Operands) -> Any:
         # An autograd function turns both modes off, but enclosing transforms have yet to record the call.
@@ -213,7 +220,7 @@ def _autograd_kernel(operation: Operation, keys: Any, *arguments: Any) -> Any:
             return _private.redispatch(OPERATORS[operation], keys, *operands, *pooling)
 
     with _private.allow_single_level():
-        return _record(operation, *_split(arguments), compute)
+        return _record(operation, pooling, operands, compute)
 
 
 def _vmap_kernel(operation: Operation, info: Any, dimensions: Sequence[Any], *arguments: Any) -> Any:

@@ -1,6 +1,6 @@
 """Every private interface that flashpool uses, of PyTorch's or of Python's.
 
-If PyTorch lacks one, `MISSING` names it, no tensor counts as plain, and calls go to PyTorch's operators.
+If PyTorch lacks one, `MISSING` says which, no tensor counts as plain, and calls go to PyTorch's operators.
 """
 
 import os
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
 
 MISSING: str | None = None
@@ -22,12 +22,16 @@ def _find(path: str, stand_in: Any = None) -> Any:
     try:
         return reduce(getattr, path.split("."), torch)
     except AttributeError:
-        MISSING = MISSING or f"torch.{path}"
+        MISSING = MISSING or f"this PyTorch has no torch.{path}"
         return stand_in
 
 
-SingleLevelFunction: Any = _find("autograd.function._SingleLevelFunction", torch.autograd.Function)
-"""An autograd function that, like one of ATen's, records a single level of torch.func's nesting."""
+class SingleLevelFunction(_find("autograd.function._SingleLevelFunction", Function)):  # type: ignore[misc]
+    """An autograd function that, like one of ATen's, records a single level of torch.func's nesting."""
+
+    # Compiled autograd asks every function for this.
+    _compiled_autograd_key = staticmethod(_find("autograd.Function._compiled_autograd_key"))
+
 
 allow_single_level = _find("_functorch.utils.enable_single_level_autograd_function")
 set_forward_grad = _find("autograd.forward_ad._set_fwd_grad_enabled")
@@ -43,6 +47,9 @@ _dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _function_modes = _find("_C._is_torch_function_mode_enabled")
 _transforms = _find("_C._are_functorch_transforms_active")
 _tracing = _find("_C._is_tracing")
+_set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
+_skip = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
 _scripted_by_flag = _find("_jit_internal.boolean_dispatched", {})
 _KeySet, _Key = _find("_C.DispatchKeySet"), _find("_C.DispatchKey")
 _find("_C.DispatchKeySet.raw_repr")
@@ -86,6 +93,12 @@ def redispatch(operator: Any, keys: Any, *arguments: Any) -> Any:
 def grad_modes(backward: bool, forward: bool) -> Iterator[None]:
     with torch.set_grad_enabled(backward), set_forward_grad(forward):
         yield
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, which takes a second to import Dynamo and adds to every call."""
+    if not MISSING:
+        _set_strategy(function.__code__, _Strategy(_skip, _skip))
 
 
 def script_by_flag(function: Any, flag: str, position: int, if_true: Any, if_false: Any) -> None:

@@ -78,15 +78,20 @@ def is_channels_last(tensor: Tensor, pooling: Pooling) -> bool:
     channels = tensor.dim() - len(pooling.sizes) - 1
     if strides[channels] == 0:
         return False
+    # PyTorch's Lp pooling starts by making a dense tensor, which forgets strides that are never taken.
+    forgets = pooling.reduction == "norm" and len(pooling.sizes) == 2
     reach = 0
     for dimension in (channels, *range(tensor.dim() - 1, channels, -1)):
+        if forgets and dimension != channels and shape[dimension] == 1:
+            continue
         if strides[dimension] < reach or shape[dimension] == 0:
             return False
         reach = strides[dimension] * shape[dimension]
     if reach == strides[channels]:
         return False
-    # PyTorch's Lp pooling starts by making a dense tensor, so an expanded batch does not count against it.
-    return channels == 0 or strides[0] >= reach or (strides[0] == 0 and pooling.reduction == "norm")
+    if channels == 0 or strides[0] >= reach:
+        return True
+    return pooling.reduction == "norm" and (strides[0] == 0 or (forgets and shape[0] == 1))
 
 
 def bind(pooling: Pooling, input: Tensor) -> Pooling:
