@@ -1,21 +1,23 @@
 """Sends PyTorch's own pooling calls to flashpool, by registering kernels over ATen's.
 
 Each operator is overridden at two dispatch keys: the device's autograd key, where flashpool can save a mask
-in place of the input and its indices, and the device's own, which is all that inference mode reaches.
+in place of the input and its indices, and one below autograd, which is all that inference mode reaches.
 """
 
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
 
 from flashpool._calls import Prepared, prepare
-from flashpool._private import is_plain
+from flashpool._private import hide_from_dynamo, is_plain
 from flashpool._validation import EmptyWindow
+
+Kernel = Callable[..., Any]
 
 
 class Device(NamedTuple):
@@ -23,8 +25,14 @@ class Device(NamedTuple):
     smallest: int  # the fewest elements of an input that gains
 
 
+# On the CPU, this is where every family has overtaken PyTorch in the default layout, in training too.
+# The others are estimates: a launch from Python takes about as long as reading that much.
 DEVICES = {"cpu": Device("CPU", 2**15), "cuda": Device("CUDA", 2**22), "npu": Device("PrivateUse1", 2**22)}
 PROVEN_ON_HARDWARE = ("cpu",)
+# Planning a new shape takes about a millisecond, which only a large input repays in one call. A program
+# whose modest inputs keep changing shape, as crops do, would never stop paying, so their number is capped.
+REPAYS_ITS_PLAN = 2**20
+MODEST_SHAPES = 256
 
 
 class Target(NamedTuple):
@@ -65,6 +73,24 @@ def _refuse_empty_windows(target: Target, input: Tensor, given: tuple[Any, ...])
             pass
 
 
+class Gate:
+    """Says which inputs gain. It never changes its mind, or a checkpoint's rerun would save other tensors."""
+
+    def __init__(self, devices: Iterable[str]) -> None:
+        self.devices = {name: DEVICES[name] for name in devices}
+        self._modest_shapes: set[torch.Size] = set()
+
+    def admits(self, input: Tensor) -> bool:
+        elements, device = input.numel(), self.devices.get(input.device.type)
+        if device is None or elements < device.smallest:
+            return False
+        if elements >= REPAYS_ITS_PLAN:
+            return True
+        if len(self._modest_shapes) < MODEST_SHAPES:
+            self._modest_shapes.add(input.shape)
+        return input.shape in self._modest_shapes
+
+
 def _accept(target: Target, input: Tensor, given: tuple[Any, ...], training: bool) -> Prepared | None:
     with suppress(*REFUSALS):
         prepared = prepare(target.function, input, target.arguments(given))
@@ -73,56 +99,65 @@ def _accept(target: Target, input: Tensor, given: tuple[Any, ...], training: boo
     return None
 
 
-def _override(target: Target, original: Any, smallest: int, at_autograd: bool) -> Any:
+def _override(target: Target, original: Kernel, gate: Gate, at_autograd: bool) -> Kernel:
     def kernel(keys: Any, input: Tensor, *given: Any) -> Any:
         training = input.requires_grad and torch.is_grad_enabled()
         if at_autograd and training:
             _refuse_empty_windows(target, input, given)
-        # Any other call that reaches the device's key has been turned down at the autograd key already.
-        first_sight = at_autograd or (
-            not training and (torch.is_inference_mode_enabled() or input.is_inference())
-        )
+        # Below autograd, a call that has not skipped it has been turned down once already.
+        fresh = at_autograd or (not training and (torch.is_inference_mode_enabled() or input.is_inference()))
         # What is not plain may be being traced, and a traced override would live on in caches on disk.
-        if first_sight and is_plain(input) and input.numel() >= smallest:
+        if fresh and is_plain(input) and gate.admits(input):
             prepared = _accept(target, input, given, training)
             if prepared is not None:
                 return prepared(input)
-        return original.call_boxed(keys, input, *given)
+        return original(keys, input, *given)
 
+    # Between two compiled graphs, Dynamo would take the kernel for code of the user's.
+    hide_from_dynamo(kernel)
     return kernel
 
 
-def _register(device: Device) -> torch.library.Library:
+def _below_autograd(operator: Any, devices: dict[str, Device]) -> dict[str, Kernel]:
+    """The keys at which to meet inference mode, each with the way on to PyTorch's kernel."""
+    if operator.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+        # With a device's kernel, export would stop decomposing the operator, and ONNX export would fail.
+        key = DispatchKey.BackendSelect
+        return {key.name: lambda keys, *arguments: operator.redispatch(keys.remove(key), *arguments)}
+    keys = [device.key for device in devices.values()]
+    present = [key for key in keys if operator.has_kernel_for_dispatch_key(getattr(DispatchKey, key))]
+    return {key: torch.library.get_kernel(operator, key).call_boxed for key in present}
+
+
+def _register(gate: Gate) -> torch.library.Library:
     """The overrides last for as long as the library that this returns."""
     library = torch.library.Library("aten", "IMPL")
-    keys = {device.key: False, f"Autograd{device.key}": True}
+    autograd_keys = [f"Autograd{device.key}" for device in gate.devices.values()]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, target in TARGETS.items():
-            try:
-                # Both are fetched first, since registering one can change which kernel the other key has.
-                originals = {key: torch.library.get_kernel(f"aten::{name}", key) for key in keys}
-            except RuntimeError:
-                continue  # This build of PyTorch does not have the operator on this device.
-            for key, at_autograd in keys.items():
-                kernel = _override(target, originals[key], device.smallest, at_autograd)
+            operator = getattr(torch.ops.aten, name).default
+            originals = {key: torch.library.get_kernel(operator, key).call_boxed for key in autograd_keys}
+            for key, original in (originals | _below_autograd(operator, gate.devices)).items():
+                kernel = _override(target, original, gate, at_autograd=key in autograd_keys)
                 library.impl(name, kernel, key, with_keyset=True, allow_override=True)
     return library
 
 
-_libraries: dict[str, torch.library.Library] = {}
 _lock = threading.Lock()
+_enabled: frozenset[str] = frozenset()
+_library: torch.library.Library | None = None
 
 
-def _switch(devices: Iterable[str]) -> tuple[str, ...]:
+def _switch(devices: Iterable[str]) -> frozenset[str]:
     """Overrides pooling on exactly these devices, and returns those on which it was overridden before."""
-    wanted = set(devices)
+    global _enabled, _library
     with _lock:
-        before = tuple(_libraries)
-        for name in set(before) - wanted:
-            del _libraries[name]
-        for name in wanted - set(before):
-            _libraries[name] = _register(DEVICES[name])
+        before, wanted = _enabled, frozenset(devices)
+        if wanted != before:
+            # The old overrides go first, or they would be taken for PyTorch's kernels.
+            _enabled, _library = frozenset(), None
+            _enabled, _library = wanted, _register(Gate(wanted)) if wanted else None
         return before
 
 

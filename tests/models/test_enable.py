@@ -12,8 +12,7 @@ from torch.nn.functional import max_pool2d as imported_earlier
 from torch.utils.checkpoint import checkpoint
 
 import flashpool
-from flashpool import _dispatch
-from flashpool._enable import DEVICES, TARGETS
+from flashpool import _dispatch, _enable
 
 pytestmark = pytest.mark.filterwarnings("error::flashpool.FallbackWarning")
 
@@ -35,7 +34,7 @@ def disabled_afterwards():
 
 def large(*plane):
     """Just large enough to gain."""
-    channels = -(-DEVICES["cpu"].smallest // (2 * math.prod(plane)))
+    channels = -(-_enable.DEVICES["cpu"].smallest // (2 * math.prod(plane)))
     return torch.randn(2, channels, *plane, generator=torch.Generator().manual_seed(0)).requires_grad_()
 
 
@@ -135,6 +134,14 @@ def test_a_small_call_is_left_to_pytorch():
     assert_unchanged_by_enabling(lambda input: differentiate(pool, input), input, set())
 
 
+def test_endless_modest_shapes_are_left_to_pytorch(monkeypatch):
+    monkeypatch.setattr(_enable, "MODEST_SHAPES", 2)
+    flashpool.enable()
+    taken = [bool(backends(pool, large(16, width))) for width in (16, 17, 18, 16, 18, 17)]
+    assert taken == [True, True, False, True, False, True]
+    assert backends(pool, torch.ones(1, _enable.REPAYS_ITS_PLAN // 256, 16, 16)) == {"cpu"}
+
+
 def test_a_declined_call_is_left_to_pytorch_in_silence(monkeypatch):
     complex_input = large(16, 16).detach().cfloat()
     assert_unchanged_by_enabling(lambda input: functional.adaptive_avg_pool2d(input, 1), complex_input, set())
@@ -198,6 +205,8 @@ def test_compiled_and_exported_graphs_never_hold_the_override():
     graphs.append(torch.export.export(model, (input,)).run_decompositions().graph_module)
     assert len(graphs) == 3
     assert all("aten" in graph.code and "flashpool" not in graph.code for graph in graphs)
+    # ONNX export depends on this one being decomposed as ever.
+    assert "aten.adaptive_avg_pool2d" not in graphs[-1].code
 
 
 def test_the_override_is_not_compiled_when_it_runs_between_graphs():
@@ -214,7 +223,7 @@ def test_the_override_is_not_compiled_when_it_runs_between_graphs():
 
 def test_disable_leaves_the_dispatcher_as_it_was():
     def tables():
-        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in TARGETS]
+        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in _enable.TARGETS]
 
     before = tables()
     flashpool.enable(["cpu", "cuda", "npu"])
@@ -242,6 +251,7 @@ def test_enabled_restores_the_state_that_it_found():
     with pytest.raises(KeyError), flashpool.enabled():
         with flashpool.enabled(["cuda"]):
             assert not is_on()
+            assert not torch.inference_mode()(is_on)()
         assert is_on()
         with flashpool.enabled():
             flashpool.disable()
