@@ -1,9 +1,13 @@
 import os
 
 import pytest
+import torch
 
 # ONNX Runtime reports to its maker over the network unless this is set before it loads.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Triton reads this when it is imported, which parts of PyTorch do. Without a GPU, tests/gpu interprets.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_addoption(parser):

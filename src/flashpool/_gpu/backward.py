@@ -10,6 +10,7 @@ from flashpool._gpu.forward import LONG_SUM, MOST_OVERLAP, Tensor
 from flashpool._gpu.kernels.patches import gather_patches
 from flashpool._gpu.kernels.windows import gather_windows, spread_planes
 from flashpool._gpu.launch import (
+    Constants,
     Launch,
     Pass,
     Style,
@@ -27,7 +28,7 @@ STRIP_SUMS = 32  # in a thread
 
 
 @dataclass(frozen=True)
-class Strip:
+class Strip(Constants):
     """How `gather_windows` moves: the rows of a lane, and the axes along which it goes from tap to tap."""
 
     rows: int

@@ -11,6 +11,7 @@ from flashpool._geometry import UNIT, Axis, Kind, ceil_divide
 from flashpool._gpu.kernels.patches import pool_patches
 from flashpool._gpu.kernels.windows import pool_windows
 from flashpool._gpu.launch import (
+    Constants,
     Launch,
     Pass,
     Style,
@@ -30,14 +31,14 @@ FULL_DEVICE = 2**17
 # Above this many windows on each element, a pass for each axis is worth its scratch memory.
 MOST_OVERLAP = 32
 LONG_SUM = 64  # terms in one accumulator
-WARP = 32
+SHARING_THREADS = (1, 4, 8, 32)  # in one window: few choices, since each is a compile
 
 Tensor: TypeAlias = torch.Tensor | None
 Step: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Sweep(Constants):
     """How `pool_windows` moves: a tile is `width` taps in accesses of `run`, unrolled `rows` by `columns`."""
 
     width: int
@@ -88,7 +89,7 @@ def _separate(whole: Pass, volume: Volume) -> list[Pass]:
     """One axis at a time, if that saves work or gives an idle device more of it. The width must go first."""
     pooled = [number for number in (2, 1, 0) if whole.axes[number].kernel > 1]
     taps = math.prod(axis.longest for axis in whole.axes)
-    starved = taps > WARP * LONG_SUM and volume.planes * math.prod(whole.outputs) < FULL_DEVICE
+    starved = taps > SHARING_THREADS[-1] * LONG_SUM and volume.planes * math.prod(whole.outputs) < FULL_DEVICE
     if len(pooled) < 2 or not (starved or whole.overlap > MOST_OVERLAP):
         return [whole]
     # An axis with one tap may still have a stride, so it joins the first pass.
@@ -102,7 +103,7 @@ def _separate(whole: Pass, volume: Volume) -> list[Pass]:
 
 def _split(whole: Pass, volume: Volume) -> list[Pass]:
     """Cuts planes into parts until there are enough to fill the device, then reduces the parts likewise."""
-    passes = []
+    passes: list[Pass] = []
     rest = whole
     while True:
         size = rest.axes[2].size
@@ -127,7 +128,8 @@ def _sweep(each: Pass, volume: Volume) -> Sweep:
         # Threads share a window when the next one is far away, as long as each keeps a few loads to itself.
         spacing = min(width.longest, ceil_divide(width.size, width.outputs))
         taps = math.prod(axis.longest for axis in each.axes)
-        threads = floor_power_of_two(min(spacing // run, taps // (6 * run), WARP))
+        most = min(spacing // run, taps // (6 * run))
+        threads = max(count for count in SHARING_THREADS if count <= max(most, 1))
     columns = min(ceil_divide(width.longest, threads * run), 4)
     # Unrolling rows around a loop over columns would merge out of row-major order.
     whole_rows = columns * threads * run >= width.longest

@@ -15,7 +15,7 @@ LANES = 4 * THREADS
 
 
 def plan(operation: Operation, problem: Problem) -> Callable[..., bool | None]:
-    """The result takes the operation's tensors, with None for the starts of windows that are not fractional."""
+    """The result takes the operation's tensors, with None for starts that the problem lacks."""
     volume = Volume.of(problem)
     # Neither the reduction nor the dtype matters here, so they cause no compile.
     style = replace(style_of(problem._replace(reduction=Reduction.MAX, dtype=torch.float32)), lanes=LANES)

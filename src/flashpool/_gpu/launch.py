@@ -22,7 +22,7 @@ MOST_PROGRAMS = 65_535  # Ascend's limit on a grid. CUDA's is 2^31 - 1.
 # Offsets are 32-bit below this. The margin is for the idle lanes of the last program.
 NARROW_LIMIT = 2**31 - 2**20
 # Ascend's cores and the interpreter have no warps to fill, and pay for each program.
-LANES_FACTOR = {"cuda": 1, "npu": 4, "cpu": 8}
+LANES_FACTOR = {"npu": 4, "cpu": 8}
 
 # Triton's default for fusing multiplies and adds differs between versions, and would change the rounding.
 OPTIONS = {"num_warps": THREADS // (64 if torch.version.hip else 32), "enable_fp_fusion": False}
@@ -35,9 +35,16 @@ TRITON_TYPES = {
 }
 
 
+class Constants(dict[str, object]):
+    """The base of a frozen dataclass that a kernel takes as one compile-time argument.
+
+    It is an empty dictionary because Triton writes these as JSON when a profiler hooks its compiler.
+    """
+
+
 @dataclass(frozen=True)
-class Style:
-    """A kernel's compile-time constants. Each distinct one is a compile, so none is an image or batch size."""
+class Style(Constants):
+    """A kernel's compile-time constants. Each change is a compile, so none is an image or batch size."""
 
     reduction: str
     work: tl.dtype  # what arithmetic is done in
@@ -277,7 +284,7 @@ class Launch:
     ) -> None:
         grid = (volume.outer, *counts, volume.channels // style.vector)
         wide = max(each.largest(volume.planes) for each in passes) >= NARROW_LIMIT
-        lanes = style.lanes * LANES_FACTOR[volume.device.type]
+        lanes = style.lanes * LANES_FACTOR.get(volume.device.type, 1)
         style = replace(style, index=tl.int64 if wide else tl.int32, lanes=lanes)
         # An axis that the problem lacks costs no division.
         absent = [all(each.axes[number] == UNIT for each in passes) for number in range(3)]

@@ -8,15 +8,16 @@ import triton
 import triton.language as tl
 
 from flashpool._gpu import backward, forward, indexing
+from flashpool._gpu.kernels.lanes import reveal
 from flashpool._gpu.launch import TRITON_TYPES
 from flashpool._problem import Operation, Plan, Problem, Reduction
 
 # Triton decides this for its own library when it is imported, and for ours when we are.
-INTERPRETED = not any(isinstance(function, triton.JITFunction) for function in (tl.sum, forward.pool_windows))
+INTERPRETED = not any(isinstance(function, triton.JITFunction) for function in (tl.sum, reveal))
 
 
 def plan(operation: Operation, problem: Problem) -> Plan:
-    # The tensors that a plan takes, each True if this problem has it, and where among them the mask is.
+    # The tensors that a plan takes, each True if this problem has it.
     starts, selects = problem.fractional, problem.reduction.selects
     present: tuple[bool, ...]
     match operation:
@@ -30,7 +31,7 @@ def plan(operation: Operation, problem: Problem) -> Plan:
         case _:
             strategy, run = "indices", indexing.plan(operation, problem)
             present = (True, starts, True) if operation is Operation.LOCATE else ()
-    return Plan(f"{strategy}.{operation.value}", _adapt(run, present, operation, problem))
+    return Plan(strategy, _adapt(run, present, operation, problem))
 
 
 def _adapt(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from flashpool._geometry import UNIT, Axis, Kind, ceil_divide
-from flashpool._gpu.launch import Axes, Style, Volume, lanes_for
+from flashpool._gpu.launch import Axes, Constants, Style, Volume, lanes_for
 
 # Larger strides are mostly adaptive pooling that happens to divide evenly, a new window for each image size.
 LONGEST_STRIDE = 4
@@ -20,8 +20,8 @@ SETUP_COST, LOAD_COST = 60, 8
 
 
 @dataclass(frozen=True)
-class Row:
-    """A row of cells as aligned runs: each one's first column and length. The first `skipped` are not needed."""
+class Row(Constants):
+    """A row of cells as aligned runs, by first column and length. The first `skipped` cells are spare."""
 
     alignment: int
     columns: tuple[int, ...]
@@ -30,7 +30,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Slide:
+class Slide(Constants):
     """`count` windows over `cells` states. Each step appends the merge of two states to the list."""
 
     count: int
@@ -43,7 +43,7 @@ class Slide:
 
 
 @dataclass(frozen=True)
-class Cover:
+class Cover(Constants):
     """`count` strides of elements, and the windows from `low` to `high` that hold any of them.
 
     `taps[cell][window - low]` is the tap of a window that falls on a cell, or -1.
@@ -77,7 +77,8 @@ def row(low: int, high: int, alignment: int) -> Row:
 def slide(axis: Axis, count: int) -> Slide:
     """Splits every window at its most aligned cell, so that overlapping windows meet in the same parts."""
     cells = (count - 1) * axis.stride + axis.extent
-    earlier, later = [], []
+    earlier: list[int] = []
+    later: list[int] = []
 
     @functools.cache
     def state(taps: range) -> int:
@@ -180,7 +181,7 @@ def _shapes(axes: Axes, volume: Volume) -> Iterator[tuple[int, int, int, int]]:
             (1, 2) if height.extent <= height.stride else (1, 2, 4) if height.extent <= 8 else (1, 2, 4, 8)
         )
     if volume.channels > 1:
-        widths = (1, 2, 4) if width.extent > width.stride else (1,)
+        widths: tuple[int, ...] = (1, 2, 4) if width.extent > width.stride else (1,)
         yield from itertools.product(heights, widths, _halvings(volume.vector), (1,))
         return
     for run in _halvings(volume.run(width.size)):

@@ -1,7 +1,7 @@
 """The formulas of `flashpool._geometry`, which a Triton kernel cannot call. A test holds the two together.
 
-Sliding and adaptive axes are one kind here. Window `i` spans `i * step / scale` to `(i * step + reach) / scale`,
-rounded outwards, less the padding. A sliding axis has a constant scale of 1, which the compiler folds away.
+Sliding and adaptive axes are one kind here. Window `i` runs from `i * step` to `i * step + reach`, both
+divided by `scale` and rounded outwards, less the padding. A sliding axis has a scale of 1, at no cost.
 """
 
 from typing import NamedTuple
@@ -73,7 +73,7 @@ def first_label(axis: Axis, start: tl.tensor, style: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def divisor_factor(axis: Axis, window: tl.tensor, style: tl.constexpr) -> tl.tensor:
-    """This axis's factor in what a sum is divided by. It is not zero even for a window that does not exist."""
+    """This axis's factor in what a sum is divided by. It is never zero, even past the last window."""
     start, end = span(axis, window)
     if style.count_padding:
         count = _taps_within(axis, tl.minimum(end, axis.size + axis.after) - start)
@@ -142,7 +142,7 @@ def count_starts_below(axis: Axis, table: tl.tensor, limit: tl.tensor, live: tl.
 def spans_of(axes: tl.tuple, starts: tl.tensor, site: Site) -> tl.tuple:
     """Along each axis, the span of the window at a site."""
     at = site.depth, site.row, site.column
-    spans = ()
+    spans: tl.tuple = ()
     for number in tl.static_range(3):
         if starts is None:
             spans += (span(axes[number], at[number]),)

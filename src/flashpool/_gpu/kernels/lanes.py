@@ -19,7 +19,7 @@ class Divisor(NamedTuple):
 
 
 class Site(NamedTuple):
-    """Each lane's coordinates. `row` and `column` may count patches, and `channel` is the first of a vector."""
+    """Each lane's coordinates. `row` and `column` may count patches; `channel` starts a vector."""
 
     live: tl.tensor
     outer: tl.tensor

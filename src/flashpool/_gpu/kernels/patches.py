@@ -27,7 +27,7 @@ def _take_apart(tile: tl.tensor, length: tl.constexpr) -> tl.tuple:
     else:
         even, odd = tl.split(tl.reshape(tile, (tile.shape[0], length // 2, 2)))
         evens, odds = _take_apart(even, length // 2), _take_apart(odd, length // 2)
-        cells = ()
+        cells: tl.tuple = ()
         for pair in tl.static_range(length // 2):
             cells += (evens[pair], odds[pair])
         return cells
@@ -64,7 +64,7 @@ def _load_row(
     """The cells of a row. A run is aligned and the width is a multiple of it, so none straddles an edge."""
     live = site.live & _inside(at[0], sizes[0]) & _inside(at[1], sizes[1])
     origin = tensor + aligned(offset_of(site, sizes, at), row.alignment)
-    cells = ()
+    cells: tl.tuple = ()
     for run in tl.static_range(len(row.columns)):
         pointers = widen(origin + row.columns[run] * site.channels, row.lengths[run] * style.vector)
         tile = tl.load(pointers, live & _inside(at[2] + row.columns[run], sizes[2]), other)
@@ -99,13 +99,13 @@ def _slide(
     cells: tl.tuple, axis: Axis, start: tl.tensor, style: tl.constexpr, plan: tl.constexpr
 ) -> tl.tuple:
     """The states of a lane's windows along one axis, from the states of its cells, the first at `start`."""
-    states = ()
+    states: tl.tuple = ()
     for cell in tl.static_range(len(cells)):
         # Windows share partial results, so a tap is counted from the patch's start and corrected below.
         states += (relabel(cells[cell], label(axis, cell // plan.dilation, start + cell, style), style),)
     for step in tl.static_range(len(plan.earlier)):
         states += (merge(states[plan.earlier[step]], states[plan.later[step]], style),)
-    results = ()
+    results: tl.tuple = ()
     for window in tl.static_range(tl.constexpr(plan.count)):
         correction = label(axis, -(window * plan.stride // plan.dilation), 0, style)
         results += (relabel(states[plan.results[window]], correction, style),)
@@ -130,7 +130,7 @@ def _load_states(
     else:
         values = _load_row(source, site, sizes, at, style.empty_value, style.work, style, row)
         labels = _load_row(tags, site, sizes, at, style.empty_tag, style.tag, style, row)
-        states = ()
+        states: tl.tuple = ()
         for cell in tl.static_range(len(values)):
             states += ((values[cell], labels[cell]),)
         return states
@@ -165,16 +165,16 @@ def pool_patches(
         span(width, left)[0],
     )
 
-    layers = ()
+    layers: tl.tuple = ()
     for layer in tl.static_range(tl.constexpr(deep.cells)):
-        rows = ()
+        rows: tl.tuple = ()
         for row in tl.static_range(tl.constexpr(down.cells)):
             at = front_start + layer, top_start + row, left * across.stride
             cells = _load_states(source, source_tags, site, sizes, at, style, read)
             rows += (
                 _slide(cells[read.skipped : read.skipped + across.cells], width, left_start, style, across),
             )
-        columns = ()
+        columns: tl.tuple = ()
         for column in tl.static_range(tl.constexpr(across.count)):
             columns += (_slide([states[column] for states in rows], height, top_start, style, down),)
         layers += (columns,)
@@ -183,7 +183,7 @@ def pool_patches(
         axes = reveal_axes(whole_axes, style)
     outputs = depth.outputs, height.outputs, width.outputs
     for row in tl.static_range(tl.constexpr(down.count)):
-        results = ()
+        results: tl.tuple = ()
         for column in tl.static_range(tl.constexpr(across.count)):
             state = _slide([states[column][row] for states in layers], depth, front_start, style, deep)[0]
             if not style.partial:
@@ -208,13 +208,13 @@ def _load_windows(
     style: tl.constexpr,
     row: tl.constexpr,
 ) -> tl.tuple:
-    """The (gradient, witness) of each window in a row. One that does not exist gives nothing to any element."""
+    """The (gradient, witness) of each window in a row. One that does not exist gives nothing."""
     outputs = axes[0].outputs, axes[1].outputs, axes[2].outputs
     gradients = _load_row(gradient, site, outputs, at, 0, style.work, style, row)
     seen = gradients
     if witnesses is not None:
         seen = _load_row(witnesses, site, outputs, at, style.empty_tag, style.tag, style, row)
-    windows = ()
+    windows: tl.tuple = ()
     for cell in tl.static_range(tl.constexpr(row.skipped), len(gradients)):
         portion = gradients[cell]
         if not style.selects:
@@ -235,7 +235,7 @@ def _add_row(
     across: tl.constexpr,
 ) -> tl.tuple:
     """Adds to each cell of a row its shares of a row of windows."""
-    updated = ()
+    updated: tl.tuple = ()
     for column in tl.static_range(len(totals)):
         total = totals[column]
         for side in tl.static_range(len(across.taps[column])):
@@ -270,8 +270,11 @@ def gather_patches(
     sizes = depth.size, height.size, width.size
     top, left = site.row * down.cells, site.column * across.cells
 
-    zeros = (tl.full((style.lanes, style.vector), 0, style.work),) * tl.constexpr(across.cells)
-    totals, elements = (), ()
+    zeros: tl.tuple = ()
+    for _ in tl.static_range(tl.constexpr(across.cells)):
+        zeros += (tl.full((style.lanes, style.vector), 0, style.work),)
+    totals: tl.tuple = ()
+    elements: tl.tuple = ()
     for row in tl.static_range(tl.constexpr(down.cells)):
         totals += (zeros,)
         at = site.depth, top + row, left
@@ -288,7 +291,7 @@ def gather_patches(
         for upper in tl.static_range(len(down.taps[0])):
             at = front, site.row * down.count + down.low + upper, site.column * across.count
             windows = _load_windows(gradient, witnesses, site, axes, at, style, read)
-            updated = ()
+            updated: tl.tuple = ()
             for row in tl.static_range(len(totals)):
                 sums = totals[row]
                 if down.taps[row][upper] >= 0:

@@ -147,7 +147,7 @@ def fold(state: tl.tuple, style: tl.constexpr) -> tl.tuple:
 def average(total: tl.tensor, axes: tl.tuple, window: tl.tuple, style: tl.constexpr) -> tl.tensor:
     """Divides by each axis's factor. A patch shares their reciprocals along its rows and columns."""
     if style.divisor is None:
-        factors = ()
+        factors: tl.tuple = ()
         for number in tl.static_range(3):
             factors += (divisor_factor(axes[number], window[number], style),)
     else:

@@ -80,7 +80,7 @@ def pool_windows(
     style: tl.constexpr,
     sweep: tl.constexpr,
 ) -> None:
-    """In the default layout a tile's columns are `sweep.width` neighbouring taps, folded together at the end."""
+    """In the default layout a tile's columns are neighbouring taps, folded together at the end."""
     site = find_site(first_program, grid, style)
     axes = reveal_axes(pass_axes, style)
     depth, height, width = axes
@@ -103,7 +103,7 @@ def pool_windows(
         for row in range(0, rows, sweep.rows):
             for column in range(0, columns, sweep.columns * sweep.width):
                 # Several loads are in flight before the first is needed.
-                states = ()
+                states: tl.tuple = ()
                 for down in tl.static_range(tl.constexpr(sweep.rows)):
                     rows_left, top, top_label = _step(height, spans[1], row + down, style)
                     for across in tl.static_range(
@@ -166,10 +166,10 @@ def gather_windows(
 ) -> None:
     """A lane owns a strip of rows in one column, and so loads and locates each window once for all of them.
 
-    With `result_columns` this is the first half of a separable max or min. It sums the gradients of the windows
-    whose winner is in a row, and records that winner's column. Windows over the same columns agree on it if
-    the mask came from pooling. If they do not, `conflict` is set. Without `result_columns`, a `conflict` that
-    is not set means that there is nothing to do.
+    With `result_columns` this is the first half of a separable max or min. It sums the gradients of the
+    windows whose winner is in a row, and records that winner's column. Windows over the same columns agree on
+    it if the mask came from pooling. If they do not, `conflict` is set. Without `result_columns`, a
+    `conflict` that is not set means that there is nothing to do.
     """
     if conflict is not None and result_columns is None:  # noqa: SIM102 (one test is static, the other is not)
         if tl.load(conflict) == 0:
@@ -182,7 +182,8 @@ def gather_windows(
     lowest, highest = (site.depth, top, site.column), (site.depth, top + (strip.rows - 1), site.column)
 
     tables = (None, None, None) if starts is None else find_tables(starts, axes, site)
-    firsts, counts = (), ()
+    firsts: tl.tuple = ()
+    counts: tl.tuple = ()
     for number in tl.static_range(3):
         if starts is None:
             firsts += (covering(axes[number], lowest[number], highest[number])[0],)
@@ -197,7 +198,8 @@ def gather_windows(
 
     zero = tl.full((style.lanes, style.vector), 0, style.work)
     clashes = zero != 0
-    sums, elements = (), ()
+    sums: tl.tuple = ()
+    elements: tl.tuple = ()
     for row in tl.static_range(tl.constexpr(strip.rows)):
         sums += ((zero, zero, tl.full(zero.shape, -1, style.index)),)
         if input is None:
@@ -233,23 +235,20 @@ def gather_windows(
                 # What is left of a mask entry once the terms that the strip's rows share are taken away.
                 entry = front_label + label(width, side_tap, site.column, style)
                 rest = witness - entry if style.selects else witness
-                updated = ()
+                updated: tl.tuple = ()
                 for row in tl.static_range(tl.constexpr(strip.rows)):
                     total, carry, column = sums[row]
                     covers, row_tap = tap_at(height, upper_start, upper_end, top + row)
                     row_label = label(height, row_tap, top + row, style)
                     term = zero if style.compensated else total
                     if result_columns is None:
-                        term = tl.where(
-                            covers, add_share(term, portion, rest, row_label, elements[row], style), term
-                        )
+                        added = add_share(term, portion, rest, row_label, elements[row], style)
+                        term = tl.where(covers, added, term)
                     else:
                         hit = live & covers & (rest >= row_label) & (rest < row_label + height.weight)
                         clashes |= hit & (column >= 0) & (column != rest - row_label)
-                        term, column = (
-                            tl.where(hit, term + portion, term),
-                            tl.where(hit, rest - row_label, column),
-                        )
+                        term = tl.where(hit, term + portion, term)
+                        column = tl.where(hit, rest - row_label, column)
                     total, carry = add_with_carry(total, carry, term) if style.compensated else (term, carry)
                     updated += ((total, carry, column),)
                 sums = updated

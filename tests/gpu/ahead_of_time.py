@@ -1,0 +1,110 @@
+"""Compiles kernels for a GPU that is not here, through the same launches that would run them.
+
+As a script it prints the sm_90 registers, spills and access widths of the benchmark's workloads, or of those
+that it is given by name: `PYTHONPATH=src:tests python tests/gpu/ahead_of_time.py resnet-stem`.
+"""
+
+import itertools
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import flashpool
+from flashpool import _dispatch
+from flashpool._bench.cases import WORKLOADS
+from flashpool._gpu import launch, planner
+
+TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
+
+
+class Usage(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    loads: Counter  # instructions, by their width in bits
+    stores: Counter
+
+
+@contextmanager
+def compiling(target):
+    """Makes every launch compile its kernel and add it to a list, and run nothing."""
+    run, kernels = triton.JITFunction.run, []
+
+    def warm_up(kernel, *arguments, **keywords):
+        kernels.append(run(kernel, *arguments, **keywords | {"warmup": True}))
+
+    # Triton keeps its target and its compiled kernels by device.
+    driver = mock.Mock(get_current_target=lambda: TARGETS[target], get_current_device=lambda: target)
+    triton.runtime.driver.set_active(driver)
+    with (
+        mock.patch.object(triton.JITFunction, "run", warm_up),
+        mock.patch.dict(launch.OPTIONS, num_warps=launch.THREADS // TARGETS[target].warp_size),
+        mock.patch.object(torch.Tensor, "item", return_value=0),
+    ):
+        yield kernels
+
+
+def compile_plan(target, operation, problem):
+    problem = problem._replace(device=torch.device("meta"))
+    slots = itertools.chain(*problem.slots(operation))
+    tensors = [
+        torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in slots
+    ]
+    with compiling(target) as kernels:
+        planner.plan(operation, problem).run(*tensors)
+    return kernels
+
+
+def usage_of(kernel):
+    with tempfile.NamedTemporaryFile() as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        report = subprocess.check_output([tool, "-res-usage", binary.name], text=True)
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
+    loads, stores = (
+        Counter(
+            int(count or 1) * int(bits)
+            for count, bits in re.findall(rf"\b{access}\.global(?:\.v(\d))?\.b(\d+)", kernel.asm["ptx"])
+        )
+        for access in ("ld", "st")
+    )
+    return Usage(registers, spilled, loads, stores)
+
+
+def workload_kernels(name, dtype, layout):
+    """The kernels of inference and training, at a batch that fills a GPU."""
+    case = WORKLOADS[name]
+    with mock.patch.object(_dispatch, "_choose", wraps=_dispatch._choose) as choose:
+        _dispatch.forget()
+        input = torch.zeros(1, *case.shape[1:], dtype=dtype)
+        input = input if layout == "default" else input.movedim(1, -1).contiguous().movedim(-1, 1)
+        with mock.patch.dict("os.environ", FLASHPOOL_BACKEND="torch"):
+            for wants_gradient in (False, True):
+                output = getattr(flashpool, case.operator)(
+                    input.requires_grad_(wants_gradient), *case.arguments
+                )
+            output.backward(torch.zeros_like(output))
+    batch = -(-200 * 2**20 // input.nbytes)
+    for _, operation, problem in dict.fromkeys(call.args for call in choose.call_args_list):
+        for kernel in compile_plan("sm_90", operation, problem._replace(batch=batch)):
+            yield operation, kernel
+
+
+if __name__ == "__main__":
+    settings = itertools.product(
+        sys.argv[1:] or WORKLOADS, (torch.float32, torch.bfloat16), ("default", "channels_last")
+    )
+    for setting in settings:
+        for operation, kernel in workload_kernels(*setting):
+            registers, spilled, loads, stores = usage_of(kernel)
+            widths = f"loads {dict(loads)} stores {dict(stores)}"
+            print(*setting, operation.value, kernel.name, f"registers {registers} spilled {spilled} {widths}")

@@ -1,0 +1,164 @@
+"""The public functions on the Triton back end, and the calls that it leaves to others."""
+
+import os
+import random
+import sys
+from unittest import SkipTest, TestCase, mock
+
+import reference
+import torch
+import triton
+from calls import FAMILIES, FLOATS, INTEGERS, assert_same, differentiate, draw_call
+from gpu.support import DEVICE, cases, on_triton
+from isolation import run_python
+from problems import make_problem
+
+import flashpool
+from flashpool import _gpu, ops
+from flashpool._gpu import launch
+from flashpool._problem import Declined, Operation
+
+raises = TestCase().assertRaisesRegex
+
+
+def strategies(ran):
+    assert {choice.backend for choice in ran} == {"triton"}
+    return [choice.kernel for choice in ran]
+
+
+def on_device(name, **keywords):
+    """A public function that takes and returns host tensors, so that the oracle's tools serve."""
+    keywords = {key: value.to(DEVICE) if torch.is_tensor(value) else value for key, value in keywords.items()}
+
+    def call(input):
+        results = getattr(flashpool, name)(input.to(DEVICE), **keywords)
+        return tuple(each.cpu() for each in results) if isinstance(results, tuple) else results.cpu()
+
+    return call
+
+
+@cases([*FAMILIES, "min_pool"])
+def test_random_calls_agree_with_plain_loops(case):
+    rng = random.Random(case)
+    torch.manual_seed(0)
+    integers = rng.sample(INTEGERS, 3) if case in ("max_pool", "min_pool", "adaptive_max_pool") else []
+    dtypes = [*FLOATS, *integers]
+    while dtypes:
+        call = draw_call(rng, case, dtypes[-1], added=True)
+        try:
+            expected = differentiate(lambda input, call=call: call(reference, input), call.input)
+        except reference.Refused:
+            continue
+        with on_triton() as ran:
+            assert_same(differentiate(on_device(call.name, **call.keywords), call.input), expected, call)
+        assert strategies(ran)
+        dtypes.pop()
+
+
+def test_unpooling_keeps_the_last_value_in_deterministic_mode():
+    values = torch.arange(1.0, 7.0, device=DEVICE).view(1, 1, 6)
+    indices = torch.tensor([[[3, 0, 3, 11, 0, 3]]], device=DEVICE)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with on_triton() as ran:
+            unpooled = flashpool.max_unpool1d(values, indices, 2)
+            with raises(RuntimeError, "12"):
+                flashpool.max_unpool1d(values, indices + 1, 2)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert unpooled.flatten().tolist() == [5, 0, 0, 6, 0, 0, 0, 0, 0, 0, 0, 4]
+    assert strategies(ran) == ["indices", "indices"]
+
+
+@cases([7, 17])
+def test_indices_that_no_pooling_could_give(case):
+    """Windows over the same columns name different winners in a row, which separable passes cannot sum."""
+    torch.manual_seed(0)
+    rows, columns = torch.arange(9)[:, None], torch.arange(10)
+    near = [(at + torch.randint(-3, 4, (1, 2, 9, 10))).clamp(0, len(at) - 1) for at in (rows, columns)]
+    indices, upstream = near[0] * 10 + near[1], torch.randint(-8, 9, (1, 2, 9, 10)).float()
+    expected = torch.zeros(1, 2, 90).scatter_add(2, indices.flatten(2), upstream.flatten(2))
+    with on_triton() as ran:
+        upstream, indices = upstream.to(DEVICE), indices.to(DEVICE)
+        gradient = ops.max_pool2d_with_indices_backward(
+            upstream, upstream, case, 1, case // 2, 1, False, indices
+        )
+    assert strategies(ran) == ["indices", "separable"]
+    assert gradient.cpu().flatten(2).equal(expected)
+
+
+def test_the_mean_of_equal_numbers_is_that_number():
+    if DEVICE == "cpu" and torch.torch_version.TorchVersion(triton.__version__) < "3.9":
+        raise SkipTest("this interpreter rounds twice in a fused multiply-add")
+    for kernel in (3, 5, 7):
+        with on_triton() as ran:
+            means = flashpool.avg_pool2d(
+                torch.ones(1, 1, 9, 9, device=DEVICE), kernel, 1, 1, count_include_pad=False
+            )
+        assert strategies(ran) and means.unique().tolist() == [1]
+
+
+def test_a_long_sum_loses_no_small_terms():
+    """Each term after the first is under half a float32 step of the total, as is each group of four."""
+    input = torch.full((1, 1201, 2), 2.0**-27).index_fill(1, torch.tensor(0), 1).transpose(1, 2)
+    with on_triton() as ran:
+        total = flashpool.avg_pool1d(input.to(DEVICE), 1200, 1, divisor_override=1)[0, 0, 0].item()
+    assert strategies(ran) == ["windows"]
+    assert abs(total - (1 + 1199 * 2.0**-27)) < 2.0**-22
+
+
+def test_offsets_past_2_to_the_31():
+    """Only the last program runs, so that a host never touches the rest of the memory."""
+    run_all = launch.Launch.__call__
+
+    def run_last(self, *tensors):
+        with mock.patch.object(launch, "range", lambda *_: [self.programs - 1], create=True):
+            run_all(self, *tensors)
+
+    input = torch.empty(1, 1, 2**31 + 1024, dtype=torch.uint8, device=DEVICE)
+    tail = input[..., -1024:].random_()
+    with on_triton() as ran, mock.patch.object(launch.Launch, "__call__", run_last):
+        values = flashpool.max_pool1d(input, 4)
+    assert strategies(ran) == ["patches"]
+    assert values[..., -256:].equal(tail.view(1, 1, 256, 4).amax(3))
+
+
+def test_anyone_can_interpret_the_kernels():
+    script = """if True:
+        import sys, torch, flashpool
+        assert "triton" not in sys.modules
+        input = torch.tensor([[3.0, 1, 4, 1, 5, 9]])
+        explained = flashpool.explain(flashpool.max_pool1d, input, 2)
+        print(explained.backend, flashpool.max_pool1d(input, 2).tolist())
+    """
+    printed = run_python("-c", script, TRITON_INTERPRET="1", FLASHPOOL_BACKEND="triton")
+    assert printed.strip() == "triton [[3.0, 4.0, 9.0]]"
+
+
+def plan_for(device, dtype=torch.float32):
+    problem = make_problem("max", (1, 1, 8), 2, dtype=dtype)
+    # PyTorch knows the name "npu" only once Ascend's plug-in is loaded.
+    return _gpu.plan(Operation.POOL, problem._replace(device=mock.Mock(type=device, index=0)))
+
+
+def test_ascend_takes_all_but_float64():
+    assert plan_for("npu").kernel == "patches"
+    with raises(Declined, "float64"):
+        plan_for("npu", torch.float64)
+
+
+def test_other_devices_are_declined():
+    with raises(Declined, "mps"):
+        plan_for("mps")
+    for interpret, backend in (("1", ""), ("0", "triton")):
+        environment = mock.patch.dict(os.environ, TRITON_INTERPRET=interpret, FLASHPOOL_BACKEND=backend)
+        with environment, raises(Declined, "CPU tensors"):
+            plan_for("cpu")
+
+
+def test_a_missing_or_old_triton_is_a_reason():
+    for triton, reason in ((None, "cannot be imported"), (mock.Mock(__version__="3.2.0"), "3.6 or later")):
+        with mock.patch.dict(sys.modules, triton=triton):
+            assert reason in _gpu.describe()["status"]
+            with raises(Declined, reason):
+                plan_for("cuda")
