@@ -25,8 +25,9 @@ lint: .venv/has-tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# Without huge pages from PyTorch's allocator, page faults are most of the time.
 test-large: .venv/has-tools
-	$(BIN)/pytest --large -m large
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest --large -m large
 
 fuzz: .venv/has-flashpool
 	PYTHONPATH=tests $(BIN)/python -m fuzz --cases $(CASES) --seed $(SEED)

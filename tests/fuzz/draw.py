@@ -1,9 +1,11 @@
 """Draws calls in blocks.
 
-Each dtype and instruction set has kernels of its own, and so has each window once a tensor is large. A
-compile costs as much as fifty calls, so a block keeps to one of each, while its small calls draw any window.
+Each family, dtype and instruction set has kernels of its own, and so has each window once a tensor is large.
+A compile costs as much as fifteen calls. So a block keeps to one such combination and to a few windows for
+its large tensors, while its small ones draw any window.
 """
 
+import itertools
 import math
 import random
 
@@ -12,10 +14,21 @@ import reference
 from fuzz.call import Call
 from fuzz.tensors import FILLS, VIEWS
 
-FAMILIES = ("max", "min", "avg", "lp", "adaptive_max", "adaptive_avg", "fractional_max", "max_un")
-ROTATION = (*FAMILIES, "max", "avg", "max")
-FLOATS = ("float32", "float32", "float32", "float64", "float16", "bfloat16")
+FLOATS = ("float32", "float64", "float16", "bfloat16")
 INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
+# Each family, with the dtypes that it takes besides the floats.
+FAMILIES = {
+    "max": INTEGERS,
+    "min": INTEGERS,
+    "avg": ("int64",),
+    "lp": (),
+    "adaptive_max": INTEGERS,
+    "adaptive_avg": (),
+    "fractional_max": (),
+    "max_un": INTEGERS,
+}
+INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
+CALLS_FOR_EACH_WINDOW = 200
 POWERS = (1, 2, 2, 2, 3, 4, 0.5, 2.5, -1, -2, math.inf, -math.inf)
 LARGE_SHARE, FAULT_SHARE = 0.3, 0.1
 SMALL, LARGE = (1, 4000), (4096, 200_000)
@@ -37,21 +50,31 @@ FAULTS = {
 }
 
 
+def combinations(seed):
+    """Every (family, dtype, instruction set). The families take turns, floats first, for short runs' sake."""
+    rng = random.Random(seed)
+
+    def shuffled(family, dtypes):
+        triples = list(itertools.product([family], dtypes, INSTRUCTION_SETS))
+        return rng.sample(triples, len(triples))
+
+    queues = [shuffled(family, FLOATS) + shuffled(family, others) for family, others in FAMILIES.items()]
+    return [triple for turn in itertools.zip_longest(*queues) for triple in turn if triple]
+
+
 def block(seed, number, count):
-    rng = random.Random(f"{seed} {number}")
-    family = ROTATION[number % len(ROTATION)]
-    others = {"avg": ("int64",), "adaptive_avg": (), "lp": (), "fractional_max": ()}.get(family, INTEGERS)
-    dtype = rng.choice(others if others and rng.random() < len(others) / 24 else FLOATS)
-    shared = {"dtype": dtype, "isa": rng.choice(("avx512", "avx2", "baseline")), "threads": rng.randint(1, 3)}
-    power = {"norm_type": rng.choice(POWERS)} if family == "lp" else {}
-    large_window = window(rng, family)
+    rng, (family, dtype, isa) = random.Random(f"{seed} {number}"), combinations(seed)[number]
+    shared = {"dtype": dtype, "isa": isa, "threads": rng.randint(1, 3)}
     calls = []
     while len(calls) < count:
-        large = rng.random() < LARGE_SHARE
-        rank, keywords = large_window if large else window(rng, family)
-        if geometry := fit(rng, family, rank, keywords | power, LARGE if large else SMALL):
-            function = f"{family}{'' if family == 'max_un' else '_'}pool{rank}d"
-            calls.append(vary(rng, Call(function, geometry[0], keywords=geometry[1], **shared)))
+        power = {"norm_type": rng.choice(POWERS)} if family == "lp" else {}
+        large_window, end = window(rng, family), min(count, len(calls) + CALLS_FOR_EACH_WINDOW)
+        while len(calls) < end:
+            large = rng.random() < LARGE_SHARE
+            rank, keywords = large_window if large else window(rng, family)
+            if geometry := fit(rng, family, rank, keywords | power, LARGE if large else SMALL):
+                function = f"{family}{'' if family == 'max_un' else '_'}pool{rank}d"
+                calls.append(vary(rng, Call(function, geometry[0], keywords=geometry[1], **shared)))
     return calls
 
 
@@ -199,7 +222,7 @@ def vary(rng, call):
             + ["indices"] * (family == "max_un")
         )
         name = rng.choice(names)
-        shapes = call.shape[-1:], (1, 1, 1, 1, *call.shape[-call.rank :]), (*call.shape[:-1], 0)
+        shapes = call.shape[-call.rank :], (1, 1, 1, 1, *call.shape[-call.rank :]), (*call.shape[:-1], 0)
         # A mean over all of nothing is NaN in PyTorch, which also takes any rank for it.
         if name != "shape" or family != "adaptive_avg":
             return call._replace(route="function", fault=(name, rng.choice(FAULTS.get(name, shapes))))

@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 
 from flashpool import _dispatch
 from fuzz import draw
@@ -22,8 +23,9 @@ ENVIRONMENT = {
     "MALLOC_PERTURB_": "165",  # glibc fills fresh memory, so an unwritten element cannot be right by luck
     "OMP_WAIT_POLICY": "passive",
 }
-MOST_BLOCKS, LEAST_BLOCK = 500, 25
+LEAST_BLOCK = 25
 LEAST_VALID_SHARE = 0.8
+PROGRESS_EVERY = 5000
 HANG_SECONDS = 120
 MEMORY_CAP = 8 * 10**9
 IDLE = -1
@@ -38,21 +40,22 @@ def start_worker(shared):
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
 
 
-def check_block(number, calls):
-    """Returns how many calls were valid, how many reached each kernel, and the failures."""
-    valid, kernels, failures = 0, Counter(), []
-    for position, call in enumerate(calls):
+def check_block(number, block):
+    """Returns a tally of the calls, how many reached each kernel, and the failures."""
+    tally, kernels, failures = Counter(), Counter(), []
+    for position, call in enumerate(block()):
         running[number] = position
+        tally["cases"] += 1
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         try:
             with _dispatch.recording() as ran:
-                valid += call.check()
+                tally["valid"] += call.check()
         except Exception as error:
             failures.append((call, f"{type(error).__name__}: {error}"))
         kernels.update({(choice.kernel, choice.operation.value) for choice in ran})
     faulthandler.cancel_dump_traceback_later()
     running[number] = IDLE
-    return valid, kernels, failures
+    return tally + Counter(failed=len(failures)), kernels, failures
 
 
 def report(call, reason):
@@ -76,34 +79,32 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options, began = parser.parse_args(), time.monotonic()
     if options.call:
-        blocks = [[parse(options.call)]]
+        blocks = [partial(list, [parse(options.call)])]
     else:
-        size = max(LEAST_BLOCK, options.cases // MOST_BLOCKS)
+        size = max(LEAST_BLOCK, math.ceil(options.cases / len(draw.combinations(options.seed))))
         counts = (min(size, options.cases - start) for start in range(0, options.cases, size))
-        blocks = [draw.block(options.seed, number, count) for number, count in enumerate(counts)]
+        blocks = [partial(draw.block, options.seed, number, count) for number, count in enumerate(counts)]
 
     os.environ.update(ENVIRONMENT | os.environ)
     context = multiprocessing.get_context("spawn")
     shared = context.Array("i", [IDLE] * len(blocks), lock=False)
-    done, valid, failed, kernels = 0, 0, 0, Counter()
+    total, reached = Counter(), Counter()
     with ProcessPoolExecutor(min(os.cpu_count(), len(blocks)), context, start_worker, (shared,)) as workers:
         try:
-            for calls, outcome in zip(
-                blocks, workers.map(check_block, range(len(blocks)), blocks), strict=True
-            ):
-                done, valid, failed = done + len(calls), valid + outcome[0], failed + len(outcome[2])
-                kernels += outcome[1]
-                for failure in outcome[2]:
+            for tally, kernels, failures in workers.map(check_block, range(len(blocks)), blocks):
+                total, reached = total + tally, reached + kernels
+                for failure in failures:
                     report(*failure)
-                if sys.stderr.isatty():
-                    print(f"{done} cases, {failed} failed", end="\r", file=sys.stderr)
+                if total["cases"] % PROGRESS_EVERY < tally["cases"]:
+                    print(f"{total['cases']} cases so far, {total['failed']} failed", flush=True)
         except BrokenProcessPool:
-            for calls, position in zip(blocks, shared, strict=True):
+            for block, position in zip(blocks, shared, strict=True):
                 if position != IDLE:
-                    report(calls[position], "a worker crashed or hung while this call was in progress")
+                    report(block()[position], "a worker crashed or hung while this call was in progress")
             sys.exit(1)
 
-    for (kernel, operation), count in sorted(kernels.items()):
+    for (kernel, operation), count in sorted(reached.items()):
         print(f"{count:>8}  {kernel}: {operation}")
-    print(f"{done} cases, {valid} valid calls, {failed} failed, in {time.monotonic() - began:.0f} s")
-    sys.exit(failed > 0 or (done > 1 and valid < LEAST_VALID_SHARE * done))
+    cases, valid, failed = total["cases"], total["valid"], total["failed"]
+    print(f"{cases} cases, {valid} valid calls, {failed} failed, in {time.monotonic() - began:.0f} s")
+    sys.exit(failed > 0 or (cases > 1 and valid < LEAST_VALID_SHARE * cases))

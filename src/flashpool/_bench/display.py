@@ -12,7 +12,6 @@ from flashpool._bench.rows import FLOOR, OURS, PYTORCH, Row
 from flashpool._bench.suites import Report
 from flashpool._bench.targets import Figure
 
-
 WIDE_ENOUGH_FOR_KERNELS = 110
 
 
