@@ -265,8 +265,9 @@ def _compute(pooling: Pooling, with_indices: bool, input: Tensor, arguments: Arg
     ):
         input, samples = input.float(), None if samples is None else samples.float()
     if pooling.reduction == "norm" and abs(pooling.power) == math.inf:
-        input = input if input.dtype == torch.bool else input.abs()
         pooling = pooling._replace(reduction="max" if pooling.power > 0 else "min", power=2.0)
+        _validation.check_dtype(Operation.POOL, pooling, torch.float32 if input.is_complex() else input.dtype)
+        input = input if input.dtype == torch.bool else input.abs()
     elif pooling.reduction == "norm" and input.dtype in _validation.INTEGERS:
         input = input.to(torch.get_default_dtype())
     pooling = bind(pooling, input)

@@ -103,7 +103,7 @@ def resolve(
 ) -> Problem:
     """`planes` is (batch, channels), or (channels,)."""
     rank, batched = len(pooling.sizes), len(planes) == 2
-    _check_dtype(operation, pooling, dtype)
+    check_dtype(operation, pooling, dtype)
     _check_emptiness(operation, pooling, planes)
     axes = [_axis(pooling, axis) for axis in range(rank)]
     _check_limits(pooling, axes, planes)
@@ -140,13 +140,13 @@ def _keeps_layout(
         return rank == 2
     if rank == 3:
         return is_global_mean(pooling)
-    if pooling.reduction == "norm" and rank == 2:
+    if pooling.reduction == "norm":
         # It ends with elementwise operators, which prefer the default strides where both describe a tensor.
         return not surely(planes[1] == 1) and not all(surely(axis.outputs == 1) for axis in axes)
     return not (rank == 1 and extreme and operation is Operation.POOL and device.type == "cpu")
 
 
-def _check_dtype(operation: Operation, pooling: Pooling, dtype: torch.dtype) -> None:
+def check_dtype(operation: Operation, pooling: Pooling, dtype: torch.dtype) -> None:
     allowed: tuple[torch.dtype, ...] = FLOATS
     if is_global_mean(pooling):
         allowed += (torch.complex64, torch.complex128)

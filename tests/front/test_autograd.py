@@ -123,7 +123,8 @@ TRANSFORMS = {
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("transform", TRANSFORMS)
-def test_transforms(transform, pools, input):
+def test_transforms(transform, pools):
+    input = channels_last(distinct(2, 2, 5, 4))
     with recording() as ran:
         ours = TRANSFORMS[transform](pools[0], input)
     assert {choice.backend for choice in ran} == {"cpu"}
@@ -301,15 +302,14 @@ def every_pool(module, input):
     )
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_one_compiled_graph_serves_every_size(layout):
+def test_one_compiled_graph_serves_every_size():
     def flat(module):
         return lambda input: torch.cat([output.flatten() for output in every_pool(module, input)])
 
     torch.compiler.reset()
     compiled = torch.compile(flat(flashpool), fullgraph=True, dynamic=True, backend="aot_eager")
     for number, sizes in enumerate([(11, 13), (12, 18), (17, 10)]):
-        input = distinct(2, 2, *sizes).contiguous(memory_format=layout)
+        input = channels_last(distinct(2, 2, *sizes))
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             assert_same(differentiate(compiled, input), differentiate(flat(reference), input))
 

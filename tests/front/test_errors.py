@@ -54,6 +54,7 @@ LIKE_PYTORCH = [
     ("adaptive_max_pool2d", (image, 2.0), "output_size is 2.0"),
     ("adaptive_max_pool2d", (image, None), "output_size is None"),
     ("adaptive_avg_pool2d", (image, 2**62), r"past 2\^59 elements"),
+    ("lp_pool2d", (image.to(torch.uint16), torch.inf, 2), "dtype torch.uint16"),
     ("lp_pool2d", (image, 2, (2,)), "kernel_size is"),
     ("lp_pool2d", (image, "2", 2), "norm_type is '2'"),
     ("fractional_max_pool2d", (image, 2), "both None"),

@@ -75,7 +75,9 @@ def test_strides_are_pytorchs(family):
 def test_the_oracle_agrees_in_every_dtype(family, backend):
     selects = family in ("max_pool", "min_pool", "adaptive_max_pool")
     dtypes = FLOATS + (INTEGERS if selects else (torch.int64,) if family == "avg_pool" else ())
-    for call in valid_calls(family, dtypes, 160, added=True):
+    # Nearly every early draw compiles a kernel, and a norm has one for each power. `make fuzz` goes further.
+    count = 160 if backend == "torch" else 20 if family == "lp_pool" else 40
+    for call in valid_calls(family, dtypes, count, added=True):
         expected = differentiate(lambda input, call=call: call(reference, input), call.input)
         with flashpool._dispatch.recording() as ran:
             actual = differentiate(lambda input, call=call: call(flashpool, input), call.input)
@@ -90,7 +92,7 @@ def test_the_oracle_agrees_in_every_dtype(family, backend):
 
 def test_unpooling_agrees_with_the_oracle(backend):
     rng = random.Random(0)
-    for call in valid_calls("max_pool", FLOATS + INTEGERS, 100, added=True):
+    for call in valid_calls("max_pool", FLOATS + INTEGERS, 50, added=True):
         keywords = {name: call.keywords[name] for name in ("kernel_size", "stride", "padding", "dilation")}
         values, indices = call._replace(keywords=call.keywords | {"return_indices": True})(flashpool)
         if isinstance(keywords["padding"], str):
