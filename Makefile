@@ -55,8 +55,9 @@ figures: .venv/has-tools
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# flashpool has no use for NumPy, but torch warns on import without it.
 .venv/has-flashpool: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
+	$(INSTALL) . numpy
 	touch $@
 
 .venv/has-tools: pyproject.toml constraints.txt | $(BIN)/python
