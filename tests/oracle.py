@@ -340,6 +340,9 @@ class Oracle:
         bound = self.precision * self._spread(weight.abs() * growth) * slope.abs() * (1 + abs(power - 1))
         # Beside NaN, an infinity or a pole, the derivative is whatever IEEE arithmetic makes of it.
         regular = self._spread((~(total.isfinite() & norm.isfinite())).double()) == 0
+        # Whether a sum of very unlike terms cancels to exactly zero depends on the order of addition.
+        least = self._reduce(unit.abs().pow(power).where(unit != 0, math.inf), torch.amin, math.inf)
+        regular &= self._spread((torch.maximum(least, total.abs()) < 1e-12 * size).double()) == 0
         regular &= value.isfinite() & bound.isfinite()
         uncovered = self._spread(torch.ones(self.small)) == 0
         return [gradient, data], [

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from flashpool._geometry import Axis, Kind
+from flashpool._geometry import Axis, Kind, larger
 
 BYTE_MASK_TAPS = 256
 
@@ -81,15 +81,15 @@ class Problem(NamedTuple):
 
     @property
     def input_plane(self) -> int:
-        return math.prod(axis.size for axis in self.axes)  # type: ignore[no-any-return]
+        return math.prod(axis.size for axis in self.axes)
 
     @property
     def output_plane(self) -> int:
-        return math.prod(axis.outputs for axis in self.axes)  # type: ignore[no-any-return]
+        return math.prod(axis.outputs for axis in self.axes)
 
     @property
     def taps(self) -> int:
-        return math.prod(axis.kernel for axis in self.axes)  # type: ignore[no-any-return]
+        return math.prod(axis.kernel for axis in self.axes)
 
     @property
     def mask_dtype(self) -> torch.dtype:
@@ -161,7 +161,7 @@ def dense_strides(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
     strides, stride = [0] * len(shape), 1
     for dimension in innermost_first:
         strides[dimension] = stride
-        stride = stride * torch.sym_max(shape[dimension], 1)
+        stride = stride * larger(shape[dimension], 1)
     return tuple(strides)
 
 

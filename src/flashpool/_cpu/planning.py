@@ -40,6 +40,10 @@ def _ask_for_huge_pages(tensor: torch.Tensor) -> None:
     _madvise()(tensor.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
 
 
+def _temporary(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
 def _runner(steps: Recipe, target: Target) -> Callable[..., bool]:
     """A function of the tensors' addresses."""
     runs = [(launch.prepare(step.choice.launch, target), step.tensors) for step in steps.steps]
@@ -47,7 +51,7 @@ def _runner(steps: Recipe, target: Target) -> Callable[..., bool]:
         return runs[0][0]
 
     def run(*addresses: int) -> bool:
-        temporaries = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in steps.temporaries]
+        temporaries = [_temporary(size) for size in steps.temporaries]
         addresses += tuple(temporary.data_ptr() for temporary in temporaries)
         return any([step(*(addresses[number] for number in numbers)) for step, numbers in runs])
 

@@ -4,8 +4,11 @@ import ctypes
 import functools
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from llvmlite import binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from flashpool._cpu.jit.target import Target, Unsupported
 
@@ -33,48 +36,51 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-def _optimised(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
+_compiling_machine = functools.cache(_machine)
+"""A machine that has compiled something holds megabytes, so all kernels for a target share one."""
+
+
+@contextmanager
+def _optimised(text: str, target: Target) -> Iterator[llvm.ModuleRef]:
     """Kernels come vectorised and unrolled, so LLVM only tidies and hoists."""
-    module = llvm.parse_assembly(text, context)
-    module.data_layout = str(machine.target_data)
-    module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
-    with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
-        passes.run(module, builder)
-    return module
+    start()
+    # A context never frees its constants, so each kernel has its own.
+    with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        machine = _compiling_machine(target)
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        with llvm.create_pipeline_tuning_options(speed_level=1) as options:
+            options.loop_vectorization = options.slp_vectorization = False
+            options.loop_unrolling = options.loop_interleaving = False
+            with llvm.create_pass_builder(machine, options) as builder:
+                passes = builder.getModulePassManager()
+                passes.run(module, builder)
+                # This class's own `close` frees nothing, which would leak 100 KB for each kernel.
+                NewPassManager._dispose(passes)
+                passes.detach()
+        yield module
 
 
 def assembly(text: str, target: Target) -> str:
     """What `text` compiles to, for any target."""
-    start()
-    with (
-        lock,
-        llvm.create_context() as context,
-        _machine(target) as machine,
-        _optimised(text, machine, context) as module,
-    ):
-        return str(machine.emit_assembly(module))
+    with _optimised(text, target) as module:
+        return str(_compiling_machine(target).emit_assembly(module))
 
 
 class Code:
     """Machine code whose `entry` takes a record of bytes. It stays mapped while this object lives."""
 
     def __init__(self, text: str, target: Target) -> None:
-        start()
-        with lock:
-            # A context never frees its constants, so each kernel has its own.
-            self._context = llvm.create_context()
-            machine = _machine(target)
-            self._engine = llvm.create_mcjit_compiler(_optimised(text, machine, self._context), machine)
+        with _optimised(text, target) as module:
+            compiled = llvm.ObjectFileRef.from_data(_compiling_machine(target).emit_object(module))
+            # An engine owns the module and the machine that it is made with. This one only links.
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+            self._engine.add_object_file(compiled)
             self._engine.finalize_object()
             address = self._engine.get_function_address("entry")
-        # A CFUNCTYPE call releases the GIL.
+        # A call through CFUNCTYPE releases the GIL.
         self.entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(address)
 
     def __del__(self, lock: threading.RLock = lock) -> None:
-        # The engine owns the module, which must go before its context.
         with lock:
             vars(self).pop("_engine", None)
-            vars(self).pop("_context", None)

@@ -1,0 +1,108 @@
+"""Every CPU kernel, with problems that reach it. A problem is a function of the size that its lanes run along."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from problems import make_problem
+
+from flashpool._problem import Operation
+
+POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD
+
+
+class Entry(NamedTuple):
+    kernel: str
+    operation: Operation
+    name: str
+    problem: Callable
+    dtype: torch.dtype = torch.float32
+
+    def __str__(self):
+        return f"{self.kernel}-{self.operation.value}-{self.name}"
+
+
+def rows(reduction, *window, height=5, extra=0, **options):
+    return lambda size, dtype: make_problem(
+        reduction, (1, 2, height, size + extra), *window, dtype=dtype, **options
+    )
+
+
+def last(reduction, sizes, *window, extra=3, **options):
+    options["layout"] = "channels_last"
+    return lambda size, dtype: make_problem(
+        reduction, (2, size + extra, *sizes), *window, dtype=dtype, **options
+    )
+
+
+def volume(reduction, *window, **options):
+    return lambda size, dtype: make_problem(
+        reduction, (1, 2, 4, 3, size + 2), *window, dtype=dtype, **options
+    )
+
+
+def long_runs(reduction, scale=1, planes=17):
+    return lambda size, dtype: make_problem(
+        reduction, (1, planes, scale * (size + 64)), outputs=1, dtype=dtype
+    )
+
+
+STEM, FRACTIONAL = rows("max", 3, 2, 1), rows("max", 2, outputs=(3, 2), extra=3)
+LARGE_WINDOW = rows("max", 17, 1, 8, height=20)
+PLANAR = {"result_layout": "default"}
+
+CATALOGUE = [
+    Entry("strips", POOL, "stem", STEM),
+    Entry("strips", POOL, "bytes", rows("min", 3, 1, 1), torch.uint8),
+    Entry("strips", POOL, "keys", STEM, torch.bfloat16),
+    Entry("strips", POOL, "mean", rows("mean", 3, 1, 1, count_padding=False), torch.float16),
+    Entry("strips", POOL, "norm", rows("norm", 2, 3, 0, 1, True, extra=2)),
+    Entry("strips", MASK, "stem", STEM),
+    Entry("strips", MASK, "volume", volume("min", 2, (2, 1, 1), 1, (1, 1, 2)), torch.float64),
+    Entry("strips_backward", BACKWARD, "stem", STEM),
+    Entry("strips_backward", BACKWARD, "volume", volume("max", 2, (1, 2, 3), 1), torch.bfloat16),
+    Entry("strips_backward", BACKWARD, "mean", rows("mean", 3, 1, 1, count_padding=False)),
+    Entry("strips+strips_backward", BACKWARD, "norm", rows("norm", 2, 2, extra=3), torch.float64),
+    Entry("separable", POOL, "adaptive", rows("mean", outputs=(3, 7), extra=7)),
+    Entry("separable", POOL, "bytes", LARGE_WINDOW, torch.int8),
+    Entry("separable", MASK, "scanned", LARGE_WINDOW),
+    Entry(
+        "separable",
+        MASK,
+        "colours",
+        lambda size, dtype: make_problem("max", (1, 3, 6, size), 3, 2, 1, layout="channels_last"),
+    ),
+    Entry("separable", BACKWARD, "scanned", rows("mean", 9, 1, 4, height=12), torch.bfloat16),
+    Entry("separable", BACKWARD, "adaptive", rows("mean", outputs=(2, 3), height=11, extra=3)),
+    Entry("channels", POOL, "stem", last("max", (5, 7), 3, 2, 1)),
+    Entry("channels", POOL, "planar", last("mean", (3, 4, 37), 2, 2, **PLANAR), torch.float16),
+    Entry("channels", MASK, "adaptive", last("max", (5, 7), outputs=(2, 3))),
+    Entry("channels", BACKWARD, "stem", last("max", (5, 9), 3, 2, 1)),
+    Entry("channels", BACKWARD, "dilated", last("mean", (7, 9), 2, 2, 1, 3)),
+    Entry("channels+channels", POOL, "one_image", last("mean", (40, 41), outputs=1, extra=100)),
+    Entry("separable_channels", POOL, "planar", last("mean", (9, 6), 5, 1, 2, **PLANAR)),
+    Entry("separable_channels", MASK, "scanned", last("max", (7, 8), 5, 1, 2)),
+    Entry("separable_channels", BACKWARD, "scanned", last("mean", (7, 8), 5, 1, 2)),
+    Entry("runs", POOL, "mean", long_runs("mean")),
+    Entry("runs", POOL, "bytes", long_runs("max", 3), torch.uint8),
+    Entry("runs", MASK, "long", long_runs("max", 5)),
+    Entry(
+        "runs+runs",
+        MASK,
+        "one_plane",
+        lambda size, dtype: make_problem("max", (1, 1, 2**21 + size), outputs=1),
+    ),
+    Entry("broadcast", BACKWARD, "mean", rows("mean", outputs=1, extra=2)),
+    Entry("fractional", POOL, "default", FRACTIONAL, torch.float16),
+    Entry("fractional", MASK, "planar", last("max", (5, 6), 2, outputs=(3, 4), **PLANAR)),
+    Entry("scatter", BACKWARD, "crowded", LARGE_WINDOW),
+    Entry("scatter", BACKWARD, "staged", rows("max", outputs=(2, 3), extra=3), torch.bfloat16),
+    Entry("scatter", BACKWARD, "fractional", FRACTIONAL),
+    Entry("unpool", Operation.UNPOOL, "default", STEM),
+    Entry("unpool", Operation.UNPOOL, "planar", last("max", (4, 5), 2, **PLANAR), torch.int16),
+    Entry("locate", Operation.LOCATE, "stem", STEM),
+    Entry("locate", Operation.LOCATE, "planar", last("max", (5, 7), outputs=(2, 3), **PLANAR)),
+    Entry("check_mask", Operation.CHECK_MASK, "stem", STEM),
+    Entry("encode", Operation.ENCODE, "stem", STEM),
+    Entry("take", Operation.TAKE, "stem", STEM, torch.float64),
+]

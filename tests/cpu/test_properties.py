@@ -1,0 +1,132 @@
+"""Seeded problems of every kind, against the oracle."""
+
+import random
+
+import pytest
+import torch
+from contract import check
+from problems import make_problem, operations, random_problem
+
+from flashpool import _cpu
+from flashpool._cpu import job, recipes
+from flashpool._cpu.jit import launch
+from flashpool._cpu.kernels import (
+    broadcast,
+    channels,
+    outputs,
+    pixels,
+    runs,
+    scatter,
+    separable,
+    separable_channels,
+    strips,
+)
+from flashpool._problem import Operation
+
+
+def check_operations(problem, seed, wanted=None):
+    ran = set()
+    for operation in wanted or operations(problem):
+        plan = _cpu.plan(operation, problem)
+        check(plan, operation, problem, seed, special=seed % 2 == 1)
+        ran.add(plan.kernel)
+    return ran
+
+
+@pytest.fixture
+def small_tiles(monkeypatch, tuned):
+    """Gives small tensors several tiles along each axis, and shares them among threads."""
+    limits = {
+        strips: {"TILE_BYTES": 256, "COLUMNS_PER_TILE": 16},
+        separable: {"TILE_BYTES": 1, "ROW_ELEMENTS": 12},
+        separable_channels: {"COLUMNS_PER_TILE": 4, "ROWS_PER_TILE": 3},
+        channels: {"ELEMENTS_PER_TASK": 64},
+        pixels: {"CHANNELS_PER_BLOCK": 64},
+        runs: {"ELEMENTS_PER_TASK": 256},
+        broadcast: {"ELEMENTS_PER_TASK": 40},
+        outputs: {"OUTPUTS_PER_TASK": 50},
+        scatter: {"TILE_ELEMENTS": 70, "LARGEST_STAGED_TILE": 150, "CHUNK": 64},
+        recipes: {"PART_ELEMENTS": 80},
+        launch: {"WORK_PER_THREAD": 1},
+    }
+    for module, constants in limits.items():
+        for name, value in constants.items():
+            monkeypatch.setattr(module, name, value)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_small_tensors_share_general_kernels(seed, target):
+    problem = random_problem(random.Random(f"{target.name} {seed}"), elements=1000)
+    assert job.is_small(problem)
+    assert not any("strips" in kernel for kernel in check_operations(problem, seed))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_tiles_meet_without_a_seam(seed, target, small_tiles):
+    problem = random_problem(random.Random(f"tiles {target.name} {seed}"), elements=6000)
+    check_operations(problem, seed, operations(problem)[:3])
+
+
+@pytest.mark.parametrize("layout", ["default", "channels_last"])
+@pytest.mark.parametrize("reduction", ["max", "mean"])
+@pytest.mark.parametrize(
+    "window", [((70, 90), 9, 1, 4), ((5, 40, 41), (3, 17, 17), (1, 2, 3), (1, 8, 3))], ids=["2d", "3d"]
+)
+def test_scans_cross_tiles(window, reduction, layout, small_tiles):
+    sizes, *arguments = window
+    problem = make_problem(reduction, (1, 5, *sizes), *arguments, layout=layout, count_padding=False)
+    assert any("separable" in kernel for kernel in check_operations(problem, 1, operations(problem)[:3]))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_positions_in_64_bits(seed, tuned, monkeypatch):
+    for module in (job, recipes):
+        monkeypatch.setattr(module, "position_dtype", lambda problem: torch.int64)
+    problem = random_problem(random.Random(f"wide {seed}"), "max" if seed % 3 else "mean")
+    assert job.make_job(problem, recipes.Reducer(problem.dtype, problem.dtype)).position is torch.int64
+    check_operations(problem, seed)
+
+
+@pytest.mark.parametrize("layout", ["default", "channels_last"])
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_window_too_wide_for_scratch_memory(layout, dilation, tuned, monkeypatch):
+    for module in (separable, separable_channels):
+        monkeypatch.setattr(module, "SCRATCH_LIMIT", 0)
+    for reduction in ("max", "mean"):
+        problem = make_problem(reduction, (1, 4, 12, 60), (5, 21), (1, 2), (2, 9), dilation, layout=layout)
+        assert check_operations(problem, 1, operations(problem)[:3]) <= {"runs", "channels", "scatter"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "layout"),
+    [
+        ((1, 1, 9, 70), (5, 1, 0), "default"),
+        ((1, 1, 9, 70), (3, 2, 0), "default"),
+        ((1, 1, 7, 40), (3, 1, 1, 3), "default"),
+        ((1, 4, 7, 9), (3, 2, 0), "channels_last"),
+        ((1, 4, 6, 7), (3, 1, 1), "channels_last"),
+    ],
+)
+def test_a_lone_nan_is_noticed_anywhere(shape, window, layout, tuned):
+    """Kernels look for NaN in only some of their loads."""
+    problem = make_problem("max", shape, *window, layout=layout)
+    plan, (source,), (result,) = _cpu.plan(Operation.POOL, problem), *problem.slots(Operation.POOL)
+    assert plan.kernel == ("strips" if layout == "default" else "channels")
+    source, result = (torch.empty_strided(slot.shape, slot.strides) for slot in (source, result))
+    for position in range(shape[2] * shape[3]):
+        source.zero_()[0, 0].view(-1)[position] = torch.nan
+        plan.run(source, result)
+        assert result.isnan().equal(torch.nn.functional.max_pool2d(source, *window).isnan()), position
+
+
+@pytest.mark.parametrize("layout", ["default", "channels_last"])
+@pytest.mark.parametrize(
+    "window", [{"outputs": 1}, {"outputs": (3, 2)}, {"kernel": 301, "stride": 1}], ids=str
+)
+def test_long_sums_stay_accurate(window, layout):
+    problem = make_problem("mean", (1, 4, 512, 512), layout=layout, **window)
+    (source,), (result,) = (
+        [torch.empty_strided(*slot[:2]) for slot in slots] for slots in problem.slots(Operation.POOL)
+    )
+    _cpu.plan(Operation.POOL, problem).run(source.fill_(0.1), result)
+    assert (result.double() / source[0, 0, 0, 0].double() - 1).abs().max() < 1e-5
