@@ -185,8 +185,12 @@ class Table:
         return tuple(buffer.load(offset, width) for buffer in self.buffers)
 
     def store(self, offset: Operand, values: tuple[Value, ...]) -> None:
+        # Unless it is volatile, LLVM makes a masked store of a maximum that goes back where it came from,
+        # and the next load must then wait for the cache.
         for buffer, value in zip(self.buffers, values, strict=True):
-            buffer.store(offset, value)
+            for number, register in enumerate(value.registers):
+                pointer = buffer.at(offset + number * value.lanes).pointer
+                current().do(f"store volatile {register}, ptr {pointer}, align 1")
 
 
 def first_lanes(width: Width, count: Operand) -> Value:

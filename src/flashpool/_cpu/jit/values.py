@@ -182,7 +182,9 @@ class Value:
         return Value([current().compute(f"icmp ne i{self.lanes} {bits}, 0")], torch.bool)
 
     def view(self, dtype: torch.dtype) -> Value:
-        return apply("bitcast {type} {0} to " + type_name(dtype, self.lanes), self, dtype=dtype)
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        cast = apply("bitcast {type} {0} to " + type_name(dtype, lanes), self)
+        return Value(cast.names, dtype, lanes)
 
     def to(self, dtype: torch.dtype) -> Value:
         """Converts between integers, float32 and float64. True becomes 1."""
@@ -223,14 +225,27 @@ class Parameter(Value):
         if isinstance(numerator, Value) and numerator.dtype is torch.int32:
             # Rounding the reciprocal up again gives the one for numerators below 2^31.
             multiplier = (((self._multiplier - 1).to(torch.uint64) >> 32) + 1).to(torch.uint32)
-            product = (numerator << 1).to(torch.uint32).to(torch.uint64) * multiplier.to(torch.uint64)
-            return (product >> 32).to(torch.int32)._binary("lshr", self._shift)
+            return (
+                _high_product((numerator << 1).to(torch.uint32), multiplier)
+                .to(torch.int32)
+                ._binary("lshr", self._shift)
+            )
         doubled, multiplier = align(typed(numerator) << 1, self._multiplier)
         wide = doubled.type.replace("i64", "i128")
         left, right = (apply(f"zext {{type}} {{0}} to {wide}", factor) for factor in (doubled, multiplier))
         sixty_four = "64" if doubled.lanes == 1 else "splat (i128 64)"
         high = apply(f"lshr {wide} {{0}}, {sixty_four}", apply(f"mul {wide} {{0}}, {{1}}", left, right))
         return apply(f"trunc {wide} {{0}} to {{type}}", high)._binary("lshr", self._shift)
+
+
+def _high_product(left: Value, right: Value) -> Value:
+    """The upper half of a product of 32-bit lanes. Even and odd lanes are multiplied in place, as 64 bits."""
+    factor = right.to(torch.uint64)
+    if left.lanes <= 2:
+        return (left.to(torch.uint64) * factor >> 32).to(torch.uint32)
+    pairs = left.view(torch.uint64)
+    factor = factor.broadcast(pairs.width) & 0xFFFFFFFF
+    return ((pairs & 0xFFFFFFFF) * factor >> 32 | (pairs >> 32) * factor & ~0xFFFFFFFF).view(torch.uint32)
 
 
 def _literal(number: float, dtype: torch.dtype) -> str:

@@ -56,7 +56,10 @@ class Outputs(NamedTuple):
 
     def taps(self, mask: Value) -> list[Any]:
         """The tap on each axis that a mask of bytes names."""
-        return unravel(mask.to(self.job.position), *(windows.axis.kernel for windows in self.job.axes[1:]))
+        depth, height, width = (windows.axis.kernel for windows in self.job.axes)
+        if isinstance(depth, int):
+            return [0, *unravel(mask.to(self.job.position), width)]
+        return unravel(mask.to(self.job.position), height, width)
 
     def plane_index(self, coordinates: list[Any]) -> Value:
         _, height, width = self.job.axes

@@ -16,6 +16,7 @@ from flashpool._cpu.windows import Place
 from flashpool._geometry import ceil_divide, smaller
 
 CHANNELS_PER_BLOCK = 2048
+AHEAD_BYTES = 2048
 
 
 class Channels(NamedTuple):
@@ -74,6 +75,10 @@ class Pixels(NamedTuple):
     def write(self, pixel: Value, channel: Value, state: State, place: Place) -> None:
         job, (first, end) = self.job, self.channels
         offset = (self.image * job.target_plane + pixel) * job.channels + channel
+        if not job.planar:
+            self.tensors.prefetch_results(
+                offset + AHEAD_BYTES // job.reducer.dtype.itemsize, state[0].width.total
+            )
         for number, value in enumerate(self.tensors.finish(offset, state, place)):
             if job.planar and number == 0:
                 Buffer(self.staging, value.dtype).store(

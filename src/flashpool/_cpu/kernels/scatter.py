@@ -18,12 +18,12 @@ from flashpool._cpu.jit.values import Operand, Value, Width, constant, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.indices import in_plane
 from flashpool._cpu.kernels.outputs import Outputs, vectors
-from flashpool._cpu.kernels.walks import Blocks, round_up
+from flashpool._cpu.kernels.walks import Blocks
 from flashpool._geometry import ceil_divide, smaller
 
 TILE_ELEMENTS = 4096
 LARGEST_STAGED_TILE = 2**20
-CHUNK = 1024
+CHUNK = 512
 STREAMS = 8
 """Neighbours among overlapping windows often share a winner, and each addition to it waits for the one
 before. Taking turns among parts of the chunk hides that wait."""
@@ -107,17 +107,15 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
         return inside & outputs.real, planar if job.planar else outputs.input_offset(index)
 
     def scatter_chunk(first: Value, end: Value, tile: Buffer, tile_start: Value, length: Value) -> None:
-        share = ceil_divide(round_up(end - first, lanes), streams)
+        share = end - first if streams == 1 else CHUNK // streams
         for outputs in vectors(job, first, end, lanes):
             goes, offset = destination(outputs)
             offsets.store(
                 outputs.offset - first, where(goes, offset + (outputs.base * parts.total - tile_start), -1)
             )
             values.store(outputs.offset - first, convert(outputs.load(sources, dtype), lane))
-        if streams > lanes:
-            offsets.at(round_up(end - first, lanes)).fill(
-                share * streams - round_up(end - first, lanes), constant(-1, job.position)
-            )
+        if streams > 1:
+            offsets.at(end - first).fill(CHUNK - (end - first), constant(-1, job.position))
         for turn in loop(0, share):
             for number in (turn + stream * share for stream in range(streams)):
                 offset = offsets.load(number).to(torch.int64)
