@@ -8,7 +8,7 @@ from contract import check
 from problems import make_problem, operations, random_problem
 
 from flashpool import _cpu
-from flashpool._cpu import job, recipes
+from flashpool._cpu import job, planning, recipes
 from flashpool._cpu.jit import launch
 from flashpool._cpu.kernels import (
     broadcast,
@@ -130,3 +130,11 @@ def test_long_sums_stay_accurate(window, layout):
     )
     _cpu.plan(Operation.POOL, problem).run(source.fill_(0.1), result)
     assert (result.double() / source[0, 0, 0, 0].double() - 1).abs().max() < 1e-5
+
+
+def test_temporaries_do_not_grow_with_the_batch(monkeypatch):
+    sizes, temporary = [], planning._temporary
+    monkeypatch.setattr(planning, "TEMPORARY_BYTES", 4000)
+    monkeypatch.setattr(planning, "_temporary", lambda size: sizes.append(size) or temporary(size))
+    check_operations(make_problem("norm", (7, 3, 16, 16), 2), 0, [Operation.BACKWARD])
+    assert sizes == [3072, 3072, 3072, 1536]

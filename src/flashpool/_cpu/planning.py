@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import math
 import mmap
 import os
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 
@@ -14,7 +16,11 @@ from flashpool._cpu.recipes import Recipe, recipe
 from flashpool._problem import Operation, Plan, Problem
 
 INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
-HUGE_RESULT = 4 * 2**20
+HUGE_RESULT = 4 * 2**20 if hasattr(mmap, "MADV_HUGEPAGE") else math.inf
+TEMPORARY_BYTES = 8 * 2**20
+
+Runner: TypeAlias = Callable[..., bool]
+"""A function of the tensors' addresses, which returns whether a kernel reported."""
 
 
 def chosen_target() -> Target:
@@ -44,8 +50,7 @@ def _temporary(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
-def _runner(steps: Recipe, target: Target) -> Callable[..., bool]:
-    """A function of the tensors' addresses."""
+def _chain(steps: Recipe, target: Target) -> Runner:
     runs = [(launch.prepare(step.choice.launch, target), step.tensors) for step in steps.steps]
     if not steps.temporaries:
         return runs[0][0]
@@ -53,24 +58,47 @@ def _runner(steps: Recipe, target: Target) -> Callable[..., bool]:
     def run(*addresses: int) -> bool:
         temporaries = [_temporary(size) for size in steps.temporaries]
         addresses += tuple(temporary.data_ptr() for temporary in temporaries)
-        return any([step(*(addresses[number] for number in numbers)) for step, numbers in runs])
+        reports = [step(*(addresses[number] for number in numbers)) for step, numbers in runs]
+        return any(reports)
 
     return run
 
 
+def _runner(
+    operation: Operation, problem: Problem, target: Target, sizes: list[int], exact: bool = False
+) -> tuple[str, Runner]:
+    """A batch goes in pieces if its temporaries would be large. `sizes` are the bytes of each tensor."""
+    steps = recipe(operation, problem, target, exact)
+    name = "+".join(step.choice.strategy for step in steps.steps)
+    piece = max(problem.batch * TEMPORARY_BYTES // (sum(steps.temporaries) or 1), 1)
+    if piece >= problem.batch:
+        return name, _chain(steps, target)
+    runs = {
+        count: _chain(recipe(operation, problem._replace(batch=count), target, exact), target)
+        for count in {piece, problem.batch % piece} - {0}
+    }
+
+    def run(*addresses: int) -> bool:
+        reported = False
+        for first in range(0, problem.batch, piece):
+            starts = (
+                address + size // problem.batch * first
+                for address, size in zip(addresses, sizes, strict=True)
+            )
+            reported |= runs[min(piece, problem.batch - first)](*starts)
+        return reported
+
+    return name, run
+
+
 def plan(operation: Operation, problem: Problem) -> Plan:
-    target = chosen_target()
-    steps = recipe(operation, problem, target)
-    fast, address = _runner(steps, target), torch.Tensor.data_ptr
-    exact = functools.cache(lambda: _runner(recipe(operation, problem, target, exact=True), target))
-    pools = operation in (Operation.POOL, Operation.POOL_WITH_MASK)
+    target, address = chosen_target(), torch.Tensor.data_ptr
     operands, results = problem.slots(operation)
-    sizes = [torch.Size(slot.shape).numel() * slot.dtype.itemsize for slot in results]
-    huge = [
-        number
-        for number, size in enumerate(sizes, len(operands))
-        if size >= HUGE_RESULT and hasattr(mmap, "MADV_HUGEPAGE")
-    ]
+    sizes = [math.prod(slot.shape) * slot.dtype.itemsize for slot in operands + results]
+    huge = [number for number in range(len(operands), len(sizes)) if sizes[number] >= HUGE_RESULT]
+    name, fast = _runner(operation, problem, target, sizes)
+    exact = functools.cache(lambda: _runner(operation, problem, target, sizes, exact=True)[1])
+    pools = operation in (Operation.POOL, Operation.POOL_WITH_MASK)
 
     def run(*tensors: torch.Tensor) -> bool:
         for number in huge:
@@ -79,4 +107,4 @@ def plan(operation: Operation, problem: Problem) -> Plan:
         # What a pooling kernel reports is a NaN that it may have dropped.
         return exact()(*map(address, tensors)) if reported and pools else reported
 
-    return Plan("+".join(step.choice.strategy for step in steps.steps), run)
+    return Plan(name, run)

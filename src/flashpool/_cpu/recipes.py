@@ -27,7 +27,8 @@ from flashpool._problem import Operation, Problem, Reduction
 
 LONGEST_FLOAT32_SUM = 160
 """So many float32 additions in a chain err by under 1e-5 of the terms' magnitudes. More need float64."""
-FEWEST_IMAGES = 16
+FEWEST_PIECES = 16
+CHANNELS_PER_PIECE = 256
 PART_ELEMENTS = 32 * 1024
 MOST_PARTS = 128
 
@@ -67,14 +68,9 @@ def _reduction(job: Job, target: Target) -> Recipe:
         and width.whole
         and width.axis.kernel == width.axis.size
     )
+    pieces = job.images * ceil_divide(job.channels, CHANNELS_PER_PIECE)
     part = max(ceil_divide(PART_ELEMENTS, job.channels), ceil_divide(width.sources, MOST_PARTS))
-    if (
-        job.backward
-        or not is_global
-        or width.by_tap
-        or job.images >= FEWEST_IMAGES
-        or width.sources < 4 * part
-    ):
+    if job.backward or not is_global or width.by_tap or pieces >= FEWEST_PIECES or width.sources < 4 * part:
         return _single(choose(job, target))
 
     def stage(is_first: bool, **changes: object) -> Choice:
