@@ -95,7 +95,8 @@ def workload_kernels(name, dtype, layout):
             output.backward(torch.zeros_like(output))
     batch = -(-200 * 2**20 // input.nbytes)
     for _, operation, problem in dict.fromkeys(call.args for call in choose.call_args_list):
-        for kernel in compile_plan("sm_90", operation, problem._replace(batch=batch)):
+        # A long grid launches one kernel several times.
+        for kernel in dict.fromkeys(compile_plan("sm_90", operation, problem._replace(batch=batch))):
             yield operation, kernel
 
 

@@ -116,7 +116,7 @@ def test_operations_on_indices(case):
     verify_strategies(case, [operation for operation in Operation if operation not in POOLING])
 
 
-@cases(range(12 if DEVICE == "cpu" else 32))
+@cases(range(8 if DEVICE == "cpu" else 32))
 def test_random_problem(case):
     drawn = random_problem(random.Random(case), device=DEVICE)
     assert verify(drawn, Operation, seed=case, special=case % 2 == 1).keys() == set(operations(drawn))

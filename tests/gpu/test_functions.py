@@ -157,8 +157,8 @@ def test_other_devices_are_declined():
 
 
 def test_a_missing_or_old_triton_is_a_reason():
-    for triton, reason in ((None, "cannot be imported"), (mock.Mock(__version__="3.2.0"), "3.6 or later")):
-        with mock.patch.dict(sys.modules, triton=triton):
+    for module, reason in ((None, "cannot be imported"), (mock.Mock(__version__="3.2.0"), "3.6 or later")):
+        with mock.patch.dict(sys.modules, triton=module):
             assert reason in _gpu.describe()["status"]
             with raises(Declined, reason):
                 plan_for("cuda")

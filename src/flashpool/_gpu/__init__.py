@@ -37,7 +37,7 @@ def describe() -> dict[str, str]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None and accelerator.type in DEVICE_TYPES:
         name = torch.get_device_module(accelerator).get_device_name()
-        return {"status": "ready", "triton": version, "device": name}
+        return {"status": "usable", "triton": version, "device": name}
     return {"status": "interpreter" if _takes_cpu_tensors() else "no GPU", "triton": version}
 
 

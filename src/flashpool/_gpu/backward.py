@@ -120,7 +120,9 @@ def _windows(each: Pass, whole: Pass, volume: Volume, style: Style) -> Callable[
     leaps = tuple(axis.dilation > axis.stride for axis in each.axes)
     # A partial pass holds two registers for each sum.
     sums = STRIP_SUMS if each is whole else STRIP_SUMS // 2
-    rows = 1 if leaps[1] or height == UNIT else min(sums // vector, 8)
+    # Rows that share no window gain only a cheaper start, which a long loop outweighs.
+    alone = leaps[1] or height == UNIT or (height.kernel == 1 and each.overlap > 2)
+    rows = 1 if alone else min(sums // vector, 8)
     most = [_most_windows(*pair) for pair in zip(each.axes, (1, rows, 1), strict=True)]
     style = replace(style, vector=vector, compensated=math.prod(most) > 2 * LONG_SUM)
     limits = tuple(hide(count, axis == UNIT) for count, axis in zip(most, each.axes, strict=True))

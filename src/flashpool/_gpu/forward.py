@@ -107,7 +107,7 @@ def _split(whole: Pass, volume: Volume) -> list[Pass]:
     rest = whole
     while True:
         size = rest.axes[2].size
-        sweep = _sweep(rest, volume)
+        sweep = _sweep(rest, volume, tracks=False)
         threads = volume.planes // volume.vector * sweep.width // sweep.run
         steps = ceil_divide(size, sweep.width)
         if steps <= LONG_SUM or 2 * threads > FULL_DEVICE:
@@ -119,7 +119,7 @@ def _split(whole: Pass, volume: Volume) -> list[Pass]:
         rest = Pass((UNIT, UNIT, Axis(Kind.SLIDING, parts, 1, parts, parts)), (0, 0, 0))
 
 
-def _sweep(each: Pass, volume: Volume) -> Sweep:
+def _sweep(each: Pass, volume: Volume, tracks: bool) -> Sweep:
     _, height, width = each.axes
     threads, run = 1, 1
     if volume.channels == 1 and width.kind is not Kind.FRACTIONAL:
@@ -133,7 +133,8 @@ def _sweep(each: Pass, volume: Volume) -> Sweep:
     columns = min(ceil_divide(width.longest, threads * run), 4)
     # Unrolling rows around a loop over columns would merge out of row-major order.
     whole_rows = columns * threads * run >= width.longest
-    rows = min(floor_power_of_two(8 // columns), floor_power_of_two(height.longest), 4) if whole_rows else 1
+    loads = min(8, (16 if tracks else 32) // run)
+    rows = floor_power_of_two(min(loads // columns, height.longest, 4)) if whole_rows else 1
     return Sweep(threads * run, run, rows, columns)
 
 
@@ -148,7 +149,7 @@ def _step(each: Pass, whole: Pass, volume: Volume, style: Style, patches: bool) 
         )
         return "patches", lambda source, tags, _, *results: launch(source, tags, *results)
 
-    sweep = _sweep(each, volume)
+    sweep = _sweep(each, volume, style.tracks)
     longest = [axis.longest for axis in each.axes]
     # Fractional windows differ from channel to channel.
     vector = 1 if each.axes[2].kind is Kind.FRACTIONAL else volume.vector

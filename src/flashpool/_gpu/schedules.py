@@ -151,10 +151,8 @@ def backward_patch(axes: Axes, volume: Volume, style: Style) -> Patch | None:
         terms = layers * rows * height.kernel * columns * width.kernel
         elements = down.cells * across.cells * vector
         # The sums, one row of windows in use and the next on its way.
-        held = (
-            elements * (2 if style.reduction == "norm" else 1)
-            + 2 * (across.high - across.low) * vector * tensors
-        )
+        windows = min(down.high - down.low, 2) * (across.high - across.low)
+        held = elements * (2 if style.reduction == "norm" else 1) + windows * vector * tensors
         registers = held * style.work.primitive_bitwidth // 32
         if loads + terms * _step_size(style) <= MOST_STEPS and registers <= MOST_REGISTERS:
             cost = SETUP_COST + LOAD_COST * loads + tensors * terms * vector
