@@ -13,7 +13,7 @@ from isolation import ROOT, run_python
 
 import flashpool
 from flashpool._bench import cases, demo, peers, probes, rows, suites, targets, timing
-from flashpool._bench.trial import Setting, Trial, WrongResult
+from flashpool._bench.trial import Setting, Trial
 from flashpool._cli import main
 
 SMALL = "max_pool2d(1x1x24x24, 3, 1, 1)"
@@ -83,15 +83,18 @@ def test_peers_are_checked_timed_or_named(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("mode", ["inference", "training"])
-def test_a_wrong_result_is_never_timed(mode, monkeypatch):
+def test_a_wrong_result_is_never_timed(mode, monkeypatch, tmp_path):
     def wrong(input, *arguments):
         right = F.max_pool2d(input, *arguments)
         return 2 * right - right.detach() if mode == "training" else right.nextafter(right + 1)
 
     monkeypatch.setattr(flashpool, "max_pool2d", wrong)
     monkeypatch.setattr(Trial, "kernels", str)
-    with pytest.raises(WrongResult):
-        rows.measure(cases.Case.parse(SMALL), Setting(mode=mode))
+    with pytest.raises(SystemExit, match="flashpool differs from PyTorch"):
+        bench(tmp_path, SMALL, "tiny-avg", "--mode", mode, "--layout", "default")
+    assert [row["case"] for row in json.loads((tmp_path / "results.json").read_text())["rows"]] == [
+        "tiny-avg"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +150,7 @@ def test_the_gpu_method_on_stand_ins_for_cuda(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(
-        torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(L2_cache_size=1000)
+        torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(L2_cache_size=500)
     )
     monkeypatch.setattr(timing, "GPU_LEAST_BYTES", 0)
     # Any name but "cpu" takes the GPU's path, and this one keeps the tensors here.

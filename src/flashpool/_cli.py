@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from flashpool._bench import cases, display, machine, suites
-from flashpool._bench.trial import LAYOUTS, MODES, WrongResult
+from flashpool._bench.trial import LAYOUTS, MODES
 
 DTYPES = ("float32", "float64", "float16", "bfloat16", "bool", "uint8", "int8", "int16", "int32", "int64")
 SETTINGS = {"dtype": DTYPES, "layout": LAYOUTS, "mode": MODES}
@@ -19,13 +19,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser().parse_args(arguments)
     try:
         options.command(options)
-    except (WrongResult, ValueError, TypeError, IndexError, RuntimeError, OSError) as error:
+    except (ValueError, TypeError, IndexError, RuntimeError, OSError) as error:
         sys.exit(f"flashpool: {error}")
 
 
 def info(_: argparse.Namespace) -> None:
     for section, facts in machine.describe().items():
-        print(section, *(f"  {name:<26} {fact}" for name, fact in facts.items()), sep="\n")
+        print(section, *(f"  {name:<35} {fact}" for name, fact in facts.items()), sep="\n")
 
 
 def bench(options: argparse.Namespace) -> None:
@@ -35,9 +35,11 @@ def bench(options: argparse.Namespace) -> None:
         raise OSError(f"--json needs the folder {options.json.parent}, which does not exist")
     choices = {name: chosen for name in SETTINGS if (chosen := getattr(options, name))}
     report = suites.run(options.names or ["workloads"], choices, options.device, options.peers)
-    display.show(report)
     if options.json:
         options.json.write_text(report.to_json())
+    display.show(report)
+    if report.failures:
+        raise RuntimeError("\n".join(["these were not timed:", *report.failures]))
 
 
 def some_of(allowed: Sequence[str]) -> Callable[[str], list[str]]:

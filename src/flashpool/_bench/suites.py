@@ -3,8 +3,8 @@
 import itertools
 import json
 import random
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from flashpool._bench.peers import COMPILE, PEERS
 from flashpool._bench.probes import PROBES
 from flashpool._bench.rows import Row, fresh_process, measure
 from flashpool._bench.targets import CPU_TARGETS, GPU_TARGETS, Bound, Figure, at_most, judge
-from flashpool._bench.trial import LAYOUTS, Setting
+from flashpool._bench.trial import LAYOUTS, Setting, WrongResult
 
 FORMAT = 1
 SWEEP_CASES = 120
@@ -45,6 +45,7 @@ class Report:
     device: str
     machine: dict[str, dict[str, str]]
     notes: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     sweep: list[Row] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
@@ -109,56 +110,72 @@ def vary(
     return list(varied.values())
 
 
+def applicable(names: Sequence[str], report: Report) -> list[str]:
+    has_avx2 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    unfit = {"avx2", *PROBES} if report.device != "cpu" else set() if has_avx2 else {"avx2"}
+    names = list(dict.fromkeys(part for name in names for part in (SUITES if name == "all" else [name])))
+    report.notes += [
+        f"The suite {name} is left out: it is not for this device." for name in names if name in unfit
+    ]
+    return [name for name in names if name not in unfit]
+
+
+def installed_peers(report: Report) -> list[str]:
+    missing = {name: " and ".join(peer.missing) for name, peer in PEERS.items()}
+    report.notes += [
+        f"{name} is left out: install {modules}." for name, modules in missing.items() if modules
+    ]
+    return [name for name, modules in missing.items() if not modules]
+
+
 def run(
     names: Sequence[str], choices: Mapping[str, Sequence[str]], device: str = "cpu", peers: bool = False
 ) -> Report:
     """`choices` maps fields of `Setting` to the values that the user asked for."""
-    names = list(dict.fromkeys(part for name in names for part in (SUITES if name == "all" else [name])))
     report = Report(device, machine.describe())
-    unable = set() if torch.backends.cpu.get_cpu_capability().startswith("AVX") else {"avx2"}
-    for name in [name for name in names if name in (unable if device == "cpu" else {"avx2", *PROBES})]:
-        names.remove(name)
-        report.notes.append(f"The suite {name} is left out: it does not apply to this device.")
+    names = applicable(names, report)
     listed = vary([entry for name in names if name != "sweep" for entry in entries_of(name, device)], choices)
     swept = vary(entries_of("sweep", device), choices) if "sweep" in names else []
     probes = [name for name in names if name in PROBES]
     if not (listed or swept or probes):
-        raise ValueError(
-            "nothing to measure: training needs a float dtype, and indices need max or min pooling"
-        )
+        rules = "Training needs a float dtype, and indices need max or min pooling."
+        raise ValueError(f"nothing to measure. {' '.join(report.notes) or rules}")
+    rivals = [COMPILE] if device != "cpu" else installed_peers(report) if peers else []
 
-    installed = [name for name, peer in PEERS.items() if not peer.missing] if peers else []
-    for name in sorted(PEERS.keys() - installed) if peers else ():
-        report.notes.append(f"{name} is left out: {' and '.join(PEERS[name].missing)} is not installed.")
-
-    console = Console(stderr=True)
     # A thread that redraws the bar would take time from the calls being measured.
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar, ExitStack() as stack:
-        task = bar.add_task("", total=len(listed) + len(swept) + len(probes))
-        capped = stack.enter_context(fresh_process(**AVX2_CAP)) if "avx2" in names else None
-        for rows, entries in ((report.rows, listed), (report.sweep, swept)):
-            for case, setting in entries:
-                bar.update(task, description=f"{case.name[:40]:<16} {setting}", refresh=True)
-                if setting.avx2 and capped:
-                    rows.append(capped.submit(measure, case, setting).result())
-                elif device != "cpu":
-                    rows.append(measure(case, setting, device, [COMPILE] if entries is listed else []))
+    bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
+    task = bar.add_task("", total=len(listed) + len(swept) + len(probes))
+
+    @contextmanager
+    def step(description: str) -> Iterator[None]:
+        bar.update(task, description=description, refresh=True)
+        try:
+            yield
+        except (WrongResult, torch.OutOfMemoryError) as error:  # One failure should not lose a long run.
+            report.failures.append(f"{description}: {error}")
+        bar.advance(task)
+
+    with bar, fresh_process(**AVX2_CAP) if "avx2" in names else nullcontext() as capped:
+        for case, setting in listed:
+            with step(f"{case.name}: {setting}"):
+                if capped and setting.avx2:
+                    report.rows.append(capped.submit(measure, case, setting).result())
                 else:
-                    with_peers = setting == Setting() and entries is listed
-                    rows.append(measure(case, setting, device, installed if with_peers else []))
-                bar.advance(task)
+                    contested = device != "cpu" or setting == Setting()
+                    report.rows.append(measure(case, setting, device, rivals if contested else []))
+        for case, setting in swept:
+            with step("sweep"):
+                report.sweep.append(measure(case, setting, device))
         report.figures = judge(report.rows, CPU_TARGETS if device == "cpu" else GPU_TARGETS)
         for name in probes:
-            bar.update(task, description=name, refresh=True)
-            report.figures += PROBES[name]()
-            bar.advance(task)
+            with step(name):
+                report.figures += PROBES[name]()
 
     if swept:
         lost = sum((row.speedup() or 1) < 1 for row in report.sweep)
         report.figures.append(Figure(f"sweep of {len(swept)} calls", "won by PyTorch", lost, at_most(0), ""))
     if device != "cpu":
-        report.notes.append(
-            f"The floor is the bytes moved at a copy rate of {timing.copy_rate(device) / 1e9:.0f} GB/s."
-        )
+        rate = timing.copy_rate(device) / 1e9
+        report.notes.append(f"The floor is the bytes moved at a measured copy rate of {rate:.0f} GB/s.")
     return report

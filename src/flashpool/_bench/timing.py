@@ -20,7 +20,7 @@ TURN_SECONDS = 0.015
 # A call this slow is timed in fewer rounds: its length already averages out the machine's drift.
 SLOW_SECONDS, SLOW_ROUNDS = 0.05, 3
 GPU_CALLS_PER_TURN = 10
-GPU_CACHE_MULTIPLE = 4
+GPU_CACHE_MULTIPLE = 8
 GPU_LEAST_BYTES = 2**27  # keeps a kernel longer than its launch on a card with a small cache
 
 
