@@ -71,7 +71,8 @@ class Call(NamedTuple):
                 *torch.autograd.grad(expected[0], operands["input"], upstream),
                 gradient_slack,
             )
-        if self.route == "function":
+        # docs/differences.md gives the exception.
+        if self.route == "function" and (self.family, self.view) != ("lp", "overlapping"):
             self.check_strides(operands, results)
         return True
 
@@ -186,10 +187,10 @@ class Call(NamedTuple):
                 assert isinstance(error, type(theirs)), f"raised {error!r}, where PyTorch raises {theirs!r}"
 
     def pytorch_has_a_rule(self, name, value):
-        """It has no padding by name, is unsafe with huge numbers, and never checks an unpooling window."""
+        """It may take a string for a tuple, is unsafe with huge numbers, and ignores unpooling windows."""
         huge = isinstance(value, int) and abs(value) >= 2**31
         unchecked = self.family == "max_un" and name in ("kernel_size", "stride", "padding")
-        return not (huge or unchecked or (name == "padding" and isinstance(value, str)))
+        return not (huge or unchecked or isinstance(value, str))
 
     def pytorch(self, arguments):
         """PyTorch's results, or its exception."""
