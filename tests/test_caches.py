@@ -1,7 +1,6 @@
 """Plans and kernels are kept within bounds, and may be dropped at any time."""
 
 import gc
-import itertools
 import mmap
 import random
 import sys
@@ -74,24 +73,20 @@ def test_memory_stays_flat_as_shapes_change(calls):
 
 
 @needs_proc
-@pytest.mark.large
 @alone_on_our_kernels
-def test_memory_stays_flat_as_windows_change():
-    windows = itertools.product(
-        range(1, 6), range(1, 6), range(1, 4), range(1, 4), ["max", "min", "avg"], "fdeb"
-    )
-    dtypes = {"f": torch.float32, "d": torch.float64, "e": torch.float16, "b": torch.bfloat16}
+def test_an_evicted_kernel_leaves_no_memory_behind():
+    input = torch.zeros(4, 4096)
 
-    def compile_more(count):
-        wanted = launch._compile.cache_info().misses + count
-        while launch._compile.cache_info().misses < wanted:
-            *sizes, name, code = next(windows)
-            getattr(flashpool, f"{name}_pool2d")(
-                torch.zeros(1, 4, 64, 64, dtype=dtypes[code]), sizes[:2], sizes[2:]
-            )
+    def compile_and_evict(count):
+        for _ in range(count):
+            flashpool.avg_pool1d(input, 2)
+            evict_everything()
+        return resident_megabytes()
 
-    compile_more(max(launch.CACHED_KERNELS, _dispatch.CACHE_ENTRIES))
-    full, alive = resident_megabytes(), kernels_alive()
-    compile_more(launch.CACHED_KERNELS)
-    assert kernels_alive() <= 1.1 * alive
-    assert resident_megabytes() < 1.1 * full
+    settled = compile_and_evict(10)
+    # llvmlite keeps 100 KB of each compile unless its pass manager is disposed of by hand.
+    assert compile_and_evict(40) - settled < 2
+
+
+def test_the_kernel_cache_is_bounded():
+    assert launch._compile.cache_info().maxsize == launch.CACHED_KERNELS
