@@ -6,7 +6,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 
 # Environments outside the checkout, kept between runs because each holds gigabytes.
 ENVIRONMENTS ?= /tmp/flashpool-environments
-oldest_PACKAGES := torch==2.11.0 llvmlite==0.45.0 numba
+# Triton 3.6, which comes with torch 2.11, cannot interpret loops under NumPy 2.4.
+oldest_PACKAGES := torch==2.11.0 llvmlite==0.45.0 numba 'numpy<2.4'
 newest_PACKAGES := torch==2.14.1 llvmlite==0.50.0
 
 CASES ?= 100000
