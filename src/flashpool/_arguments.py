@@ -81,9 +81,12 @@ class Reader:
         raise TypeError(self.complaint(name, whole, "it takes integers only"))
 
     def real(self, name: str, whole: Any, value: Any) -> float:
-        if not isinstance(value, (int, float, SupportsFloat)):
-            raise TypeError(self.complaint(name, whole, "it takes real numbers only"))
-        return float(value)
+        if isinstance(value, (int, float, SupportsFloat)):
+            try:
+                return float(value)
+            except (TypeError, ValueError):
+                pass  # An array or a tensor of several numbers.
+        raise TypeError(self.complaint(name, whole, "it takes real numbers only"))
 
     def entries(
         self, name: str, value: Any, *, exact: bool = False, error: type[Exception] = RuntimeError

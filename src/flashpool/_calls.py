@@ -1,37 +1,54 @@
 """Takes a call of a public function to its result.
 
-A sliding or adaptive call on a plain tensor is worked out once, and its `Prepared` found again by one
-look-up. Every other call is read afresh and handed to `_operators`, or to `_export` for a saved graph.
+A call on plain tensors is worked out once, and its `Prepared` found again by one look-up. Every other
+call is read afresh and handed to `_operators`, or to `_export` for a saved graph.
 """
 
 import marshal
 import math
 import warnings
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd.forward_ad import unpack_dual
 
 from flashpool import _dispatch, _export, _private, _validation
-from flashpool._arguments import Pooling, Reader, surely
+from flashpool._arguments import Pooling, Reader
 from flashpool._dispatch import Launcher, backend_setting, isa_setting
-from flashpool._geometry import fractional_starts
+from flashpool._fractional import Spacing, samples_for
 from flashpool._operators import apply
 from flashpool._private import is_plain
 from flashpool._problem import Operation
-from flashpool._validation import bind, check_operand, resolve
+from flashpool._validation import HALVES, bind, check_operand, check_storage, resolve, span
 
 Arguments = tuple[Any, ...]
 """A public function's arguments after the input, in its own order."""
 
-HALVES = (torch.float16, torch.bfloat16)
-
 
 def call(name: str, input: Tensor, arguments: Arguments) -> Any:
-    """The quick way, for the families that have no tensor among their arguments."""
-    if not is_plain(input):
+    prepared = _find(name, input, arguments)
+    return call_afresh(name, input, arguments) if prepared is None else prepared.run(input)
+
+
+def call_fractional(name: str, input: Tensor, arguments: Arguments) -> Any:
+    given = arguments[-1]
+    prepared = _find(name, input, (*arguments[:-1], None)) if given is None or is_plain(given) else None
+    if prepared is None:
         return call_afresh(name, input, arguments)
+    return prepared.run_fractional(input, samples_for(prepared.pooling, input, given))
+
+
+def call_unpool(name: str, input: Tensor, arguments: Arguments) -> Any:
+    indices = arguments[0]
+    prepared = _find(name, input, (None, *arguments[1:])) if is_plain(indices) else None
+    return call_afresh(name, input, arguments) if prepared is None else prepared.run_unpool(input, indices)
+
+
+def _find(name: str, input: Tensor, arguments: Arguments) -> "Prepared | None":
+    """None unless the call is valid, and nothing but eager autograd looks on."""
+    if not is_plain(input):
+        return None
     try:
         prepared = _prepare(
             name, marshal.dumps(arguments, 2), input.shape, input.stride(), input.dtype, input.device,
@@ -39,12 +56,10 @@ def call(name: str, input: Tensor, arguments: Arguments) -> Any:
         )  # fmt: skip
     except (TypeError, ValueError, RuntimeError, IndexError):
         # The call is wrong, and will be refused again, or it is unusual: a NumPy integer, say.
-        prepared = None
-        if torch.Size in map(type, arguments):
-            return call(name, input, tuple(tuple(a) if type(a) is torch.Size else a for a in arguments))
-    if prepared is None or (prepared.autocasts and torch.is_autocast_enabled(input.device.type)):
-        return call_afresh(name, input, arguments)
-    return prepared.run(input)
+        if torch.Size not in map(type, arguments):
+            return None
+        return _find(name, input, tuple([tuple(a) if type(a) is torch.Size else a for a in arguments]))
+    return None if prepared.autocasts and torch.is_autocast_enabled(input.device.type) else prepared
 
 
 def prepare(name: str, input: Tensor, arguments: Arguments) -> "Prepared":
@@ -65,7 +80,10 @@ def _prepare(
 ) -> "Prepared":
     """The arguments come marshalled because, as keys, True equals 1 and a list has no hash."""
     form = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    return Prepared(*read(name, form, marshal.loads(arguments)), form, device)
+    restored = marshal.loads(arguments)
+    if bytes in map(type, restored):
+        raise TypeError(f"{name}: marshalling has turned a NumPy value into its bytes")
+    return Prepared(*read(name, form, restored), form, device)
 
 
 class _Planned:
@@ -93,10 +111,14 @@ class Prepared:
         self.problem = resolve(Operation.POOL, self.pooling, self.planes, form.dtype, device)
         self.selects = self.problem.reduction.selects
         self.autocasts = _autocasts(pooling, with_indices, form.dtype, device)
-        self.in_place = _dispatch.fits(form, self.problem.input_slot(self.problem.layout))
+        slot = self.problem.input_slot(self.problem.layout)
+        self.in_place, self.span = _dispatch.fits(form, slot), span(form)
         self._ours: dict[bool, bool] = {}
+        self._spacing: Spacing | None = None
 
     def run(self, input: Tensor) -> Any:
+        if input.storage_offset() or input.untyped_storage().nbytes() < self.span:
+            check_storage(self.pooling.function, "input", input)
         if input.requires_grad and is_grad_enabled():
             return FlashPoolDirect.apply(input, self)
         if not self.in_place:
@@ -106,11 +128,24 @@ class Prepared:
         values, mask = self.pool_with_mask.two(input)
         return values, self.locate.one(mask)
 
+    def run_fractional(self, input: Tensor, samples: Tensor) -> Any:
+        if self._spacing is None:
+            self._spacing = Spacing.of(self.pooling, input.dtype, input.device)
+        starts = self._spacing.starts(samples)
+        if self.with_indices or (input.requires_grad and is_grad_enabled()):
+            return pool(self.pooling, input, starts if self.problem.batched else starts[0], self.with_indices)
+        return self.pool(input, starts)[0]
+
+    def run_unpool(self, input: Tensor, indices: Tensor) -> Any:
+        if indices.dtype is not torch.int64 or indices.shape != input.shape or indices.device != input.device:
+            check_operand(self.pooling.function, "indices", indices, input.shape, [torch.int64], input.device)
+        if input.requires_grad and is_grad_enabled():
+            return apply(Operation.UNPOOL, self.pooling, input, indices)
+        return self.unpool(input, indices)[0]
+
     def conform(self, input: Tensor) -> Tensor:
         shape, strides, _ = self.problem.input_slot(self.problem.layout)
         return input.new_empty_strided(shape, strides).copy_(input.detach())
-
-    __call__ = run
 
     def is_ours(self, training: bool) -> bool:
         """Whether flashpool's own kernels take every operation of the call."""
@@ -130,6 +165,7 @@ class Prepared:
     pool_with_mask = _Planned(Operation.POOL_WITH_MASK)
     backward = _Planned(Operation.BACKWARD)
     locate = _Planned(Operation.LOCATE)
+    unpool = _Planned(Operation.UNPOOL)
 
 
 class FlashPoolDirect(_private.SingleLevelFunction):
@@ -190,11 +226,16 @@ def read(name: str, input: Tensor, arguments: Arguments) -> tuple[Pooling, bool]
 
 
 def call_afresh(name: str, input: Tensor, arguments: Arguments) -> Any:
+    if name.startswith(("adaptive", "fractional")):
+        arguments = tuple([_listed(argument) for argument in arguments[:3]]) + arguments[3:]
     if isinstance(input, torch.fx.Proxy):
         return _export.record(name, input, arguments)
     _validation.check_tensor(name, "input", input)
     if not _validation.is_dense(input):
         return _pool_in_own_format(name, input, arguments)
+    check_storage(name, "input", input)
+    if name.startswith("lp") and _is_learned(arguments[0]):
+        return _norm_of_learned_power(name, input, *arguments)
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         with warnings.catch_warnings():
             # The trace keeps none of the sizes that the checks read.
@@ -214,6 +255,30 @@ def call_afresh(name: str, input: Tensor, arguments: Arguments) -> Any:
         planes = input.reshape(math.prod(input.shape[:-rank]), *input.shape[-rank:])
         return call(name, planes, arguments).view(*input.shape[:-rank], *[1] * rank)
     return _compute(*read(name, input, arguments), input, arguments)
+
+
+def _listed(value: Any) -> Any:
+    """PyTorch iterates over an output's sizes and ratios, so they may come in an array or a range."""
+    if isinstance(value, range):
+        return list(value)
+    is_array = isinstance(value, Tensor) or type(value).__name__ == "ndarray"
+    return value.tolist() if is_array and value.ndim == 1 and len(value) > 1 else value
+
+
+def _is_learned(power: Any) -> bool:
+    return isinstance(power, Tensor) and (power.requires_grad or unpack_dual(power).tangent is not None)
+
+
+def _norm_of_learned_power(name: str, input: Tensor, power: Tensor, *window: Any) -> Any:
+    """The fused kernels have no derivative in the power, which generalised-mean pooling trains."""
+    pooling, _ = read(name, input, (2, *window))
+    kernel, stride, ceil_mode, dilation = window
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    mean = call(f"avg{name[2:]}", wide.pow(power), (kernel, stride, 0, ceil_mode, False, None, dilation))
+    total = mean * math.prod(pooling.kernel)
+    # No gradient flows from a window whose sum is zero.
+    norms = torch.where(total == 0, total.detach(), total).pow(1 / power)
+    return norms.to(input.dtype) if input.is_floating_point() else norms
 
 
 def _is_global_of_other_rank(name: str, input: Tensor, arguments: Arguments) -> bool:
@@ -259,7 +324,11 @@ def _autocasts(pooling: Pooling, with_indices: bool, dtype: torch.dtype, device:
 
 
 def _compute(pooling: Pooling, with_indices: bool, input: Tensor, arguments: Arguments) -> Any:
-    samples = _samples(pooling, input, arguments[-1]) if pooling.kind == "fractional" else None
+    samples = None
+    if pooling.kind == "fractional":
+        # A call that is refused should neither use up random numbers nor allocate its starts.
+        _check(pooling.function, input, arguments)
+        samples = samples_for(pooling, input, arguments[-1])
     if _autocasts(pooling, with_indices, input.dtype, input.device) and torch.is_autocast_enabled(
         input.device.type
     ):
@@ -276,12 +345,13 @@ def _compute(pooling: Pooling, with_indices: bool, input: Tensor, arguments: Arg
         return apply(Operation.UNPOOL, pooling, input, arguments[0])
     if samples is None:
         return pool(pooling, input, None, with_indices)
+    spacing = Spacing.of(pooling, samples.dtype, samples.device)
     if hasattr(input, "device_mesh"):
         from flashpool._sharding import for_each_plane
 
-        starts = for_each_plane(partial(_starts, pooling), samples, input.device_mesh)
+        starts = for_each_plane(spacing.starts, samples, input.device_mesh)
     else:
-        starts = _starts(pooling, samples)
+        starts = spacing.starts(samples)
     return pool(pooling, input, starts if input.dim() == len(pooling.sizes) + 2 else starts[0], with_indices)
 
 
@@ -290,31 +360,3 @@ def pool(pooling: Pooling, input: Tensor, starts: Tensor | None, with_indices: b
         return apply(Operation.POOL, pooling, input, starts)
     values, mask = apply(Operation.POOL_WITH_MASK, pooling, input, starts)
     return values, apply(Operation.LOCATE, pooling, mask, starts)
-
-
-def _samples(pooling: Pooling, input: Tensor, given: Tensor | None) -> Tensor:
-    """One number in [0, 1) for each plane and axis, drawn as PyTorch draws them."""
-    rank = len(pooling.sizes)
-    planes = tuple(input.shape[:-rank])
-    # A call that is refused should neither use up random numbers nor allocate its starts.
-    resolve(Operation.POOL, pooling, planes, input.dtype, input.device)
-    shape = (1, *planes, rank)[-3:]
-    if given is None:
-        return torch.rand(shape, dtype=input.dtype, device=input.device)
-    _validation.check_dense(pooling.function, "_random_samples", given)
-    # PyTorch lets the samples have a longer batch.
-    given = given[: shape[0]] if given.dim() == 3 and not surely(given.shape[0] == shape[0]) else given
-    check_operand(pooling.function, "_random_samples", given, shape, [input.dtype], input.device)
-    return given.detach()
-
-
-def _starts(pooling: Pooling, samples: Tensor) -> Tensor:
-    # PyTorch orders a plane's samples (width, height) in 2-D, but (depth, height, width) in 3-D.
-    rank = len(pooling.sizes)
-    if samples.dtype in HALVES and samples.device.type != "cpu":
-        samples = samples.float()  # as its GPU kernels do
-    parts = [samples.new_zeros((*samples.shape[:2], 3 - rank), dtype=torch.int64)]
-    for axis, column in enumerate((1, 0) if rank == 2 else (0, 1, 2)):
-        sizes = pooling.sizes[axis], pooling.kernel[axis], pooling.outputs[axis]
-        parts.append(fractional_starts(*sizes, samples[..., column : column + 1]))
-    return torch.cat(parts, -1)

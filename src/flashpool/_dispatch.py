@@ -20,7 +20,7 @@ from torch import Tensor
 from flashpool import _cpu, _fallback, _gpu, _private
 from flashpool._arguments import Pooling
 from flashpool._problem import Declined, Layout, Operation, Plan, Problem, Reduction, Slot
-from flashpool._validation import resolve
+from flashpool._validation import check_storage, resolve
 
 BACKENDS: dict[str, ModuleType] = {"cpu": _cpu, "triton": _gpu, "torch": _fallback}
 CACHE_ENTRIES = 1024
@@ -227,9 +227,14 @@ class Launcher:
                 f"{self.function}: an operand is {tensor.dtype} of shape {tuple(tensor.shape)} on "
                 f"{tensor.device}, but it must be {dtype} of shape {shape} on {self.device}"
             )
-        if (tensor.stride() == strides and not tensor.storage_offset()) or fits(tensor, slot):
+        if (
+            tensor.stride() == strides
+            and not tensor.storage_offset()
+            and tensor.nbytes <= tensor.untyped_storage().nbytes()
+        ):
             return tensor
-        return self._allocator(slot)().copy_(tensor.detach())
+        check_storage(self.function, "an operand", tensor)
+        return tensor if fits(tensor, slot) else self._allocator(slot)().copy_(tensor.detach())
 
     def _allocator(self, slot: Slot) -> Callable[[], Tensor]:
         if self.device.type == "cpu" and not _private.MISSING:

@@ -14,7 +14,7 @@ import torch
 from torch import DispatchKey, Tensor
 
 from flashpool._calls import Prepared, prepare
-from flashpool._private import hide_from_dynamo, is_plain
+from flashpool._private import hide_from_dynamo, is_checkpointing, is_plain
 from flashpool._validation import EmptyWindow
 
 Kernel = Callable[..., Any]
@@ -74,7 +74,7 @@ def _refuse_empty_windows(target: Target, input: Tensor, given: tuple[Any, ...])
 
 
 class Gate:
-    """Says which inputs gain. It never changes its mind, or a checkpoint's rerun would save other tensors."""
+    """Says which inputs gain. It never changes its mind, so a rerun rounds as the first run did."""
 
     def __init__(self, devices: Iterable[str]) -> None:
         self.devices = {name: DEVICES[name] for name in devices}
@@ -104,13 +104,19 @@ def _override(target: Target, original: Kernel, gate: Gate, at_autograd: bool) -
         training = input.requires_grad and torch.is_grad_enabled()
         if at_autograd and training:
             _refuse_empty_windows(target, input, given)
-        # Below autograd, a call that has not skipped it has been turned down once already.
-        fresh = at_autograd or (not training and (torch.is_inference_mode_enabled() or input.is_inference()))
+        if training and is_checkpointing():
+            # The rerun may come after `disable`, or under a mode, so PyTorch must choose what is saved.
+            fresh, training = not at_autograd, False
+        else:
+            # Below autograd, a call that has not skipped it has been turned down once already.
+            fresh = at_autograd or (
+                not training and (torch.is_inference_mode_enabled() or input.is_inference())
+            )
         # What is not plain may be being traced, and a traced override would live on in caches on disk.
         if fresh and is_plain(input) and gate.admits(input):
             prepared = _accept(target, input, given, training)
             if prepared is not None:
-                return prepared(input)
+                return prepared.run(input if at_autograd else input.detach())
         return original(keys, input, *given)
 
     # Between two compiled graphs, Dynamo would take the kernel for code of the user's.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -49,4 +48,4 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         raise ValueError(
             f"explain: fn is {name}, but the call must pool a tensor with data through flashpool"
         )
-    return Explanation(choice.backend, choice.kernel, MappingProxyType(choice.declined), sum(saved))
+    return Explanation(choice.backend, choice.kernel, dict(choice.declined), sum(saved))

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from flashpool._calls import call, call_afresh
+from flashpool._calls import call, call_fractional, call_unpool
 
 Sizes: TypeAlias = int | Sequence[int]
 Margins: TypeAlias = int | Sequence[int | Sequence[int]]
@@ -221,7 +221,7 @@ def fractional_max_pool2d(
 ) -> ValuesOrPair:
     """The maxima of windows at random steps along (N, C, H, W) or (C, H, W)."""
     arguments = kernel_size, output_size, output_ratio, return_indices, _random_samples
-    return call_afresh("fractional_max_pool2d", input, arguments)
+    return call_fractional("fractional_max_pool2d", input, arguments)
 
 
 def fractional_max_pool3d(
@@ -234,7 +234,7 @@ def fractional_max_pool3d(
 ) -> ValuesOrPair:
     """The maxima of windows at random steps along (N, C, D, H, W) or (C, D, H, W)."""
     arguments = kernel_size, output_size, output_ratio, return_indices, _random_samples
-    return call_afresh("fractional_max_pool3d", input, arguments)
+    return call_fractional("fractional_max_pool3d", input, arguments)
 
 
 def max_unpool1d(
@@ -249,7 +249,7 @@ def max_unpool1d(
 ) -> Tensor:
     """Puts each element of (N, C, L) or (C, L) at its index, among zeros."""
     arguments = indices, kernel_size, stride, padding, output_size, dilation
-    return call_afresh("max_unpool1d", input, arguments)
+    return call_unpool("max_unpool1d", input, arguments)
 
 
 def max_unpool2d(
@@ -264,7 +264,7 @@ def max_unpool2d(
 ) -> Tensor:
     """Puts each element of (N, C, H, W) or (C, H, W) at its index, among zeros."""
     arguments = indices, kernel_size, stride, padding, output_size, dilation
-    return call_afresh("max_unpool2d", input, arguments)
+    return call_unpool("max_unpool2d", input, arguments)
 
 
 def max_unpool3d(
@@ -279,4 +279,4 @@ def max_unpool3d(
 ) -> Tensor:
     """Puts each element of (N, C, D, H, W) or (C, D, H, W) at its index, among zeros."""
     arguments = indices, kernel_size, stride, padding, output_size, dilation
-    return call_afresh("max_unpool3d", input, arguments)
+    return call_unpool("max_unpool3d", input, arguments)

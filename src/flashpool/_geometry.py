@@ -15,12 +15,16 @@ Index: TypeAlias = Any
 
 
 def larger(left: Index, right: Index) -> Index:
+    if isinstance(left, int) and isinstance(right, int):
+        return max(left, right)
     if not isinstance(left, (int, torch.SymInt)):
         return left.clamp(min=right)
     return torch.sym_max(left, right) if isinstance(right, (int, torch.SymInt)) else right.clamp(min=left)
 
 
 def smaller(left: Index, right: Index) -> Index:
+    if isinstance(left, int) and isinstance(right, int):
+        return min(left, right)
     if not isinstance(left, (int, torch.SymInt)):
         return left.clamp(max=right)
     return torch.sym_min(left, right) if isinstance(right, (int, torch.SymInt)) else right.clamp(max=left)
@@ -40,7 +44,7 @@ class Axis(NamedTuple):
     """`outputs` windows over `size` elements. A window's taps are `start + tap * dilation`.
 
     An adaptive axis has its longest window in `kernel`. A fractional one has starts that differ from
-    plane to plane: see `fractional_starts`.
+    plane to plane: see `_fractional`.
     """
 
     kind: Kind
@@ -122,16 +126,3 @@ def adaptive(size: int, outputs: int) -> Axis:
         return Axis(Kind.SLIDING, size, outputs, kernel=whole, stride=whole)
     # A window straddles two boundaries only if its ends can both be fractional.
     return Axis(Kind.ADAPTIVE, size, outputs, whole + (1 if remainder == math.gcd(size, outputs) else 2))
-
-
-def fractional_starts(size: int, kernel: int, outputs: int, samples: torch.Tensor) -> torch.Tensor:
-    """The starts of a fractional axis, along the last dimension, from samples in [0, 1) that have 1 there.
-
-    The arithmetic is done in the samples' own dtype, which is what makes the windows PyTorch's.
-    """
-    last = size - kernel
-    numbers = torch.arange(outputs, device=samples.device)
-    # Both are tensors because a GPU divides by a scalar through its reciprocal.
-    step = samples.new_full((), last) / samples.new_full((), larger(outputs - 1, 1))
-    starts = ((numbers.to(samples.dtype) + samples) * step).long() - (samples * step).long()
-    return starts.clamp(0, last).masked_fill(numbers == outputs - 1, last)

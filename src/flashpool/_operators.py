@@ -4,6 +4,7 @@ Plain tensors go straight to a kernel. All others go through an operator in `tor
 that torch.compile, torch.func, modes and tensor subclasses see it as they see one of ATen's.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -45,6 +46,10 @@ def apply(operation: Operation, pooling: Pooling, first: Tensor, *others: Tensor
     if not (_private.MISSING or all(operand is None or is_plain(operand) for operand in operands)):
         if hasattr(first, "device_mesh"):
             import flashpool._sharding  # noqa: F401
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            # A trace's sizes are tensors, which it can record in the lists of ATen's operators alone.
+            fields: Any = ([*map(int, field)] if isinstance(field, tuple) else field for field in pooling)
+            return OPERATORS[operation](*operands, *fields)
         return OPERATORS[operation](*operands, *pooling)
     if not any(map(_wants_gradient, _varying(operation, pooling, operands))):
         return _launch(operation, pooling, operands)
@@ -166,8 +171,9 @@ def _transpose(operation: Operation, pooling: Pooling, gradient: Tensor, *saved:
     # Indices that may repeat and lie anywhere have no windows for a kernel to gather from.
     rank = len(pooling.sizes)
     planes = gradient.shape[:-rank]
-    zeros = gradient.new_zeros(*planes, *pooling.sizes).reshape(*planes, -1)
-    total = zeros.scatter_add(-1, saved[0].reshape(*planes, -1).long(), gradient.reshape(*planes, -1))
+    zeros = gradient.new_zeros(*planes, math.prod(pooling.sizes))
+    flat = *planes, math.prod(gradient.shape[-rank:])
+    total = zeros.scatter_add(-1, saved[0].reshape(flat).long(), gradient.reshape(flat))
     return total.view(*planes, *pooling.sizes)
 
 

@@ -12,7 +12,7 @@ from flashpool._arguments import Pooling, describe
 from flashpool._dispatch import fits
 from flashpool._private import is_plain
 from flashpool._problem import Operation, Slot
-from flashpool._validation import check_dense
+from flashpool._validation import check_dense, check_storage
 
 
 class Footprint(NamedTuple):
@@ -79,17 +79,29 @@ def check(function: str, targets: Sequence[Tensor], slots: Sequence[Slot], **inp
             raise RuntimeError(f"{function}: out has dtype {target.dtype}, but it must be {slot.dtype}")
         if target.device != source.device:
             raise RuntimeError(f"{function}: out is on {target.device}, but it must be on {source.device}")
+    check_storage(function, next(iter(inputs)), source)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (source, *targets)):
         raise RuntimeError(f"{function}: out is given and a tensor requires grad, but out= has no derivative")
-    if not all(map(is_plain, targets)):
-        return
-    if not torch.is_inference_mode_enabled() and any(target.is_inference() for target in targets):
+    plain = [(target, slot) for target, slot in zip(targets, slots, strict=True) if is_plain(target)]
+    if plain:
+        written = [_footprint(function, target, slot) for target, slot in plain]
+        _check_overlap(function, [target for target, _ in plain], written, inputs)
+
+
+def _footprint(function: str, target: Tensor, slot: Slot) -> Footprint:
+    """What writing a result would change, if the target can take it."""
+    if target.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{function}: out is an inference tensor, but inference mode is off")
-    written = [
-        Footprint.of(target, None if target.shape == slot.shape else slot)
-        for target, slot in zip(targets, slots, strict=True)
-    ]
-    _check_overlap(function, targets, written, inputs)
+    if target.shape == slot.shape:
+        check_storage(function, "out", target)
+        return Footprint.of(target)
+    footprint, storage = Footprint.of(target, slot), target.untyped_storage()
+    if footprint.end > storage.data_ptr() + storage.nbytes() and not storage.resizable():
+        raise RuntimeError(
+            f"{function}: out has shape {tuple(target.shape)}, but it must be {slot.shape}, "
+            "as its storage cannot grow"
+        )
+    return footprint
 
 
 def _check_overlap(

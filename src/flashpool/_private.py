@@ -47,6 +47,7 @@ _dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _function_modes = _find("_C._is_torch_function_mode_enabled")
 _transforms = _find("_C._are_functorch_transforms_active")
 _tracing = _find("_C._is_tracing")
+_saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
 _skip = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
@@ -81,6 +82,12 @@ def is_plain(tensor: object) -> bool:
         # A default device is a function mode, and harmless. Tracing before dispatch is not.
         or (_function_modes() and _keys_of_thread().raw_repr() & _UNUSUAL)
     )
+
+
+def is_checkpointing() -> bool:
+    """Whether what autograd saves now must match what another run of the same code saves."""
+    hooks = None if MISSING else _saving_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def redispatch(operator: Any, keys: Any, *arguments: Any) -> Any:

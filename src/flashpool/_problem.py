@@ -81,15 +81,15 @@ class Problem(NamedTuple):
 
     @property
     def input_plane(self) -> int:
-        return math.prod(axis.size for axis in self.axes)
+        return math.prod([axis.size for axis in self.axes])
 
     @property
     def output_plane(self) -> int:
-        return math.prod(axis.outputs for axis in self.axes)
+        return math.prod([axis.outputs for axis in self.axes])
 
     @property
     def taps(self) -> int:
-        return math.prod(axis.kernel for axis in self.axes)
+        return math.prod([axis.kernel for axis in self.axes])
 
     @property
     def mask_dtype(self) -> torch.dtype:
@@ -125,28 +125,29 @@ class Problem(NamedTuple):
     def slots(self, operation: Operation) -> tuple[tuple[Slot, ...], tuple[Slot, ...]]:
         """The operands and the results of an operation."""
         starts = (self.starts_slot,) if self.fractional else ()
-        large, small = self.input_slot(self.layout), self.output_slot(self.layout, self.dtype)
-        values, mask = self.output_slot(self.result_layout, self.dtype), self.mask_slot
-        indices = self.output_slot(self.layout, self.index_dtype)
+        # Each slot is made only where it is needed, since every new shape comes this way.
+        large, small, layout, dtype = self.input_slot, self.output_slot, self.layout, self.dtype
         match operation:
             case Operation.POOL:
-                return (large, *starts), (values,)
+                return (large(layout), *starts), (small(self.result_layout, dtype),)
             case Operation.POOL_WITH_MASK:
-                return (large, *starts), (values, mask)
+                return (large(layout), *starts), (small(self.result_layout, dtype), self.mask_slot)
             case Operation.BACKWARD if self.reduction.selects:
-                return (small, mask, *starts), (large,)
+                return (small(layout, dtype), self.mask_slot, *starts), (large(layout),)
+            case Operation.BACKWARD if self.reduction is Reduction.NORM:
+                return (small(layout, dtype), large(layout)), (large(layout),)
             case Operation.BACKWARD:
-                return ((small, large) if self.reduction is Reduction.NORM else (small,)), (large,)
+                return (small(layout, dtype),), (large(layout),)
             case Operation.LOCATE:
-                return (mask, *starts), (self.output_slot(self.result_layout, self.index_dtype),)
+                return (self.mask_slot, *starts), (small(self.result_layout, self.index_dtype),)
             case Operation.CHECK_MASK:
-                return (mask,), ()
+                return (self.mask_slot,), ()
             case Operation.ENCODE:
-                return (indices,), (mask,)
+                return (small(layout, self.index_dtype),), (self.mask_slot,)
             case Operation.UNPOOL:
-                return (small, indices), (self.input_slot(self.result_layout),)
+                return (small(layout, dtype), small(layout, self.index_dtype)), (large(self.result_layout),)
             case Operation.TAKE:
-                return (large, indices), (small,)
+                return (large(layout), small(layout, self.index_dtype)), (small(layout, dtype),)
 
     def _slot(self, sizes: Sequence[int], layout: Layout, dtype: torch.dtype) -> Slot:
         shape = (self.batch, self.channels, *sizes[3 - self.rank :])

@@ -34,7 +34,7 @@ def _rules(operation: Operation, *arguments: Any) -> list[Rule]:
 
 
 def for_each_plane(function: Callable[[Tensor], Tensor], samples: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Applies a function that makes plain tensors of its own. Plain samples count as replicated."""
+    """Applies a function that has plain tensors of its own. Plain samples count as replicated."""
     with implicit_replication():
         result = function(samples)
     return result if isinstance(result, DTensor) else DTensor.from_local(result, mesh)

@@ -1,6 +1,7 @@
 """Checks a `Pooling` against its tensors, and turns it into the `Problem` that a back end is given."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ from torch import Tensor
 from flashpool import _geometry
 from flashpool._arguments import LARGEST_ARGUMENT, Pooling, axis_name, describe, surely
 from flashpool._geometry import UNIT, Axis, Kind
+from flashpool._private import is_plain
 from flashpool._problem import Layout, Operation, Problem, Reduction
 
 LARGEST_PRODUCT = 2**62 - 1
 """Bounds each product of sizes, so that no sum of two of them wraps in 64 bits."""
 
-FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float64, *HALVES)
 INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -37,6 +40,26 @@ def check_dense(function: str, name: str, value: Tensor) -> None:
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def check_storage(function: str, name: str, tensor: Tensor) -> None:
+    """A storage can be shrunk or freed under its tensors, as sharded training does between uses."""
+    if not is_plain(tensor):
+        return
+    needed, held = tensor.nbytes, tensor.untyped_storage().nbytes()
+    if needed and not tensor.is_contiguous():
+        needed = span(tensor)
+    if needed and (needed := needed + int(tensor.storage_offset()) * tensor.itemsize) > held:
+        raise RuntimeError(
+            f"{function}: {name} has a storage of {held} bytes, but its elements reach to {needed}; "
+            "was it freed or resized?"
+        )
+
+
+def span(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    strides = tensor.stride()
+    return (sum(map(operator.mul, tensor.shape, strides)) - sum(strides) + 1) * tensor.itemsize
 
 
 def check_rank(
@@ -62,6 +85,7 @@ def check_operand(
         )
     if tensor.device != device:
         raise RuntimeError(f"{function}: {name} is on {tensor.device}, but it must be on {device}")
+    check_storage(function, name, tensor)
 
 
 def is_global_mean(pooling: Pooling) -> bool:

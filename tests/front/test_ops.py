@@ -125,8 +125,28 @@ def test_the_operators_compile(image):
         ops.max_pool2d_with_indices_backward(values, input, *WINDOW, mask, out=out)
         return out + ops.max_pool2d_with_indices_backward(values, input, *WINDOW, indices)
 
-    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
     assert compiled(image, torch.empty_like(image)).equal(step(image, torch.empty_like(image)))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
+def test_the_operators_trace(image):
+    def step(input):
+        values, mask = ops.max_pool2d_with_mask(input, *WINDOW)
+        spread = ops.adaptive_avg_pool2d_backward(values, input)
+        return spread + ops.max_pool2d_with_indices_backward(values, input, *WINDOW, mask)
+
+    assert torch.jit.trace(step, image)(-image).equal(step(-image))
+
+
+def test_neither_tensor_is_written_if_the_second_cannot_take_its_result(image):
+    values = torch.zeros(2, 3, 3, 4)
+    fixed = torch.frombuffer(bytearray(16), dtype=torch.int64)
+    repeated = torch.zeros((), dtype=torch.int64).expand(values.shape)
+    for out, text in [((values, fixed), "cannot grow"), ((torch._neg_view(values), repeated), "itself")]:
+        with pytest.raises(RuntimeError, match=text):
+            ops.max_pool2d_with_indices(image, 2, out=out)
+    assert not values.any() and fixed.shape == (2,)
 
 
 def test_the_forward_operators_export_as_pytorchs(image):
