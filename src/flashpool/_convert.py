@@ -3,6 +3,7 @@
 Only a module's class changes. Its identity, hooks, buffers and mode stay, and so does every reference to it.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -51,12 +52,15 @@ def _in_pytorchs_terms(module: Any) -> dict[str, Any] | None:
     """The attributes to change for PyTorch's class to pool in the same way, or None if it cannot."""
     if "divisor_override" in module._added and module.divisor_override is not None:
         return None
-    if not hasattr(module, "dilation"):
-        return {}
     rank = int(type(module).__name__[-2])
+    if not hasattr(module, "dilation"):
+        keeps_length = rank == 1 and isinstance(module.output_size, Sequence) and None in module.output_size
+        return None if keeps_length else {}
     padding = getattr(module, "padding", 0)
     window = read_window(rank, module.kernel_size, module.stride, padding, module.dilation, False)
     if not padding_is_native(window) or ("dilation" in module._added and is_dilated(window)):
         return None
+    if isinstance(module, nn.LPPool1d):
+        return {"kernel_size": window.kernel[0]}
     respelt = isinstance(padding, str) or any(len(row) == 2 for row in rows(padding))
     return {"padding": tuple(window.before)} if respelt else {}

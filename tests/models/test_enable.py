@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from calls import as_tuple
 from isolation import run_python
 from torch.nn import functional
 from torch.nn.functional import max_pool2d as imported_earlier
@@ -105,6 +106,25 @@ def twice_differentiated(input):
 def test_every_route_is_reached(make):
     route = make()
     assert_unchanged_by_enabling(lambda input: differentiate(route, input), large(16, 16), {"cpu"})
+
+
+@pytest.mark.parametrize("family", ["max", "avg", "adaptive_max"])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_checkpoint_may_be_rerun_in_another_state(family, rank):
+    input = large(*[6] * rank)
+
+    def loss():
+        def block(x):
+            return as_tuple(CALLS[family](rank, x))[0].square().sum()
+
+        return checkpoint(block, input, use_reentrant=False)
+
+    wanted, before = torch.autograd.grad(loss(), input), loss()
+    with flashpool.enabled():
+        assert backends(loss) == {"cpu"}
+        within = loss()
+        torch.testing.assert_close(torch.autograd.grad(before, input), wanted)
+    torch.testing.assert_close(torch.autograd.grad(within, input), wanted)
 
 
 def test_an_inference_tensor_is_reached_outside_inference_mode():

@@ -113,6 +113,14 @@ def test_revert_respells_padding_that_pytorch_has():
     assert_right(pools, inputs, model(inputs))
 
 
+def test_revert_minds_the_spellings_that_pytorch_refuses_in_one_dimension():
+    model = nn.Sequential(flashpool.nn.LPPool1d(2, (2,)), flashpool.nn.AdaptiveAvgPool1d((None,)))
+    input = torch.rand(2, 3, 8)
+    expected = model(input)
+    torch.testing.assert_close(flashpool.revert(model)(input), expected)
+    assert [type(module) for module in model] == [nn.LPPool1d, flashpool.nn.AdaptiveAvgPool1d]
+
+
 def test_revert_keeps_what_pytorch_cannot_express():
     pools = [each for each in ADDED if each.arguments.get("norm_type") != -torch.inf]
     pools.append(pool("AvgPool1d", kernel_size=2, divisor_override=3))
