@@ -1,6 +1,10 @@
-"""The example that needs no download."""
+"""The examples, without a download."""
+
+import json
+import re
 
 import numpy as np
+import transformers
 from isolation import ROOT, run_python
 from PIL import Image
 
@@ -10,3 +14,17 @@ def test_morphology_agrees_with_its_peers_and_saves_a_picture(tmp_path):
     assert printed.count(" 0 pixels differ") == 3
     before, after = np.hsplit(np.asarray(Image.open(tmp_path / "morphology.png")), 2)
     assert 0 < (before != after).mean() < 0.2
+
+
+def test_classify_labels_photographs_with_an_unchanged_model(tmp_path):
+    # A folder with the model's name is found before the hub is asked, so a small untrained network serves.
+    folder = tmp_path / "microsoft" / "resnet-50"
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1], num_labels=3)
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    preprocessing = {"image_processor_type": "ConvNextImageProcessor", "size": 64}
+    (folder / "preprocessor_config.json").write_text(json.dumps(preprocessing))
+
+    printed = run_python(str(ROOT / "examples" / "classify.py"), folder=tmp_path, HF_HUB_OFFLINE="1")
+    assert len(re.findall(r"\.png: LABEL_\d", printed)) == 3
+    assert float(re.search(r"logits: (\S+)", printed)[1]) < 1e-4
+    assert printed.count("cpu kernel") == 2 and "Whole model" in printed

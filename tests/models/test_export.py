@@ -145,7 +145,7 @@ def test_onnx_runtime_agrees_with_the_torchscript_exporter():
 
 def test_added_features_compile_to_our_kernels():
     pools = [ADDED[1], ADDED[4], ADDED[6], ADDED[9], ADDED[11], INTEGRAL[0]]
-    compiled = torch.compile(Zoo(pools), fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(Zoo(pools), fullgraph=True, dynamic=True)
     with _dispatch.recording() as ran:
         assert_right_at_two_sizes(pools, compiled)
     assert {choice.backend for choice in ran} == {"cpu"}
