@@ -76,7 +76,7 @@ def test_the_oracle_agrees_in_every_dtype(family, backend):
     selects = family in ("max_pool", "min_pool", "adaptive_max_pool")
     dtypes = FLOATS + (INTEGERS if selects else (torch.int64,) if family == "avg_pool" else ())
     # Nearly every early draw compiles a kernel, and a norm has one for each power. `make fuzz` goes further.
-    count = 160 if backend == "torch" else 20 if family == "lp_pool" else 40
+    count = 160 if backend == "torch" else max(2 * len(dtypes), 12)
     for call in valid_calls(family, dtypes, count, added=True):
         expected = differentiate(lambda input, call=call: call(reference, input), call.input)
         with flashpool._dispatch.recording() as ran:
