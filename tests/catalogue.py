@@ -79,6 +79,8 @@ CATALOGUE = [
     Entry("channels", MASK, "adaptive", last("max", (5, 7), outputs=(2, 3))),
     Entry("channels", BACKWARD, "stem", last("max", (5, 9), 3, 2, 1)),
     Entry("channels", BACKWARD, "dilated", last("mean", (7, 9), 2, 2, 1, 3)),
+    Entry("channels", POOL, "rolling", last("max", (4, 9), 3, 1, 1)),
+    Entry("channels", BACKWARD, "level", last("mean", (5, 23), outputs=(2, 4))),
     Entry("channels+channels", POOL, "one_image", last("mean", (40, 41), outputs=1, extra=100)),
     Entry("separable_channels", POOL, "planar", last("mean", (9, 6), 5, 1, 2, **PLANAR)),
     Entry("separable_channels", MASK, "scanned", last("max", (7, 8), 5, 1, 2)),

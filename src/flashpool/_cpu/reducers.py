@@ -226,14 +226,11 @@ class TaggedExtremum(Extremum):
     def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
         (holder, holder_tag), (challenger, tag) = earlier, later
         wins = self._beats(challenger, holder)
-        best = where(wins, challenger, holder)
-        if not ordered:
-            wins |= (challenger == holder) & (tag < holder_tag)
+        kept = holder_tag if ordered else where(challenger == holder, holder_tag.clamp(max=tag), holder_tag)
         if self.exact and self.lane.is_floating_point:
             is_nan = challenger != challenger
             wins |= is_nan if ordered else is_nan & ((holder == holder) | (tag > holder_tag))
-            best = where(wins, challenger, holder)
-        return best, where(wins, tag, holder_tag)
+        return where(wins, challenger, holder), where(wins, tag, kept)
 
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
         value, tag = state

@@ -23,6 +23,8 @@ SEPARATED_READS = 12
 """Two passes through scratch memory cost about as much as reading each source this many times."""
 GATHERED_WINDOWS = 25
 """Asking more windows than this whether an element won costs more than a scalar store for each window."""
+SPARSE_WINNERS = 12
+"""If no more than one element in this many wins, it costs less to zero them all and store the winners."""
 
 
 class Choice(NamedTuple):
@@ -74,6 +76,8 @@ def choose_gather(job: Job, target: Target) -> Choice | None:
     """A strategy in which each element asks its windows whether it won, if that beats scattering."""
     covering = math.prod(windows.longest for windows in job.axes)
     if job.small or job.is_fractional or covering > min(GATHERED_WINDOWS, 2 * target.lanes(job.reducer.lane)):
+        return None
+    if job.target_plane >= SPARSE_WINNERS * job.source_plane:
         return None
     if job.channels >= FEWEST_CHANNELS:
         return Choice("channels", channels.launch(job, target))

@@ -173,6 +173,12 @@ class Windows(NamedTuple):
             return smaller(axis.covering(first)[0], high), high
         return larger(axis.start(first), 0), smaller(axis.start(end - 1) + axis.extent, axis.size)
 
+    def next_change(self, target: Index) -> Index:
+        """Backward, the next element whose windows are not those of this one, if they are not dilated."""
+        axis, (first, end) = self.axis, self.axis.covering(target)
+        opens = where(end < axis.outputs, axis.start(end), axis.size)
+        return where(first < end, smaller(opens, axis.start(first) + axis.real_taps(first)[1]), opens)
+
     def source_place(self, source: Index) -> Place:
         return self._window(source) if self.backward else Place(self._tag(source))
 

@@ -31,9 +31,8 @@ def start() -> None:
 
 
 def _machine(target: Target) -> llvm.TargetMachine:
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, jit=True
-    )
+    architecture = llvm.Target.from_triple(target.triple)
+    return architecture.create_target_machine(target.cpu, target.features, 2, "pic", "small", jit=True)
 
 
 _compiling_machine = functools.cache(_machine)
@@ -73,8 +72,9 @@ class Code:
     def __init__(self, text: str, target: Target) -> None:
         with _optimised(text, target) as module:
             compiled = llvm.ObjectFileRef.from_data(_compiling_machine(target).emit_object(module))
-            # An engine owns the module and the machine that it is made with. This one only links.
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+            # An engine owns the module and the machine that it is made with. This one only links, with
+            # llvmlite's memory manager, which keeps constants near their code as the small code model needs.
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)
             self._engine.add_object_file(compiled)
             self._engine.finalize_object()
             address = self._engine.get_function_address("entry")

@@ -1,6 +1,6 @@
 """Loops, branches and variables. A `for` over one of these runs its body once for each copy in the kernel."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,7 +38,7 @@ class Variable:
 
 
 def loop(start: Operand, end: Operand, step: Operand = 1) -> Iterator[Any]:
-    """As `range`. A step that is not a constant must be positive."""
+    """As `range`. A step that is not a constant must be positive, and may be a `Variable`."""
     if all(isinstance(bound, int) for bound in (start, end, step)) and len(range(start, end, step)) <= 1:
         yield from range(start, end, step)
         return
@@ -49,8 +49,17 @@ def loop(start: Operand, end: Operand, step: Operand = 1) -> Iterator[Any]:
     more = index > end if isinstance(step, int) and step < 0 else index < end
     function.do(f"br {more}, label %{body}, label %{done}\n{body}:")
     yield index
-    counter.value = index + step
+    counter.value = index + (step.value if isinstance(step, Variable) else step)
     function.do(f"br label %{head}\n{done}:")
+
+
+def hopping(start: Operand, end: Operand, hop: Callable[[Value], Value]) -> Iterator[tuple[Value, Value]]:
+    """Loops over ranges that follow each other. `hop` gives where the one that starts at a position ends."""
+    step = Variable(0)
+    for position in loop(start, end, step):
+        following = hop(position).clamp(position + 1, end)
+        step.value = following - position
+        yield position, following
 
 
 def stepping(start: Operand, end: Operand, *progressions: tuple[Operand, Operand]) -> Iterator[list[Any]]:

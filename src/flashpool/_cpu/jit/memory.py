@@ -25,6 +25,7 @@ from flashpool._cpu.jit.values import (
 )
 
 CACHE_LINE = 64
+FILL_AHEAD_BYTES = 8192
 
 # A function of its own, because LLVM turns multiplications into pointer steps only in innermost loops.
 _COPY_NEAR = """
@@ -159,6 +160,7 @@ class Buffer(NamedTuple):
         width = Width(current().target.lanes(self.dtype))
         vector, whole = scalar.broadcast(width), count // width.total * width.total
         for offset in loop(0, whole, width.total):
+            self.prefetch(offset + FILL_AHEAD_BYTES // self.dtype.itemsize, width.total)
             self.store(offset, vector)
         with when(whole < count):
             self.store(whole, vector, Part(width, count - whole))

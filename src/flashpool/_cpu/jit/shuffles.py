@@ -50,6 +50,14 @@ def evens_and_odds(left: Value, right: Value, level: int) -> tuple[Value, Value]
     return pick(left, evens, right), pick(left, [lane + size for lane in evens], right)
 
 
+def highest(value: Value) -> Value:
+    """The largest of a register's integers."""
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = pick(value, range(half)).clamp(min=pick(value, range(half, value.lanes)))
+    return value
+
+
 def transpose(blocks: Sequence[Value]) -> list[Value]:
     """The columns of a matrix whose rows are these blocks.
 

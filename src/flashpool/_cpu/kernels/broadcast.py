@@ -15,7 +15,7 @@ from flashpool._cpu.windows import Counting, Place
 
 ELEMENTS_PER_TASK = 16 * 1024
 SHORTEST_RUN = 8
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 8192
 
 
 class Tiling(NamedTuple):

@@ -15,6 +15,9 @@ from flashpool._cpu.kernels.walks import Blocks, fold
 from flashpool._cpu.reducers import State
 from flashpool._cpu.windows import Place, Span, join
 
+MOST_LANES = 16
+"""Each lane is a load of its own, so more would only lengthen the compile."""
+
 
 class Tiling(NamedTuple):
     job: Job
@@ -24,7 +27,7 @@ class Tiling(NamedTuple):
 
 def launch(job: Job, target: Target) -> Launch:
     outputs = Blocks.of(job.images * job.channels * job.target_plane, task_size(job))
-    tiling = Tiling(job, outputs, Width(target.lanes(job.reducer.lane)))
+    tiling = Tiling(job, outputs, Width(min(target.lanes(job.reducer.lane), 4 if job.small else MOST_LANES)))
     return Launch(kernel, tiling, job.tensors, outputs.number, 4 * job.work)
 
 

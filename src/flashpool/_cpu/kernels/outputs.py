@@ -31,7 +31,9 @@ class Outputs(NamedTuple):
 
     def load(self, pointer: str, dtype: torch.dtype) -> Value:
         length = self.job.images * self.job.channels * self.job.target_plane
-        return Buffer(pointer, dtype, length).near(self.offset, self.image.lanes).load(0, self.image.width)
+        tensor = Buffer(pointer, dtype, length)
+        tensor.prefetch(self.offset + OUTPUTS_PER_TASK // 2, self.image.lanes)
+        return tensor.near(self.offset, self.image.lanes).load(0, self.image.width)
 
     def store(self, pointer: str, value: Value) -> None:
         Buffer(pointer, value.dtype).store(self.offset, value, Part(value.width, self.remaining))

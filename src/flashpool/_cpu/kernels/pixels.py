@@ -16,7 +16,6 @@ from flashpool._cpu.windows import Place
 from flashpool._geometry import ceil_divide, smaller
 
 CHANNELS_PER_BLOCK = 2048
-AHEAD_BYTES = 2048
 
 
 class Channels(NamedTuple):
@@ -64,6 +63,7 @@ class Pixels(NamedTuple):
     image: Value
     pixels: tuple[Value, Value]
     channels: tuple[Value, Value]
+    ahead: Operand  # how far from a result lies one that will soon be written
 
     @staticmethod
     def staging_bytes(job: Job, target: Target, pixels: int, channels: int) -> int:
@@ -76,9 +76,7 @@ class Pixels(NamedTuple):
         job, (first, end) = self.job, self.channels
         offset = (self.image * job.target_plane + pixel) * job.channels + channel
         if not job.planar:
-            self.tensors.prefetch_results(
-                offset + AHEAD_BYTES // job.reducer.dtype.itemsize, state[0].width.total
-            )
+            self.tensors.prefetch_results(offset + self.ahead, state[0].width.total)
         for number, value in enumerate(self.tensors.finish(offset, state, place)):
             if job.planar and number == 0:
                 Buffer(self.staging, value.dtype).store(

@@ -20,7 +20,7 @@ from flashpool._cpu.reducers import Reducer, State
 from flashpool._cpu.windows import Place, join
 
 ELEMENTS_PER_TASK = 64 * 1024
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 8192
 
 
 class Tiling(NamedTuple):

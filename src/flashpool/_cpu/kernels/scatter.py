@@ -9,21 +9,24 @@ from typing import NamedTuple
 
 import torch
 
-from flashpool._cpu.jit.control import loop, unravel, when
+from flashpool._cpu.jit.control import Variable, loop, unravel, when
 from flashpool._cpu.jit.floats import convert
 from flashpool._cpu.jit.launch import Fixed, Launch, Worker
 from flashpool._cpu.jit.memory import Buffer, Flag, Part
+from flashpool._cpu.jit.shuffles import highest
 from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, constant, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.indices import in_plane
 from flashpool._cpu.kernels.outputs import Outputs, vectors
 from flashpool._cpu.kernels.walks import Blocks
+from flashpool._cpu.windows import Windows
 from flashpool._geometry import ceil_divide, smaller
 
 TILE_ELEMENTS = 4096
+FEWEST_TASKS = 4
 LARGEST_STAGED_TILE = 2**20
-CHUNK = 512
+CHUNK = 8 * 368  # no power of two, so that streams do not walk down the same columns
 STREAMS = 8
 """Neighbours among overlapping windows often share a winner, and each addition to it waits for the one
 before. Taking turns among parts of the chunk hides that wait."""
@@ -38,52 +41,41 @@ class Tiling(NamedTuple):
     lanes: int
     entry: torch.dtype  # of the mask, or of the indices
     unpools: bool
-    local: bool  # geometry says which outputs can reach a part, along `axis`
-    axis: int
+    axis: int | None  # along which geometry says what outputs can reach a part, if it does
     streams: int
 
 
+def _local_part(job: Job, windows: Windows) -> int:
+    """A part looks again at the windows that reach into it from outside, so it is several windows long."""
+    axis, size = windows.axis, job.source_plane * job.channels
+    shared, slab = axis.extent - axis.stride if windows.slides else axis.kernel, size // axis.size
+    part = slab * max(TILE_ELEMENTS // slab, 8 * shared, axis.stride)
+    return min(part, size // ceil_divide(FEWEST_TASKS, job.images))
+
+
 def launch(job: Job, target: Target, entry: torch.dtype, unpools: bool) -> Launch:
-    size, staged = job.source_plane * job.channels, job.reducer.lane is not job.reducer.dtype
-    local = not (unpools or job.is_fractional or job.small)
-    axis = next((number for number, windows in enumerate(job.axes) if not windows.is_unit), 2) if local else 0
-    if local:
-        # A part looks again at the windows that reach into it from outside, so it is several windows long.
-        outer = job.axes[axis].axis
-        shared = outer.extent - outer.stride if job.axes[axis].slides else outer.kernel
-        part = (
-            max(TILE_ELEMENTS, size // outer.size * max(8 * shared, outer.stride))
-            // (size // outer.size)
-            * (size // outer.size)
-        )
-        part = max(min(part, size // ceil_divide(4, job.images)), TILE_ELEMENTS)
+    size, reducer = job.source_plane * job.channels, job.reducer
+    if unpools or job.is_fractional or job.small:
+        # Every part looks at all the outputs of its image, so only idle threads are a reason for parts.
+        # Outputs are taken in order, which makes the result the same for any number of parts.
+        axis, streams, part = None, 1, ceil_divide(size, ceil_divide(torch.get_num_threads(), job.images))
     else:
-        # Every part looks at all the outputs of its image, so only a lack of images is a reason for parts.
-        part = max(ceil_divide(size, ceil_divide(2, job.images)), TILE_ELEMENTS)
-    parts = Blocks.of(size, min(part, LARGEST_STAGED_TILE) if staged else part)
+        axis = Fixed(next((number for number, windows in enumerate(job.axes) if not windows.is_unit), 2))
+        crowded = job.channels == 1 and math.prod(windows.overlap for windows in job.axes) > 4
+        streams, part = STREAMS if crowded else 1, _local_part(job, job.axes[axis])
+    staged = reducer.lane is not reducer.dtype
+    parts = Blocks.of(size, min(max(part, TILE_ELEMENTS), LARGEST_STAGED_TILE if staged else size))
     images = Blocks.of(job.images, TILE_ELEMENTS // max(size, job.target_plane * job.channels))
-    crowded = local and job.channels == 1 and math.prod(windows.overlap for windows in job.axes) > 4
-    tiling = Tiling(
-        job,
-        images,
-        parts,
-        Fixed(target.lanes(job.position)),
-        entry,
-        unpools,
-        local,
-        Fixed(axis),
-        Fixed(STREAMS if crowded else 1),
-    )
-    scratch = (
-        (images.size * parts.size * job.reducer.lane.itemsize + target.vector_bytes * 2,) if staged else ()
-    )
+    lanes = target.lanes(job.position)
+    tiling = Tiling(job, images, parts, Fixed(lanes), entry, unpools, axis, Fixed(streams))
+    scratch = ((images.size * parts.size + lanes) * reducer.lane.itemsize,) if staged else ()
     return Launch(kernel, tiling, 3 + job.is_fractional, images.number * parts.number, job.work, scratch)
 
 
 def _reaching(tiling: Tiling, low: Value, high: Value) -> tuple[Operand, Operand]:
     """The range of an image's outputs that can reach the part from `low` up to `high`."""
     job = tiling.job
-    if not tiling.local:
+    if tiling.axis is None:
         return 0, job.target_plane * job.channels
     axis, inner = job.axes[tiling.axis].axis, job.axes[tiling.axis + 1 :]
     inputs = math.prod(windows.sources for windows in inner) * job.channels
@@ -91,56 +83,81 @@ def _reaching(tiling: Tiling, low: Value, high: Value) -> tuple[Operand, Operand
     return axis.covering(low // inputs)[0] * outputs, axis.covering((high - 1) // inputs)[1] * outputs
 
 
-def kernel(tiling: Tiling, worker: Worker) -> Value | None:
-    job, images, parts, lanes, entry, unpools, _, _, streams = tiling
-    (sources, entries, *starts, result), dtype, lane = worker.tensors, job.reducer.dtype, job.reducer.lane
-    offsets, values = Buffer.on_stack(job.position, CHUNK), Buffer.on_stack(lane, CHUNK)
-    objection, image_outputs = Flag(lanes, job.position), job.target_plane * job.channels
+class _Tile:
+    """Writes the code for one task. Zeroing keeps just ahead of the outputs, so the tile stays in cache."""
 
-    def destination(outputs: Outputs) -> tuple[Value, Value]:
-        """Whether each output goes anywhere, and where, from the start of image `outputs.base`."""
-        if not unpools:
-            return outputs.real, outputs.input_offset(outputs.decode(outputs.load(entries, entry), *starts))
-        inside, index = in_plane(job, outputs.load(entries, entry))
-        objection.note(~inside & outputs.real)
-        planar = (outputs.image * job.channels + outputs.channel) * job.source_plane + index
-        return inside & outputs.real, planar if job.planar else outputs.input_offset(index)
+    def __init__(self, tiling: Tiling, worker: Worker, start: Value, length: Value) -> None:
+        self.tiling, self.job, self.start, self.length = tiling, tiling.job, start, length
+        self.sources, self.entries, *self.starts, result = worker.tensors
+        position, lane = self.job.position, self.job.reducer.lane
+        self.result = Buffer(result, self.job.reducer.dtype).at(start)
+        self.memory, self.zeroed = (
+            Buffer(worker.scratch[0], lane) if worker.scratch else self.result,
+            Variable(0),
+        )
+        # The values lie a fixed distance from their offsets, so that one register finds both.
+        self.offsets = Buffer.on_stack(
+            position, CHUNK + ceil_divide(CHUNK * lane.itemsize, position.itemsize)
+        )
+        self.values = Buffer(self.offsets.at(CHUNK).pointer, lane)
 
-    def scatter_chunk(first: Value, end: Value, tile: Buffer, tile_start: Value, length: Value) -> None:
-        share = end - first if streams == 1 else CHUNK // streams
+    def _zero_up_to(self, end: Value) -> None:
+        with when(self.zeroed.value < end):
+            self.memory.at(self.zeroed.value).fill(end - self.zeroed.value, constant(0, self.memory.dtype))
+            self.zeroed.value = end
+
+    def _offsets(self, outputs: Outputs, objection: Flag) -> Value:
+        """Where in the tile each output goes, or -1."""
+        job, entries = self.job, outputs.load(self.entries, self.tiling.entry)
+        if self.tiling.unpools:
+            inside, index = in_plane(job, entries)
+            objection.note(~inside & outputs.real)
+            planar = (outputs.image * job.channels + outputs.channel) * job.source_plane + index
+            goes, offset = inside & outputs.real, planar if job.planar else outputs.input_offset(index)
+        else:
+            goes, offset = outputs.real, outputs.input_offset(outputs.decode(entries, *self.starts))
+        offset += outputs.base * self.tiling.parts.total - self.start
+        return where(goes & offset.within(self.length), offset, -1)
+
+    def scatter(self, first: Value, end: Value, objection: Flag) -> None:
+        job, lanes, streams = self.job, self.tiling.lanes, self.tiling.streams
+        farthest = Variable(constant(-1, job.position, Width(lanes)))
         for outputs in vectors(job, first, end, lanes):
-            goes, offset = destination(outputs)
-            offsets.store(
-                outputs.offset - first, where(goes, offset + (outputs.base * parts.total - tile_start), -1)
-            )
-            values.store(outputs.offset - first, convert(outputs.load(sources, dtype), lane))
-        if streams > 1:
-            offsets.at(end - first).fill(CHUNK - (end - first), constant(-1, job.position))
-        for turn in loop(0, share):
+            offsets, values = self._offsets(outputs, objection), outputs.load(self.sources, job.reducer.dtype)
+            farthest.value = offsets.clamp(min=farthest.value)
+            self.offsets.store(outputs.offset - first, offsets)
+            self.values.store(outputs.offset - first, convert(values, job.reducer.lane))
+        reach, share = highest(farthest.value).to(torch.int64) + 1, ceil_divide(end - first, streams)
+        self._zero_up_to(reach)
+        for number in loop(end - first, share * streams) if streams > 1 else ():
+            self.offsets.store(number, constant(-1, job.position))
+        for turn in loop(0, where(reach > 0, share, 0)):
             for number in (turn + stream * share for stream in range(streams)):
-                offset = offsets.load(number).to(torch.int64)
-                with when(offset.within(length)):
-                    tile.store(
-                        offset, values.load(number) if unpools else tile.load(offset) + values.load(number)
+                offset, value = self.offsets.load(number).to(torch.int64), self.values.load(number)
+                with when(offset >= 0):
+                    self.memory.store(
+                        offset, value if self.tiling.unpools else self.memory.load(offset) + value
                     )
 
+    def finish(self) -> None:
+        self._zero_up_to(self.length)
+        vector = Width(self.tiling.lanes)
+        for offset in loop(0, self.length, vector.lanes) if self.memory is not self.result else ():
+            rounded = convert(self.memory.load(offset, vector), self.result.dtype)
+            self.result.store(offset, rounded, Part(vector, self.length - offset))
+
+
+def kernel(tiling: Tiling, worker: Worker) -> Value | None:
+    job, images, parts = tiling[:3]
+    objection, image_outputs = Flag(tiling.lanes, job.position), job.target_plane * job.channels
     for task in loop(worker.first, worker.end):
         group, part = unravel(task, parts.number)
         (first_image, end_image), (low, high) = images.bounds(group), parts.bounds(part)
         start = first_image * parts.total + low
-        length = (end_image - 1) * parts.total + high - start
-        finished = Buffer(result, dtype).at(start)
-        tile = Buffer(worker.scratch[0], lane) if worker.scratch else finished
-        tile.fill(length, constant(0, lane))
+        tile = _Tile(tiling, worker, start, (end_image - 1) * parts.total + high - start)
         first, end = _reaching(tiling, low, high)
         end += (end_image - 1) * image_outputs
         for chunk in loop(first_image * image_outputs + first, end, CHUNK):
-            scatter_chunk(chunk, smaller(chunk + CHUNK, end), tile, start, length)
-        if worker.scratch:
-            for offset in loop(0, length, lanes):
-                finished.store(
-                    offset,
-                    convert(tile.load(offset, Width(lanes)), dtype),
-                    Part(Width(lanes), length - offset),
-                )
-    return objection.raised if unpools else None
+            tile.scatter(chunk, smaller(chunk + CHUNK, end), objection)
+        tile.finish()
+    return objection.raised if tiling.unpools else None

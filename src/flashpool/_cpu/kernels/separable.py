@@ -56,7 +56,9 @@ def launch(job: Job, target: Target) -> Launch | None:
     if down_last:
         down = Pass(height, Fixed(1))
     lanes, registers = target.lanes(reducer.lane), 1 if job.small or reducer.is_costly else 4
-    stack = Width(lanes, min(registers, max(32 // lanes, 1)))
+    # A scan with tags is a long chain of comparisons, which takes more rows in step to hide.
+    stacked = 64 if across.scans and len(reducer.members) > 1 else 32
+    stack = Width(lanes, min(registers, max(stacked // lanes, 1)))
 
     # A run of columns reads again what it shares with the run before, so it is several windows long.
     shared = max(width.reach(1) * width.targets // width.sources - 1, 0)

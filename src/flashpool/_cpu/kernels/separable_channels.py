@@ -134,6 +134,7 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
                     image,
                     (line + first, line + end),
                     (channel, channel + vector.total),
+                    vector.total,
                 )
                 sweep(
                     across,
