@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,11 +11,11 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 from flashpool._cpu.jit.target import Target, Unsupported
 
-# llvmlite serialises its calls with a lock of its own, which a forked child would inherit as held if another
-# thread were inside one. So every call is made under this lock, and a fork waits for it.
-lock = threading.RLock()
+# llvmlite serialises its calls, destructors included, with this re-entrant lock. A fork waits for it, since a
+# child would inherit it as held by a thread that the child does not have.
+lock = llvm.ffi.lib._lock
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    os.register_at_fork(before=lock.__enter__, after_in_parent=lock.__exit__, after_in_child=lock.__exit__)
 
 
 @functools.cache
@@ -80,7 +79,3 @@ class Code:
             address = self._engine.get_function_address("entry")
         # A call through CFUNCTYPE releases the GIL.
         self.entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(address)
-
-    def __del__(self, lock: threading.RLock = lock) -> None:
-        with lock:
-            vars(self).pop("_engine", None)
