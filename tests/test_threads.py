@@ -1,5 +1,6 @@
 """Python threads, PyTorch's threads and other processes. Forcing the back end proves that our kernels ran."""
 
+import faulthandler
 import functools
 import multiprocessing
 import threading
@@ -121,9 +122,14 @@ def test_a_fork_during_another_threads_compile_can_compile():
         torch.set_num_threads(1)
         assert flashpool.max_pool2d(input, kernel, 1).equal(F.max_pool2d(input, kernel, 1))
 
+    def pool_or_show_the_hang(kernel):
+        faulthandler.dump_traceback_later(40, exit=True)
+        pool(kernel)
+
     pool(2)
     children = [
-        multiprocessing.get_context("fork").Process(target=pool, args=(3,), daemon=True) for _ in range(4)
+        multiprocessing.get_context("fork").Process(target=pool_or_show_the_hang, args=(3,), daemon=True)
+        for _ in range(4)
     ]
     with ThreadPoolExecutor(1) as thread:
         compiles = thread.map(pool, [(1, 2), (1, 3), (2, 1), (2, 3), (3, 1), (3, 2)])

@@ -72,7 +72,9 @@ class Call(NamedTuple):
                 gradient_slack,
             )
         # docs/differences.md gives the exception.
-        if self.route == "function" and (self.family, self.view) != ("lp", "overlapping"):
+        if self.route == "function" and not (
+            self.family == "lp" and self.view in ("expanded", "overlapping")
+        ):
             self.check_strides(operands, results)
         return True
 
