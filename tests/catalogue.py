@@ -41,6 +41,13 @@ def volume(reduction, *window, **options):
     )
 
 
+def stack(reduction, *window, **options):
+    def problem(size, dtype):
+        return make_problem(reduction, (1, 64 + size, 5, 7 + size % 7 * 3), *window, dtype=dtype, **options)
+
+    return problem
+
+
 def long_runs(reduction, scale=1, planes=17):
     return lambda size, dtype: make_problem(
         reduction, (1, planes, scale * (size + 64)), outputs=1, dtype=dtype
@@ -85,6 +92,9 @@ CATALOGUE = [
     Entry("separable_channels", POOL, "planar", last("mean", (9, 6), 5, 1, 2, **PLANAR)),
     Entry("separable_channels", MASK, "scanned", last("max", (7, 8), 5, 1, 2)),
     Entry("separable_channels", BACKWARD, "scanned", last("mean", (7, 8), 5, 1, 2)),
+    Entry("planes", POOL, "adaptive", stack("mean", outputs=(2, 3))),
+    Entry("planes", MASK, "scanned", stack("max", 9, 1, 4), torch.bfloat16),
+    Entry("planes", BACKWARD, "adaptive", stack("mean", outputs=(2, 3))),
     Entry("runs", POOL, "mean", long_runs("mean")),
     Entry("runs", POOL, "bytes", long_runs("max", 3), torch.uint8),
     Entry("runs", MASK, "long", long_runs("max", 5)),

@@ -10,6 +10,7 @@ from flashpool._cpu.kernels import (
     broadcast,
     channels,
     fractional,
+    planes,
     runs,
     separable,
     separable_channels,
@@ -38,7 +39,7 @@ class Choice(NamedTuple):
         depth, height, width = (windows.longest for windows in tiling.job.axes)
         if self.strategy == "runs":
             return depth * height * (width // tiling.stride.total + tiling.stride.registers) + 8
-        return depth * height * width if self.strategy == "channels" else depth * height + width
+        return depth * height * width if self.strategy in ("channels", "planes") else depth * height + width
 
 
 def choose(job: Job, target: Target) -> Choice:
@@ -64,6 +65,10 @@ def choose(job: Job, target: Target) -> Choice:
             return Choice("strips_backward", strips_backward.launch(job, target))
         if not job.backward and strips.takes(job):
             return Choice("strips", strips.launch(job, target))
+        if planes.takes(job, target):
+            return Choice(
+                "planes", planes.launch(job, target, choose(planes.stacked(job, target), target).launch)
+            )
     if launch := separable.launch(job, target):
         return Choice("separable", launch)
     # A window too wide for scratch memory is left to the strategies that need none.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from flashpool._cpu.jit.control import loop, when
 from flashpool._cpu.jit.function import current
+from flashpool._cpu.jit.launch import Fixed
 from flashpool._cpu.jit.memory import Buffer, Part
 from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, where
@@ -39,6 +40,7 @@ class Channels(NamedTuple):
         registers = min(
             range(registers, 0, -1), key=lambda count: ceil_divide(total, count * lanes) * (count + 1)
         )
+        split &= not isinstance(job.channels, Fixed)
         size = lanes * registers if split else min(total, CHANNELS_PER_BLOCK)
         return Channels(Width(lanes, registers), total, size, total // size)
 

@@ -12,7 +12,7 @@ from flashpool._cpu.jit.function import current
 from flashpool._cpu.jit.launch import Fixed, Launch, Worker
 from flashpool._cpu.jit.memory import Part, Table
 from flashpool._cpu.jit.target import Target
-from flashpool._cpu.jit.values import Operand, Value, Width, lane_numbers
+from flashpool._cpu.jit.values import Operand, Value, Width, lane_numbers, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.passes import SCRATCH_LIMIT, Line, Pass, marked, regions, sweep, tables
 from flashpool._cpu.kernels.tensors import Tensors
@@ -24,6 +24,7 @@ from flashpool._geometry import ceil_divide, smaller
 ROW_ELEMENTS = 512
 TILE_BYTES = 16 * 1024
 FEWEST_TASKS = 16
+AHEAD_ELEMENTS = 1024
 
 
 class Tiling(NamedTuple):
@@ -89,7 +90,13 @@ def launch(job: Job, target: Target) -> Launch | None:
     scratch = regions(reducer, tile_rows * pitch, read * lanes * stack.total, written * lanes * stack.total)
     if sum(scratch) > SCRATCH_LIMIT:
         return None
-    ahead = max(min(height.longest, 16) * width.sources * job.channels, 1024)
+    # A scan takes a wide row strip by strip. Otherwise memory is read in about its own order.
+    by_strips = down.scans and vectors > strip.registers
+    ahead = (
+        strip.total
+        if by_strips
+        else max(min(height.longest, 16) * width.sources * job.channels, AHEAD_ELEMENTS)
+    )
     tiling = Tiling(job, down, across, down_last, sheets, rows, columns, strip, stack, pitch, ahead)
     return Launch(
         kernel, tiling, job.tensors, sheets.number * rows.number * columns.number, job.work, scratch
@@ -123,13 +130,19 @@ class _Tile:
         first = ((sheet - self.sheets[0]) * (self.bottom - self.top) - self.top) * self.tiling.pitch + start
         return first + row * self.tiling.pitch
 
-    def _column_of_input(self, sheet: Value, strip: Width, start: Value) -> Line:
+    def _column_of_input(self, sheet: Value, levels: Operand, strip: Width, start: Value) -> Line:
         job, slot = self.job, functools.partial(self._slot, sheet, start)
         corner = job.source_offset(sheet // job.axes[0].targets, 0, 0, self.left) + start
 
         def element(level: Operand, row: Operand) -> State:
             offset = corner + job.source_offset(0, level, row, 0)
-            self.tensors.prefetch(offset + self.tiling.ahead, strip.total)
+            # What lies past the end of a level is read now too. It is the next sheet's levels that come next.
+            ahead, level_size = self.tiling.ahead, job.source_offset(0, 1, 0, 0)
+            if not isinstance(levels, int) or levels > 1:
+                ahead += where(
+                    job.source_offset(0, 0, row, 0) + ahead >= level_size, (levels - 1) * level_size, 0
+                )
+            self.tensors.prefetch(offset + ahead, strip.total)
             state = self.tensors.read_near(offset, strip)
             self.tensors.watch(state)
             return marked(job, state, level, row)
@@ -144,7 +157,8 @@ class _Tile:
         for sheet in loop(*self.sheets):
             levels = depth.span(unravel(sheet, depth.targets)[1])
             lines = map(
-                functools.partial(self._column_of_input, sheet, strip), loop(0, self.read, strip.total)
+                functools.partial(self._column_of_input, sheet, levels.length, strip),
+                loop(0, self.read, strip.total),
             )
             sweep(down, (self.top, self.bottom), lines, self.held, reducer, strip, (levels,))
 

@@ -6,6 +6,7 @@ and goes into the windows still open above it, which stay in registers.
 
 import functools
 import itertools
+import operator
 from typing import NamedTuple
 
 import torch
@@ -38,7 +39,22 @@ class Tiling(NamedTuple):
     rows: Blocks
     columns: Blocks
     vector: Width
-    ahead: Operand  # how many rows, or whole images' worth of them, lie between a tile and the next
+
+    def corner(self, task: Value) -> tuple[Operand, Operand]:
+        """Where a task's tile starts among the elements and among the windows."""
+        depth, height, width = (windows.axis for windows in self.job.axes)
+        group, level, band, run = unravel(
+            task, self.job.axes[0].targets, self.rows.number, self.columns.number
+        )
+        image, row, column = group * self.images.size, band * self.rows.size, run * self.columns.size
+        levels = (level, level // depth.stride) if self.job.backward else (level * depth.stride, level)
+        elements = ((image * depth.size + levels[0]) * height.size + row * height.stride) * width.size
+        windows = ((image * depth.outputs + levels[1]) * height.outputs + row) * width.outputs
+        return elements + column * width.stride, windows + column
+
+    def ahead(self, task: Value) -> tuple[Operand, ...]:
+        """How far on the next task's elements and windows lie, for prefetching."""
+        return tuple(map(operator.sub, self.corner(task + 1), self.corner(task)))
 
 
 def takes(job: Job) -> bool:
@@ -64,9 +80,8 @@ def tile(job: Job, target: Target, rows: int, columns: int) -> tuple[Tiling, int
     band = max(TILE_BYTES // row_bytes, 4 * (ceil_divide(height.extent, height.stride) - 1), 2)
     bands = Blocks.of(rows, band)
     images = Blocks.of(job.images, band // rows if depth.size == 1 else 1)
-    ahead = images.size * rows if bands.number == 1 else bands.size
     tasks = images.number * job.axes[0].targets * bands.number * runs.number
-    return Tiling(job, images, bands, runs, Width(lanes), ahead), tasks
+    return Tiling(job, images, bands, runs, Width(lanes)), tasks
 
 
 def launch(job: Job, target: Target) -> Launch:
@@ -97,8 +112,10 @@ def _watched_taps(axis: Axis, lanes: int) -> list[int]:
 class _Strip:
     """Writes the code for the windows of one vector of columns, which may all lie `inside` the row."""
 
-    def __init__(self, tiling: Tiling, tensors: Tensors, column: Value, inside: bool) -> None:
-        self.job, self.tensors, self.column, self.ahead = tiling.job, tensors, column, tiling.ahead
+    def __init__(
+        self, tiling: Tiling, tensors: Tensors, column: Value, inside: bool, ahead: tuple[Operand, ...]
+    ) -> None:
+        self.job, self.tensors, self.column, self.ahead = tiling.job, tensors, column, ahead
         self.reducer, self.vector = tiling.job.reducer, tiling.vector
         width = self.job.axes[2]
         axis, columns = width.axis, lane_numbers(self.vector) + column
@@ -123,7 +140,7 @@ class _Strip:
         depth, height, width = self.job.axes
         axis, lanes = width.axis, self.vector.lanes
         offset += self.job.source_offset(0, level, 0, 0)
-        self.tensors.prefetch(offset + self.ahead * height.axis.stride * axis.size, lanes * axis.stride)
+        self.tensors.prefetch(offset + self.ahead[0], lanes * axis.stride)
         length = ((axis.extent - 1) // axis.stride + lanes) * axis.stride
         rows = [source.near(offset, length) for source in self.tensors.sources]
         loaded = ([_load_tap(memory, axis, tap, lanes) for memory in rows] for tap in range(axis.kernel))
@@ -133,9 +150,9 @@ class _Strip:
         return self.reducer.mark(self._across(taps), place, Place())
 
     def _write(self, offset: Value, level: Operand, row: Value, state: State) -> None:
-        depth, height, width = self.job.axes
+        depth, height, _ = self.job.axes
         place = join(depth.target_place(level), height.target_place(row), self.place)
-        self.tensors.prefetch_results(offset + self.ahead * width.targets, self.vector.lanes)
+        self.tensors.prefetch_results(offset + self.ahead[1], self.vector.lanes)
         self.tensors.write(offset, state, place, self.part)
 
     def walk(self, image: Value, level: Operand, first: Value, end: Value) -> None:
@@ -170,15 +187,16 @@ class _Strip:
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value | None:
-    job, images, rows, columns, (lanes, _), _ = tiling
+    job, images, rows, columns, (lanes, _) = tiling
     depth, _, width = job.axes
     axis, tensors = width.axis, Tensors(job, worker.tensors, lanes)
     for task in loop(worker.first, worker.end):
         group, level, band, run = unravel(task, depth.targets, rows.number, columns.number)
+        ahead = tiling.ahead(task)
         for column in loop(*columns.bounds(run), lanes):
             clear = (axis.start(column) >= 0) & (axis.start(column + lanes - 1) + axis.extent <= axis.size)
             for inside in both(clear):
-                strip = _Strip(tiling, tensors, column, inside)
+                strip = _Strip(tiling, tensors, column, inside, ahead)
                 for image in loop(*images.bounds(group)):
                     strip.walk(image, level, *rows.bounds(band))
     return tensors.saw_nan

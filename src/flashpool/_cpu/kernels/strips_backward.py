@@ -45,8 +45,10 @@ def _shifts_and_phases(axis: Axis) -> list[tuple[int, int]]:
 class _Strip:
     """Writes the code for one vector of cells in each row, which may all lie `inside` the row."""
 
-    def __init__(self, tiling: Tiling, tensors: Tensors, cell: Value, inside: bool) -> None:
-        self.job, self.tensors, self.cell, self.ahead = tiling.job, tensors, cell, tiling.ahead
+    def __init__(
+        self, tiling: Tiling, tensors: Tensors, cell: Value, inside: bool, ahead: tuple[Operand, ...]
+    ) -> None:
+        self.job, self.tensors, self.cell, self.ahead = tiling.job, tensors, cell, ahead
         self.reducer, self.vector = tiling.job.reducer, tiling.vector
         _, height, width = self.job.axes
         self.down, self.across = _shifts_and_phases(height.axis), _shifts_and_phases(width.axis)
@@ -64,7 +66,7 @@ class _Strip:
     def _read(self, offset: Value) -> dict[int, State]:
         """One row of windows, as cells see it at each shift."""
         lowest, highest, lanes = self.across[0][0], self.across[-1][0], self.vector.lanes
-        self.tensors.prefetch(offset + self.ahead * self.job.axes[2].sources, lanes)
+        self.tensors.prefetch(offset + self.ahead[1], lanes)
         rows = [source.near(offset, lanes + highest - lowest) for source in self.tensors.sources]
         entered = {}
         for shift in self.places:
@@ -104,9 +106,7 @@ class _Strip:
             state = tuple(side_by_side(interleave(member)) for member in members)
             offset = start + down * width.targets
             with when(down == 0 or row < height.targets):
-                self.tensors.prefetch_results(
-                    offset + self.ahead * height.axis.stride * width.targets, self.stored.total
-                )
+                self.tensors.prefetch_results(offset + self.ahead[0], self.stored.total)
                 self.tensors.write(offset, state, Place(), self.part)
 
     def walk(self, image: Value, level: Operand, first: Value, end: Value) -> None:
@@ -156,14 +156,15 @@ class _Strip:
 
 
 def kernel(tiling: Tiling, worker: Worker) -> None:
-    job, images, rows, columns, (lanes, _), _ = tiling
+    job, images, rows, columns, (lanes, _) = tiling
     tensors, (depth, _, width) = Tensors(job, worker.tensors, lanes), job.axes
     shifts = [shift for shift, _ in _shifts_and_phases(width.axis)]
     for task in loop(worker.first, worker.end):
         group, level, band, run = unravel(task, depth.targets, rows.number, columns.number)
+        ahead = tiling.ahead(task)
         for cell in loop(*columns.bounds(run), lanes):
             has_windows = (cell >= shifts[-1]) & (cell + lanes - shifts[0] <= width.sources)
             for inside in both(has_windows & ((cell + lanes) * width.axis.stride <= width.targets)):
-                strip = _Strip(tiling, tensors, cell, inside)
+                strip = _Strip(tiling, tensors, cell, inside, ahead)
                 for image in loop(*images.bounds(group)):
                     strip.walk(image, level, *rows.bounds(band))
