@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from isolation import ROOT, run_python
 
 import flashpool
+from flashpool import _dispatch
 from flashpool._bench import cases, demo, peers, probes, rows, suites, targets, timing
 from flashpool._bench.trial import Setting, Trial
 from flashpool._cli import main
+from flashpool._cpu.jit import launch
 
 SMALL = "max_pool2d(1x1x24x24, 3, 1, 1)"
 
@@ -135,6 +137,13 @@ def test_every_case_is_valid_and_can_be_typed_back():
         input = torch.empty(case.shape, device="meta")
         operands = [input, input.long()] if case.family == "max_un" else [input]
         assert getattr(flashpool, case.operator)(*operands, *case.arguments, **dict(case.keywords)).numel()
+
+
+def test_compiles_are_counted(monkeypatch):
+    monkeypatch.setattr(probes, "NEW_SIZES", 1)
+    monkeypatch.setattr(launch, "_compile", launch._compile.__wrapped__)
+    _dispatch.forget()
+    assert probes.count_compiles() > 0
 
 
 def test_the_gpu_method_on_stand_ins_for_cuda(monkeypatch):

@@ -120,15 +120,14 @@ def time_first_calls() -> dict[str, float]:
 
 
 def count_compiles() -> int:
-    """Counts from outside, as the modules of LLVM code that are begun."""
-    from llvmlite.ir import Module
+    from flashpool._cpu.jit import launch
 
     rng = random.Random(0)
-    with mock.patch.object(Module, "__init__", autospec=True, side_effect=Module.__init__) as begun:
+    with mock.patch.object(launch, "Code", wraps=launch.Code) as compiled:  # type: ignore[attr-defined]
         for _ in range(NEW_SIZES):
             input = torch.zeros(rng.randint(1, 4), 16, rng.randint(4, 300), rng.randint(4, 300))
             flashpool.max_pool2d(input, 5, 2, 2)
-    return begun.call_count
+    return compiled.call_count
 
 
 def added_features() -> Iterator[Figure]:
