@@ -12,6 +12,7 @@ from flashpool._cpu.kernels import (
     fractional,
     planes,
     runs,
+    scatter,
     separable,
     separable_channels,
     strips,
@@ -82,7 +83,7 @@ def choose_gather(job: Job, target: Target) -> Choice | None:
     covering = math.prod(windows.longest for windows in job.axes)
     if job.small or job.is_fractional or covering > min(GATHERED_WINDOWS, 2 * target.lanes(job.reducer.lane)):
         return None
-    if job.target_plane >= SPARSE_WINNERS * job.source_plane:
+    if job.target_plane >= SPARSE_WINNERS * job.source_plane and not scatter.needs_staging(job):
         return None
     if job.channels >= FEWEST_CHANNELS:
         return Choice("channels", channels.launch(job, target))

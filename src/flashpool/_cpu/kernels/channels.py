@@ -26,8 +26,8 @@ from flashpool._geometry import ceil_divide, smaller
 UNROLLED_TAPS = 27
 ELEMENTS_PER_TASK = 8 * 1024
 FEWEST_TASKS = 64
-PREFETCH_BYTES = 2048
-GRADIENT_PREFETCH_BYTES = 8192  # a gradient is written a phase at a time, so faster through memory
+NEAR_BYTES, FAR_BYTES = 2048, 8192
+"""How far to prefetch: near if several rows are streaming at once, and far for one that goes by quickly."""
 FEWEST_COLUMNS = 32
 LEVEL_RUN = 4
 
@@ -89,7 +89,7 @@ def launch(job: Job, target: Target) -> Launch:
     channels = Channels.of(job, target, registers, split=rows * width.targets < FEWEST_TASKS)
 
     steady = Steady(*map(Fixed, (0, 0, 1, 0))) if job.small or reuse is Reuse.EVERYTHING else width.steady
-    ahead = (PREFETCH_BYTES, GRADIENT_PREFETCH_BYTES if job.backward else PREFETCH_BYTES)
+    ahead = (FAR_BYTES if job.axes[1].is_unit else NEAR_BYTES, FAR_BYTES if job.backward else NEAR_BYTES)
     tiling = Tiling(
         job, columns, channels, steady, unrolled, reuse, *(size // reducer.dtype.itemsize for size in ahead)
     )

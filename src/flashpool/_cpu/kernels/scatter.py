@@ -53,6 +53,12 @@ def _local_part(job: Job, windows: Windows) -> int:
     return min(part, size // ceil_divide(FEWEST_TASKS, job.images))
 
 
+def needs_staging(job: Job) -> bool:
+    """Whether 16-bit gradients can add up, which they must do in float32."""
+    apart = all(windows.slides and windows.axis.extent <= windows.axis.stride for windows in job.axes)
+    return job.reducer.lane is not job.reducer.dtype and not apart
+
+
 def launch(job: Job, target: Target, entry: torch.dtype, unpools: bool) -> Launch:
     size, reducer = job.source_plane * job.channels, job.reducer
     if unpools or job.is_fractional or job.small:
@@ -63,7 +69,7 @@ def launch(job: Job, target: Target, entry: torch.dtype, unpools: bool) -> Launc
         axis = Fixed(next((number for number, windows in enumerate(job.axes) if not windows.is_unit), 2))
         crowded = job.channels == 1 and math.prod(windows.overlap for windows in job.axes) > 4
         streams, part = STREAMS if crowded else 1, _local_part(job, job.axes[axis])
-    staged = reducer.lane is not reducer.dtype
+    staged = needs_staging(job)
     parts = Blocks.of(size, min(max(part, TILE_ELEMENTS), LARGEST_STAGED_TILE if staged else size))
     images = Blocks.of(job.images, TILE_ELEMENTS // max(size, job.target_plane * job.channels))
     lanes = target.lanes(job.position)
@@ -89,7 +95,10 @@ class _Tile:
     def __init__(self, tiling: Tiling, worker: Worker, start: Value, length: Value) -> None:
         self.tiling, self.job, self.start, self.length = tiling, tiling.job, start, length
         self.sources, self.entries, *self.starts, result = worker.tensors
-        position, lane = self.job.position, self.job.reducer.lane
+        position, lane = (
+            self.job.position,
+            self.job.reducer.lane if worker.scratch else self.job.reducer.dtype,
+        )
         self.result = Buffer(result, self.job.reducer.dtype).at(start)
         self.memory, self.zeroed = (
             Buffer(worker.scratch[0], lane) if worker.scratch else self.result,
@@ -126,7 +135,7 @@ class _Tile:
             offsets, values = self._offsets(outputs, objection), outputs.load(self.sources, job.reducer.dtype)
             farthest.value = offsets.clamp(min=farthest.value)
             self.offsets.store(outputs.offset - first, offsets)
-            self.values.store(outputs.offset - first, convert(values, job.reducer.lane))
+            self.values.store(outputs.offset - first, convert(values, self.values.dtype))
         reach, share = highest(farthest.value).to(torch.int64) + 1, ceil_divide(end - first, streams)
         self._zero_up_to(reach)
         for number in loop(end - first, share * streams) if streams > 1 else ():
@@ -135,16 +144,20 @@ class _Tile:
             for number in (turn + stream * share for stream in range(streams)):
                 offset, value = self.offsets.load(number).to(torch.int64), self.values.load(number)
                 with when(offset >= 0):
-                    self.memory.store(
-                        offset, value if self.tiling.unpools else self.memory.load(offset) + value
-                    )
+                    adds = not self.tiling.unpools and value.dtype is job.reducer.lane
+                    self.memory.store(offset, self.memory.load(offset) + value if adds else value)
 
     def finish(self) -> None:
         self._zero_up_to(self.length)
+        if self.memory is self.result:
+            return
         vector = Width(self.tiling.lanes)
-        for offset in loop(0, self.length, vector.lanes) if self.memory is not self.result else ():
-            rounded = convert(self.memory.load(offset, vector), self.result.dtype)
-            self.result.store(offset, rounded, Part(vector, self.length - offset))
+        whole = self.length // vector.lanes * vector.lanes
+        for offset in loop(0, whole, vector.lanes):
+            self.result.prefetch(offset + TILE_ELEMENTS, vector.lanes)
+            self.result.store(offset, convert(self.memory.load(offset, vector), self.result.dtype))
+        rest = convert(self.memory.load(whole, vector), self.result.dtype)
+        self.result.store(whole, rest, Part(vector, self.length - whole))
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value | None:
