@@ -10,6 +10,9 @@ ENVIRONMENTS ?= /tmp/flashpool-environments
 oldest_PACKAGES := torch==2.11.0 llvmlite==0.45.0 numba 'numpy<2.4'
 newest_PACKAGES := torch==2.14.1 llvmlite==0.50.0
 
+# Test processes share the cores, so their idle threads must sleep rather than spin.
+SHARED := OMP_WAIT_POLICY=passive
+
 CASES ?= 100000
 SEED ?= 0
 
@@ -19,7 +22,7 @@ demo: .venv/has-flashpool
 	$(BIN)/python -m flashpool._bench.demo
 
 test: lint
-	$(BIN)/pytest
+	$(SHARED) $(BIN)/pytest -n 2
 
 lint: .venv/has-tools
 	$(BIN)/ruff check
@@ -41,7 +44,7 @@ test-versions: test-with-oldest test-with-newest
 test-with-%:
 	$(PYTHON) -m venv $(ENVIRONMENTS)/$*
 	$(ENVIRONMENTS)/$*/bin/python -m pip install --quiet $($*_PACKAGES) --editable '.[test]'
-	$(ENVIRONMENTS)/$*/bin/python -m pytest
+	$(SHARED) $(ENVIRONMENTS)/$*/bin/python -m pytest -n 2
 
 # A GPU machine brings its own torch and Triton, so this installs nothing.
 gpu:

@@ -80,6 +80,7 @@ CATALOGUE = [
         lambda size, dtype: make_problem("max", (1, 3, 6, size), 3, 2, 1, layout="channels_last"),
     ),
     Entry("separable", BACKWARD, "scanned", rows("mean", 9, 1, 4, height=12), torch.bfloat16),
+    Entry("separable", POOL, "blocked", rows("mean", (3, 71), 1, (1, 35), extra=110)),
     Entry("separable", BACKWARD, "adaptive", rows("mean", outputs=(2, 3), height=11, extra=3)),
     Entry("channels", POOL, "stem", last("max", (5, 7), 3, 2, 1)),
     Entry("channels", POOL, "planar", last("mean", (3, 4, 37), 2, 2, **PLANAR), torch.float16),
@@ -116,5 +117,6 @@ CATALOGUE = [
     Entry("locate", Operation.LOCATE, "planar", last("max", (5, 7), outputs=(2, 3), **PLANAR)),
     Entry("check_mask", Operation.CHECK_MASK, "stem", STEM),
     Entry("encode", Operation.ENCODE, "stem", STEM),
+    Entry("take", Operation.TAKE, "planar", last("max", (4, 5), 2, **PLANAR)),
     Entry("take", Operation.TAKE, "stem", STEM, torch.float64),
 ]

@@ -55,7 +55,8 @@ class Problem(NamedTuple):
     """A pooling of `batch * channels` planes, always over three axes: depth, height and width.
 
     Every operand is dense in `layout`, as are masks, gradients and what TAKE returns. Values, indices and
-    an unpooled tensor are written in `result_layout`, which is either `layout` or the default.
+    an unpooled tensor are written in `result_layout`, which is either `layout` or the default. TAKE reads
+    that layout too, since it is given an unpooled tensor's gradient.
 
     Unpooling is described by the pooling that it undoes, of which only the sizes matter.
     """
@@ -147,7 +148,9 @@ class Problem(NamedTuple):
             case Operation.UNPOOL:
                 return (small(layout, dtype), small(layout, self.index_dtype)), (large(self.result_layout),)
             case Operation.TAKE:
-                return (large(layout), small(layout, self.index_dtype)), (small(layout, dtype),)
+                return (self.input_slot(self.result_layout), small(layout, self.index_dtype)), (
+                    small(layout, dtype),
+                )
 
     def _slot(self, sizes: Sequence[int], layout: Layout, dtype: torch.dtype) -> Slot:
         shape = (self.batch, self.channels, *sizes[3 - self.rank :])

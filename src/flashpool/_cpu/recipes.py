@@ -144,9 +144,9 @@ def _routing(problem: Problem, target: Target) -> Choice:
 def _by_index(operation: Operation, problem: Problem, planar: bool, target: Target) -> Choice:
     """These only move bits, so one kernel serves every dtype of a size."""
     bits = integer_like(problem.dtype) if operation in (Operation.UNPOOL, Operation.TAKE) else torch.int32
-    job = make_job(problem, Reducer(bits, bits), planar=planar and operation is Operation.LOCATE)
+    job = make_job(problem, Reducer(bits, bits))
+    job = job._replace(planar=planar and job.channels > 1)
     if operation is Operation.UNPOOL:
-        job = job._replace(planar=planar and job.channels > 1)
         return Choice("unpool", scatter.launch(job, target, problem.index_dtype, unpools=True))
     tensors, kernel = sum(map(len, problem.slots(operation))), _INDEX_KERNELS[operation]
     return Choice(

@@ -40,7 +40,9 @@ class Choice(NamedTuple):
         depth, height, width = (windows.longest for windows in tiling.job.axes)
         if self.strategy == "runs":
             return depth * height * (width // tiling.stride.total + tiling.stride.registers) + 8
-        return depth * height * width if self.strategy in ("channels", "planes") else depth * height + width
+        if self.strategy.startswith("separable"):
+            return depth * tiling.down.longest_chain + tiling.across.longest_chain
+        return depth * height * width
 
 
 def choose(job: Job, target: Target) -> Choice:

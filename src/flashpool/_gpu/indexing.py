@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -28,9 +29,9 @@ def plan(operation: Operation, problem: Problem) -> Callable[..., bool | None]:
         chosen = result_style if transposes else style
         return Launch(kernel, volume, whole.outputs, (whole,), (whole.numbers(style),), chosen)
 
-    def by_element(kernel: object, own: int, other: int, transposes: bool = False) -> Launch:
+    def by_element(kernel: object, own: int, other: int, **transposition: Any) -> Launch:
         passes = [Pass.over((UNIT, UNIT, identity(plane)), by_tap=False) for plane in (own, other)]
-        chosen = replace(result_style if transposes else style, by_tap=False)
+        chosen = replace(style, by_tap=False, **transposition)
         return Launch(kernel, volume, (1, 1, own), passes, ((hide(own), hide(other)),), chosen)
 
     small, large = problem.output_plane, problem.input_plane
@@ -44,10 +45,10 @@ def plan(operation: Operation, problem: Problem) -> Callable[..., bool | None]:
         case Operation.ENCODE:
             return _objecting(volume, by_window(kernels.encode))
         case Operation.TAKE:
-            return by_element(kernels.take, small, large)
+            return by_element(kernels.take, small, large, source_transposed=result_style.transposed)
     claim, take = (
         by_element(kernels.claim, small, large),
-        by_element(kernels.take, large, small, transposes=True),
+        by_element(kernels.take, large, small, transposed=result_style.transposed),
     )
 
     def unpool(values: Tensor, indices: Tensor, result: Tensor, flag: Tensor) -> None:

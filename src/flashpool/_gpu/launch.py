@@ -59,6 +59,7 @@ class Style(Constants):
     tracks: bool = False  # whether the winner's mask entry is wanted
     partial: bool = False  # whether the results are states, for a later pass to finish
     transposed: bool = False  # whether channels-last operands give a result in the default layout
+    source_transposed: bool = False  # whether the tensor that elements are taken from is in that layout
     refined: bool = False  # whether a quotient is wanted to the last bit of float32
     compensated: bool = False  # whether sums are long enough to need it
 

@@ -95,13 +95,16 @@ class Buffer(NamedTuple):
         names = [current().compute(f"load {vector}, ptr {pointer}, align 1") for pointer in pointers]
         return Value(names, self.dtype, width.lanes)
 
-    def gather(self, offsets: Value) -> Value:
+    def gather(self, offsets: Value, ahead: int = 0) -> Value:
         """The element at each lane's offset, by plain loads: many processors microcode their gather."""
         staged = Buffer.on_stack(offsets.dtype, offsets.lanes)
         staged.store(0, offsets)
         vector = typed(0, self.dtype, offsets.width)
         for lane in range(offsets.lanes):
-            inserted = f"insertelement {vector}, {self.load(staged.load(lane))}, i32 {lane}"
+            element = self.at(staged.load(lane))
+            if ahead:
+                element.prefetch(ahead, 1)
+            inserted = f"insertelement {vector}, {element.load(0)}, i32 {lane}"
             vector = Value([current().compute(inserted)], self.dtype, offsets.lanes)
         return vector
 

@@ -16,6 +16,9 @@ from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.outputs import Outputs, task_size, vectors
 from flashpool._cpu.kernels.walks import Blocks
 
+TAKE_AHEAD = 1024
+"""Indices that pooling made move steadily through the plane, so what lies this far on is prefetched."""
+
 
 class Tiling(NamedTuple):
     job: Job
@@ -107,4 +110,6 @@ def take(tiling: Tiling, worker: Worker) -> None:
     for outputs in tiling.vectors(worker):
         inside, index = in_plane(job, outputs.load(indices, tiling.indices))
         images = Buffer(source, job.reducer.dtype).at(outputs.base * job.source_plane * job.channels)
-        outputs.store(values, where(inside, images.gather(outputs.input_offset(index)), 0))
+        outputs.store(
+            values, where(inside, images.gather(outputs.input_offset(index, job.planar), TAKE_AHEAD), 0)
+        )

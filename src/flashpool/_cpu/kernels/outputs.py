@@ -38,8 +38,10 @@ class Outputs(NamedTuple):
     def store(self, pointer: str, value: Value) -> None:
         Buffer(pointer, value.dtype).store(self.offset, value, Part(value.width, self.remaining))
 
-    def input_offset(self, index: Value) -> Value:
+    def input_offset(self, index: Value, planar: bool = False) -> Value:
         """Where the element with this index in its plane lies, counted from the start of image `base`."""
+        if planar:
+            return (self.image * self.job.channels + self.channel) * self.job.source_plane + index
         return (self.image * self.job.source_plane + index) * self.job.channels + self.channel
 
     def starts(self, table: str | None = None) -> list[Any]:

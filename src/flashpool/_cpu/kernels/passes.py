@@ -1,21 +1,25 @@
 """One axis at a time, at a cost that does not grow with the window: what both separable strategies share."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flashpool._cpu.jit.control import Variable, at_most_once, loop
+import torch
+
+from flashpool._cpu.jit.control import Variable, at_most_once, loop, when
 from flashpool._cpu.jit.launch import Fixed
 from flashpool._cpu.jit.memory import Buffer, Table
 from flashpool._cpu.jit.values import Operand, Value, Width
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.walks import fold
-from flashpool._cpu.reducers import Reducer, State
+from flashpool._cpu.reducers import Mean, Reducer, Spread, State
 from flashpool._cpu.windows import Place, Span, Windows, join
 from flashpool._geometry import smaller
 
 SCRATCH_LIMIT = 8 * 2**20
 """The most scratch memory that one thread is given."""
 SCANNED_OVERLAP = 4
+BLOCK = 32
 
 
 class Pass(NamedTuple):
@@ -23,15 +27,22 @@ class Pass(NamedTuple):
 
     windows: Windows
     group: Operand
+    blocked: bool = False
 
     @staticmethod
-    def along(windows: Windows, small: bool) -> "Pass":
+    def along(windows: Windows, job: Job) -> "Pass":
         axis = windows.axis
-        if small or not windows.slides or axis.dilation > 1 or windows.overlap < SCANNED_OVERLAP:
+        if job.small or not windows.slides or axis.dilation > 1 or windows.overlap < SCANNED_OVERLAP:
             return Pass(windows, Fixed(1))
         # The last window of a group starts no later than the first one ends.
         group = axis.kernel + 1 if windows.backward else axis.kernel // axis.stride + 1
-        return Pass(windows.fixing("stride") if axis.stride == 1 else windows, min(group, windows.targets))
+        rounds = isinstance(job.reducer, (Mean, Spread)) and job.reducer.lane is torch.float32
+        windows = windows.fixing("stride") if axis.stride == 1 else windows
+        return Pass(windows, min(group, windows.targets), blocked=rounds and windows.longest > 2 * BLOCK)
+
+    @property
+    def longest_chain(self) -> int:
+        return BLOCK + self.windows.longest // BLOCK + 3 if self.blocked else self.windows.longest + 1
 
     @property
     def scans(self) -> bool:
@@ -62,7 +73,7 @@ def sweep(
         if along.scans:
             for line in lines:
                 _scan(
-                    windows,
+                    along,
                     start,
                     smaller(start + along.group, end),
                     line,
@@ -78,8 +89,33 @@ def sweep(
                 line.finish(start, fold(reducer, width, spans, line.element, ordered))
 
 
+class _Running:
+    """A scan's total. A `blocked` one is two totals, so that no term of a sum goes through many additions."""
+
+    def __init__(self, reducer: Reducer, width: Width, blocked: bool, ordered: bool) -> None:
+        self._combine = functools.partial(reducer.combine, ordered=ordered)
+        self._identity = reducer.identity(width)
+        self._recent, self._older = Variable(self._identity), Variable(self._identity) if blocked else None
+
+    def extend(self, position: Value, state: State, leftward: bool = False) -> None:
+        self._recent.value = self._combine(
+            *((state, self._recent.value) if leftward else (self._recent.value, state))
+        )
+        if self._older is not None:
+            with when(position % BLOCK == 0):
+                self._older.value, self._recent.value = self.value, self._identity
+
+    @property
+    def value(self) -> State:
+        return (
+            self._recent.value
+            if self._older is None
+            else self._combine(self._older.value, self._recent.value)
+        )
+
+
 def _scan(
-    windows: Windows,
+    along: Pass,
     first: Value,
     end: Value,
     line: Line,
@@ -95,8 +131,10 @@ def _scan(
     Nothing is subtracted, so an infinity or a NaN stays in its own windows.
     """
     ordered = ordered and all(isinstance(span.length, int) and span.length == 1 for span in outer)
+    windows = along.windows
     creeps = windows.backward or isinstance(windows.axis.stride, int)  # an edge moves by one source at most
-    total, pivot = Variable(reducer.identity(width)), windows.hull(end - 1, end)[0]
+    suffix, prefix = (_Running(reducer, width, along.blocked, ordered) for _ in range(2))
+    pivot = windows.hull(end - 1, end)[0]
     reached = Variable(pivot)
 
     def element(position: Value) -> State:
@@ -107,18 +145,18 @@ def _scan(
         for position in (
             at_most_once(edge, reached.value) if creeps else loop(reached.value - 1, edge - 1, -1)
         ):
-            total.value = reducer.combine(element(position), total.value, ordered)
+            suffix.extend(position, element(position), leftward=True)
         reached.value = edge
-        table.store(line.slot(target), total.value)
-    total.value, reached.value = reducer.identity(width), windows.hull(first, first + 1)[1]
+        table.store(line.slot(target), suffix.value)
+    reached.value = windows.hull(first, first + 1)[1]
     for position in loop(pivot, reached.value):
-        total.value = reducer.combine(total.value, element(position), ordered)
+        prefix.extend(position, element(position))
     for target in loop(first, end):
         edge = windows.hull(target, target + 1)[1]
         for position in (at_most_once if creeps else loop)(reached.value, edge):
-            total.value = reducer.combine(total.value, element(position), ordered)
+            prefix.extend(position, element(position))
         reached.value = edge
-        line.finish(target, reducer.combine(table.load(line.slot(target), width), total.value, ordered))
+        line.finish(target, reducer.combine(table.load(line.slot(target), width), prefix.value, ordered))
 
 
 def tables(reducer: Reducer, pointers: Iterable[str]) -> Iterator[Table]:

@@ -121,8 +121,7 @@ class _Tile:
         if self.tiling.unpools:
             inside, index = in_plane(job, entries)
             objection.note(~inside & outputs.real)
-            planar = (outputs.image * job.channels + outputs.channel) * job.source_plane + index
-            goes, offset = inside & outputs.real, planar if job.planar else outputs.input_offset(index)
+            goes, offset = inside & outputs.real, outputs.input_offset(index, job.planar)
         else:
             goes, offset = outputs.real, outputs.input_offset(outputs.decode(entries, *self.starts))
         offset += outputs.base * self.tiling.parts.total - self.start

@@ -50,7 +50,7 @@ def launch(job: Job, target: Target) -> Launch | None:
     """None if one window is too wide for the scratch memory."""
     job = job.with_images_as_rows()
     reducer, (depth, height, width) = job.reducer, job.axes
-    down, across = Pass.along(height, job.small), Pass.along(width, job.small)
+    down, across = Pass.along(height, job), Pass.along(width, job)
     down_last = (
         job.backward and not job.small and height.targets >= 1.5 * height.sources and height.longest <= 4
     )

@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
 def launch(job: Job, target: Target) -> Launch | None:
     """None if one window is too wide for the scratch memory."""
     reducer, (depth, height, width) = job.reducer, job.axes
-    down, across = Pass.along(height, job.small), Pass.along(width, job.small)
+    down, across = Pass.along(height, job), Pass.along(width, job)
     rows = Blocks.of(height.targets, min(down.group, ROWS_PER_TILE))
     columns = Blocks.of(width.targets, max(COLUMNS_PER_TILE, 4 * across.group))
     tiles = job.images * depth.targets * rows.number * columns.number

@@ -132,5 +132,6 @@ def take(
     site = find_site(first_program, grid, style)
     own, other = reveal(planes, style)
     index, valid = _load_index(indices + offset_of(site, (1, 1, own), (0, 0, site.column)), site, other)
-    value = tl.load(source + offset_of(site, (1, 1, other), (0, 0, index)), site.live & valid, 0)
+    offset = offset_of(site, (1, 1, other), (0, 0, index), style.source_transposed)
+    value = tl.load(source + offset, site.live & valid, 0)
     tl.store(result + offset_of(site, (1, 1, own), (0, 0, site.column), style.transposed), value, site.live)
