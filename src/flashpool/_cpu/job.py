@@ -96,6 +96,21 @@ class Job(NamedTuple):
             joined = joined._replace(divisor=height.divisor * width.divisor)
         return self._replace(axes=(self.unit_axis(), depth, joined)).with_rows_joined()
 
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the windows are runs that follow each other through memory, and are all alike."""
+        depth, height, width = self.axes
+        axis = width.axis
+        runs = depth.is_unit and height.is_unit and width.slides and width.whole and axis.dilation == 1
+        adjoin = axis.kernel * axis.outputs == axis.size and (axis.stride == axis.kernel or axis.outputs == 1)
+        return runs and adjoin and (width.by_tap or not width.radix)
+
+    def with_windows_as_images(self) -> Self:
+        """A tiled job with one window in each image, whose geometry a kernel works out only once."""
+        depth, height, width = self.axes
+        single = width._replace(axis=width.axis._replace(size=width.axis.kernel, outputs=1))
+        return self._replace(axes=(depth, height, single), images=self.images * width.axis.outputs)
+
     def with_width_as_channels(self) -> Self:
         """A width that is not pooled is as good as channels, unless the mask counts elements of the plane."""
         depth, height, width = self.axes

@@ -21,6 +21,7 @@ from flashpool._cpu.kernels import (
 
 FEWEST_CHANNELS = 4
 """With fewer, lanes along the channels would leave most of a vector empty."""
+REPEATED_ROWS = 4
 SEPARATED_READS = 12
 """Two passes through scratch memory cost about as much as reading each source this many times."""
 GATHERED_WINDOWS = 25
@@ -52,7 +53,15 @@ def choose(job: Job, target: Target) -> Choice:
     if job.axes[-1].sources >= lanes:
         job = job.with_width_as_channels()
     joined = job.with_rows_joined()
-    if job.channels >= FEWEST_CHANNELS or job.planar or (job.small and job.channels > 1):
+    # A gradient that repeats each row many times is best spread across once, which only `separable` does.
+    repeats_rows = (
+        job.backward and job.axes[1].targets >= REPEATED_ROWS * job.axes[1].sources and job.source_plane > 1
+    )
+    if (
+        job.channels >= max(FEWEST_CHANNELS, lanes * repeats_rows)
+        or job.planar
+        or (job.small and job.channels > 1)
+    ):
         reads = math.prod(windows.overlap for windows in job.axes)
         if not job.small and reads > SEPARATED_READS and (launch := separable_channels.launch(job, target)):
             return Choice("separable_channels", launch)

@@ -10,7 +10,6 @@ from flashpool._cpu.jit.values import Width
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import Blocks
-from flashpool._cpu.reducers import Route
 from flashpool._cpu.windows import Counting, Place
 
 ELEMENTS_PER_TASK = 16 * 1024
@@ -26,19 +25,9 @@ class Tiling(NamedTuple):
 
 
 def takes(job: Job) -> bool:
-    depth, height, width = job.axes
-    axis = width.axis
-    tiles = width.slides and width.whole and axis.dilation == 1 and axis.kernel == axis.stride >= SHORTEST_RUN
-    alike = not isinstance(width.divisor, Counting) and not isinstance(job.reducer, Route)
-    return bool(
-        job.backward
-        and job.channels == 1
-        and depth.is_unit
-        and height.is_unit
-        and tiles
-        and alike
-        and axis.kernel * axis.outputs == axis.size
-    )
+    width = job.axes[-1]
+    is_long = width.axis.kernel >= SHORTEST_RUN and not isinstance(width.divisor, Counting)
+    return job.backward and job.channels == 1 and job.is_tiled and is_long
 
 
 def launch(job: Job, target: Target) -> Launch:

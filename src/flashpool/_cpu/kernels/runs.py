@@ -36,6 +36,7 @@ def takes(job: Job) -> bool:
 def launch(job: Job, target: Target) -> Launch:
     lanes, width = target.lanes(job.reducer.lane), job.axes[-1]
     registers = 4 if width.longest >= 8 * lanes and not job.reducer.is_costly else 1
+    job = job.with_windows_as_images() if job.is_tiled else job
     if job.target_plane == 1:
         job = job.fixing("outputs")
     fitting = ELEMENTS_PER_TASK // math.prod(axis.longest for axis in job.axes)
