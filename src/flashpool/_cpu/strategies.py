@@ -22,6 +22,7 @@ from flashpool._cpu.kernels import (
 FEWEST_CHANNELS = 4
 """With fewer, lanes along the channels would leave most of a vector empty."""
 REPEATED_ROWS = 4
+"""A gradient that repeats each row this often is best spread across once, which only `separable` does."""
 SEPARATED_READS = 12
 """Two passes through scratch memory cost about as much as reading each source this many times."""
 GATHERED_WINDOWS = 25
@@ -46,44 +47,54 @@ class Choice(NamedTuple):
         return depth * height * width
 
 
+def _suits_channels(job: Job, lanes: int) -> bool:
+    if job.planar or job.small:
+        return bool(job.channels > 1)
+    height = job.axes[1]
+    repeats_rows = job.backward and job.source_plane > 1 and height.targets >= REPEATED_ROWS * height.sources
+    return bool(job.channels >= max(FEWEST_CHANNELS, lanes if repeats_rows else 0))
+
+
+def _along_channels(job: Job, target: Target) -> Choice:
+    reads = math.prod(windows.overlap for windows in job.axes)
+    if not job.small and reads > SEPARATED_READS and (launch := separable_channels.launch(job, target)):
+        return Choice("separable_channels", launch)
+    return Choice("channels", channels.launch(job.with_rows_joined(), target))
+
+
+def _specialised(job: Job, target: Target) -> Choice | None:
+    """A strategy for the default layout that beats `separable` on the windows that it takes."""
+    joined = job.with_rows_joined()
+    depth, height, width = joined.axes
+    is_one_run = depth.longest == height.longest == 1 and width.longest >= target.lanes(job.reducer.lane)
+    if is_one_run and width.overlap < 2 and runs.takes(joined):
+        return Choice("runs", runs.launch(joined, target))
+    if broadcast.takes(joined):
+        return Choice("broadcast", broadcast.launch(joined, target))
+    if strips_backward.takes(job):
+        return Choice("strips_backward", strips_backward.launch(job, target))
+    if not job.backward and strips.takes(job):
+        return Choice("strips", strips.launch(job, target))
+    if planes.takes(job, target):
+        inner = _along_channels(planes.stacked(job, target), target)
+        return Choice("planes", planes.launch(job, target, inner.launch))
+    return None
+
+
 def choose(job: Job, target: Target) -> Choice:
     if job.is_fractional:
         return Choice("fractional", fractional.launch(job, target))
     lanes = target.lanes(job.reducer.lane)
     if job.axes[-1].sources >= lanes:
         job = job.with_width_as_channels()
-    joined = job.with_rows_joined()
-    # A gradient that repeats each row many times is best spread across once, which only `separable` does.
-    repeats_rows = (
-        job.backward and job.axes[1].targets >= REPEATED_ROWS * job.axes[1].sources and job.source_plane > 1
-    )
-    if (
-        job.channels >= max(FEWEST_CHANNELS, lanes * repeats_rows)
-        or job.planar
-        or (job.small and job.channels > 1)
-    ):
-        reads = math.prod(windows.overlap for windows in job.axes)
-        if not job.small and reads > SEPARATED_READS and (launch := separable_channels.launch(job, target)):
-            return Choice("separable_channels", launch)
-        return Choice("channels", channels.launch(joined, target))
-    if not job.small:
-        depth, height, width = joined.axes
-        is_one_run = depth.longest == height.longest == 1 and width.longest >= lanes and width.overlap < 2
-        if is_one_run and runs.takes(joined):
-            return Choice("runs", runs.launch(joined, target))
-        if broadcast.takes(joined):
-            return Choice("broadcast", broadcast.launch(joined, target))
-        if strips_backward.takes(job):
-            return Choice("strips_backward", strips_backward.launch(job, target))
-        if not job.backward and strips.takes(job):
-            return Choice("strips", strips.launch(job, target))
-        if planes.takes(job, target):
-            return Choice(
-                "planes", planes.launch(job, target, choose(planes.stacked(job, target), target).launch)
-            )
+    if _suits_channels(job, lanes):
+        return _along_channels(job, target)
+    if not job.small and (choice := _specialised(job, target)):
+        return choice
     if launch := separable.launch(job, target):
         return Choice("separable", launch)
     # A window too wide for scratch memory is left to the strategies that need none.
+    joined = job.with_rows_joined()
     if runs.takes(joined):
         return Choice("runs", runs.launch(joined, target))
     return Choice("channels", channels.launch(joined, target))
@@ -98,6 +109,6 @@ def choose_gather(job: Job, target: Target) -> Choice | None:
         return None
     if job.channels >= FEWEST_CHANNELS:
         return Choice("channels", channels.launch(job, target))
-    return (
-        Choice("strips_backward", strips_backward.launch(job, target)) if strips_backward.takes(job) else None
-    )
+    if strips_backward.takes(job):
+        return Choice("strips_backward", strips_backward.launch(job, target))
+    return None

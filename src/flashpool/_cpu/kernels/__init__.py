@@ -1,1 +1,4 @@
-"""One module for each strategy. Each has `launch`, which cuts a job into tasks, and the kernel itself."""
+"""One module for each strategy. Its `launch` cuts a job into tasks, and its kernel writes the code.
+
+`tensors`, `walks`, `passes`, `pixels` and `outputs` hold what several strategies share.
+"""

@@ -236,23 +236,14 @@ class _Columns:
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value | None:
-    job, columns, channels, (depth, height, width) = *tiling[:3], tiling.job.axes
-    tensors = Tensors(job, worker.tensors, channels.width.lanes)
+    job, columns, channels, (staging,) = tiling.job, tiling.columns, tiling.channels, worker.scratch
+    tensors, (depth, height, width) = Tensors(job, worker.tensors, channels.width.lanes), job.axes
+    counts = depth.targets, height.targets, columns.number, channels.blocks
     for task in loop(worker.first, worker.end):
-        image, level, row, run, block = unravel(
-            task, depth.targets, height.targets, columns.number, channels.blocks
-        )
-        first, end = columns.bounds(run)
-        line = (level * height.targets + row) * width.targets
-        pixels = Pixels(
-            job,
-            tensors,
-            worker.scratch[0],
-            image,
-            (line + first, line + end),
-            channels.bounds(block),
-            tiling.results_ahead,
-        )
+        image, level, row, run, block = unravel(task, *counts)
+        (first, end), line = columns.bounds(run), (level * height.targets + row) * width.targets
+        extent = (line + first, line + end), channels.bounds(block)
+        pixels = Pixels(job, tensors, staging, image, *extent, tiling.results_ahead)
         outer = [depth.span(level), height.span(row)]
         for column, count in _alike(tiling, first, end):
             target, spans = (level, row, column), [*outer, width.span(column)]

@@ -46,61 +46,65 @@ class Tiling(NamedTuple):
     ahead: Operand
 
 
+def _cut_columns(job: Job) -> Blocks:
+    """A run of columns reads again what it shares with the run before, so it is several windows long."""
+    width = job.axes[2]
+    shared = max(width.reach(1) * width.targets // width.sources - 1, 0)
+    fitting = ROW_ELEMENTS // job.channels * width.targets // max(width.sources, width.targets)
+    return Blocks.of(width.targets, max(fitting, 4 * shared))
+
+
+def _cut_rows(job: Job, held: int, stacked: int, down_last: bool) -> tuple[Blocks, Blocks]:
+    """Groups of sheets and bands of rows that need no more than `held` rows of scratch memory."""
+    depth, height, _ = job.axes
+    band, sheet_rows = held, height.targets
+    if down_last:
+        band, sheet_rows = (
+            max((held - height.longest - 2) * height.targets // height.sources, 1),
+            height.sources,
+        )
+        while height.reach(band) > held:
+            band //= 2
+    rows = Blocks(int(height.targets), band, ceil_divide(height.targets, band))
+    sheets = job.images * depth.targets
+    together = min(held // sheet_rows, max(sheets // FEWEST_TASKS, stacked // sheet_rows))
+    return Blocks.of(sheets, together if rows.number == 1 else 1), rows
+
+
 def launch(job: Job, target: Target) -> Launch | None:
     """None if one window is too wide for the scratch memory."""
     job = job.with_images_as_rows()
-    reducer, (depth, height, width) = job.reducer, job.axes
-    down, across = Pass.along(height, job), Pass.along(width, job)
-    down_last = (
-        job.backward and not job.small and height.targets >= 1.5 * height.sources and height.longest <= 4
-    )
-    if down_last:
-        down = Pass(height, Fixed(1))
+    reducer, (_, height, width) = job.reducer, job.axes
+    gains_rows = height.targets >= 1.5 * height.sources and height.longest <= 4
+    down_last = job.backward and gains_rows and not job.small
+    down, across = Pass(height, Fixed(1)) if down_last else Pass.along(height, job), Pass.along(width, job)
+
     lanes, registers = target.lanes(reducer.lane), 1 if job.small or reducer.is_costly else 4
+    columns = _cut_columns(job)
+    read = ceil_divide(width.reach(columns.size) * job.channels, lanes)
+    written = ceil_divide(columns.size * job.channels, lanes)
+    vectors = written if down_last else read
+    strip = Width(lanes, ceil_divide(vectors, ceil_divide(vectors, registers)))
     # A scan with tags is a long chain of comparisons, which takes more rows in step to hide.
     stacked = 64 if across.scans and len(reducer.members) > 1 else 32
     stack = Width(lanes, min(registers, max(stacked // lanes, 1)))
 
-    # A run of columns reads again what it shares with the run before, so it is several windows long.
-    shared = max(width.reach(1) * width.targets // width.sources - 1, 0)
-    fitting = ROW_ELEMENTS // job.channels * width.targets // max(width.sources, width.targets)
-    columns = Blocks.of(width.targets, max(fitting, 4 * shared))
-    read, written = (
-        ceil_divide(count * job.channels, lanes) for count in (width.reach(columns.size), columns.size)
-    )
-    vectors = written if down_last else read
-    strip = Width(lanes, ceil_divide(vectors, ceil_divide(vectors, registers)))
     # An odd number of vectors keeps the rows of a column in different sets of the cache.
     pitch = (round_up(max(read, written), strip.registers) | 1) * lanes
-
     fitting = min(TILE_BYTES // (pitch * reducer.lane.itemsize * len(reducer.members)), 128)
-    tile_rows = max(fitting, min(down.group, 256), stack.total) // stack.total * stack.total
-    band = (
-        max((tile_rows - height.longest - 2) * height.targets // height.sources, 1)
-        if down_last
-        else tile_rows
-    )
-    while down_last and height.reach(band) > tile_rows:
-        band //= 2
-    rows = Blocks(int(height.targets), band, ceil_divide(height.targets, band))
-    all_sheets, sheet_rows = int(job.images * depth.targets), height.sources if down_last else height.targets
-    together = min(tile_rows // sheet_rows, max(all_sheets // FEWEST_TASKS, stack.total // sheet_rows))
-    sheets = Blocks.of(all_sheets, together if rows.number == 1 else 1)
-
-    scratch = regions(reducer, tile_rows * pitch, read * lanes * stack.total, written * lanes * stack.total)
+    held = max(fitting, min(down.group, 256), stack.total) // stack.total * stack.total
+    scratch = regions(reducer, held * pitch, read * lanes * stack.total, written * lanes * stack.total)
     if sum(scratch) > SCRATCH_LIMIT:
         return None
+    sheets, rows = _cut_rows(job, held, stack.total, down_last)
+
     # A scan takes a wide row strip by strip. Otherwise memory is read in about its own order.
-    by_strips = down.scans and vectors > strip.registers
-    ahead = (
-        strip.total
-        if by_strips
-        else max(min(height.longest, 16) * width.sources * job.channels, AHEAD_ELEMENTS)
-    )
+    ahead = max(min(height.longest, 16) * width.sources * job.channels, AHEAD_ELEMENTS)
+    if down.scans and vectors > strip.registers:
+        ahead = strip.total
     tiling = Tiling(job, down, across, down_last, sheets, rows, columns, strip, stack, pitch, ahead)
-    return Launch(
-        kernel, tiling, job.tensors, sheets.number * rows.number * columns.number, job.work, scratch
-    )
+    tasks = sheets.number * rows.number * columns.number
+    return Launch(kernel, tiling, job.tensors, tasks, job.work, scratch)
 
 
 def _transpose(
