@@ -1,4 +1,4 @@
-"""Every CPU kernel, with problems that reach it. A problem is a function of the size that its lanes run along."""
+"""Every CPU kernel, with problems that reach it. A problem is a function of the size along its lanes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
