@@ -22,8 +22,8 @@ def indices_to_mask(indices: Tensor, kernel_size: int | Sequence[int]) -> Tensor
     height, width = _reader(function, "indices", indices).positive("kernel_size", kernel_size)
     dtypes = torch.int64, torch.int32
     _validation.check_operand(function, "indices", indices, indices.shape, dtypes, indices.device)
-    wrong = indices[(indices < 0) | (indices > torch.iinfo(torch.int32).max)]
-    if len(wrong):
+    unfit = (indices < 0) | (indices > torch.iinfo(torch.int32).max)
+    if not indices.is_meta and len(wrong := indices[unfit]):
         raise RuntimeError(f"{function}: indices holds {int(wrong[0])}, but each must be from 0 to 2^31 - 1")
     return _ascend_mask.write(function, indices, height * width)
 

@@ -276,6 +276,12 @@ def test_ascends_buffer_converts_back_whatever_its_unused_part_holds(planes):
     assert_same(ascend.mask_to_indices(shifted, (5, 7)), indices)
 
 
+def test_ascends_converters_give_shapes_for_meta_tensors():
+    mask = ascend.indices_to_mask(torch.empty(2, 3, 5, 7, dtype=torch.int64, device="meta"), (1, 2))
+    assert (mask.shape, mask.is_meta) == ((2, 3, 2, 128), True)
+    assert ascend.mask_to_indices(mask, (5, 7)).shape == (2, 3, 5, 7)
+
+
 def test_ascends_converters_refuse_what_they_cannot_hold():
     indices = torch.zeros(1, 1, 2, 2, dtype=torch.int64)
     mask = ascend.indices_to_mask(indices, 2)
