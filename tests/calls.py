@@ -15,6 +15,8 @@ FAMILIES = (
     "adaptive_avg_pool",
     "fractional_max_pool",
 )
+# In torch 2.11 an infinite norm is always 1, so only the oracle can judge ours there.
+TORCH_HAS_INFINITE_NORMS = torch.nn.functional.lp_pool1d(torch.tensor([[2.0]]), math.inf, 1).item() == 2
 
 
 class Call(NamedTuple):

@@ -6,6 +6,7 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
+from calls import TORCH_HAS_INFINITE_NORMS
 
 SHAPE = (2, 3, 7, 8, 10)
 CALLS = [
@@ -16,7 +17,7 @@ CALLS = [
     ("avg_pool", (4, 3, 2, True, False)),
     ("lp_pool", (2, 3, 2, True)),
     ("lp_pool", (1, 2)),
-    ("lp_pool", (-math.inf, 2)),
+    *[("lp_pool", (-math.inf, 2))] * TORCH_HAS_INFINITE_NORMS,
     ("adaptive_max_pool", (3, True)),
     ("adaptive_avg_pool", (9,)),
 ]

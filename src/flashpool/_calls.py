@@ -243,7 +243,7 @@ def call_afresh(name: str, input: Tensor, arguments: Arguments) -> Any:
             form = torch.empty([int(size) for size in input.shape], dtype=input.dtype, device="meta")
             _check(name, form, arguments)
         return _export.record(name, input, arguments)
-    if torch.compiler.is_exporting():
+    if _private.is_exporting():
         _check(name, input, arguments)
         return _export.record(name, input, arguments)
     if _private.MISSING:

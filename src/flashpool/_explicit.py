@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashpool import _ascend_mask, _calls, _out
+from flashpool import _ascend_mask, _calls, _out, _private
 from flashpool._arguments import Pooling, Reader
 from flashpool._operators import apply
 from flashpool._problem import Operation, Problem, Slot
@@ -57,7 +57,7 @@ def with_indices(pooling: Pooling, input: Tensor, index_dtype: torch.dtype | Non
             f"{pooling.function}: {name} is {index_dtype!r}, but it must be torch.int64 or torch.int32"
         )
     pooling = pooling._replace(index_dtype=index_dtype)
-    if targets is None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
+    if targets is None and (_private.is_exporting() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
         values, indices = _as_public_call(pooling, input)
         return values, indices.to(index_dtype)
     if targets is None:

@@ -84,6 +84,11 @@ def is_plain(tensor: object) -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, Dynamo answers the public question with True under `torch.compile` as well."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def is_checkpointing() -> bool:
     """Whether what autograd saves now must match what another run of the same code saves."""
     hooks = None if MISSING else _saving_hooks(True)

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import reference
 import torch
-from calls import as_tuple, assert_same, channels_last, differentiate
+from calls import TORCH_HAS_INFINITE_NORMS, as_tuple, assert_same, channels_last, differentiate
 from torch import func
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -259,7 +259,8 @@ def test_autocast_gives_pytorchs_dtypes(rank, dtype):
     indices = torch.arange(input.numel()).view(input.shape)
     calls = [(name, (2,)) for name in ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")]
     calls += [("max_pool", (2, 2, 0, 1, False, True)), ("adaptive_max_pool", (2, True)), ("lp_pool", (2, 2))]
-    calls += [("adaptive_avg_pool", (1,)), ("max_unpool", (indices, 2)), ("lp_pool", (math.inf, 2))]
+    calls += [("adaptive_avg_pool", (1,)), ("max_unpool", (indices, 2))]
+    calls += [("lp_pool", (math.inf, 2))] * TORCH_HAS_INFINITE_NORMS
     calls += [("fractional_max_pool", (2, 2, None, False, torch.rand(1, 1, rank).to(dtype)))] * (rank > 1)
     for family, arguments in calls:
         with torch.autocast("cpu", torch.float16 if dtype is torch.float16 else torch.bfloat16):

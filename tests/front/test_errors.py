@@ -4,7 +4,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from calls import assert_same, differentiate
+from calls import TORCH_HAS_INFINITE_NORMS, assert_same, differentiate
 
 import flashpool
 
@@ -54,7 +54,7 @@ LIKE_PYTORCH = [
     ("adaptive_max_pool2d", (image, 2.0), "output_size is 2.0"),
     ("adaptive_max_pool2d", (image, None), "output_size is None"),
     ("adaptive_avg_pool2d", (image, 2**62), r"past 2\^59 elements"),
-    ("lp_pool2d", (image.to(torch.uint16), torch.inf, 2), "dtype torch.uint16"),
+    *[("lp_pool2d", (image.to(torch.uint16), torch.inf, 2), "dtype torch.uint16")] * TORCH_HAS_INFINITE_NORMS,
     ("lp_pool2d", (image, 2, (2,)), "kernel_size is"),
     ("lp_pool2d", (image, "2", 2), "norm_type is '2'"),
     ("fractional_max_pool2d", (image, 2), "both None"),

@@ -8,7 +8,17 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
-from calls import FAMILIES, FLOATS, INTEGERS, as_tuple, assert_same, differentiate, draw_call, draw_data
+from calls import (
+    FAMILIES,
+    FLOATS,
+    INTEGERS,
+    TORCH_HAS_INFINITE_NORMS,
+    as_tuple,
+    assert_same,
+    differentiate,
+    draw_call,
+    draw_data,
+)
 
 import flashpool
 from flashpool._geometry import sliding
@@ -29,10 +39,16 @@ def valid_calls(family, dtypes, count, added):
             yield call
 
 
+def pytorchs_calls(family, dtype, count):
+    for call in valid_calls(family, [dtype], count, added=False):
+        if TORCH_HAS_INFINITE_NORMS or abs(call.keywords.get("norm_type", 1)) < torch.inf:
+            yield call
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pytorch_agrees_in_float64(family):
     compared = 0
-    for call in valid_calls(family, [torch.float64], 150, added=False):
+    for call in pytorchs_calls(family, torch.float64, 150):
         contiguous = call.input.contiguous()
         try:
             expected = differentiate(lambda input, call=call: call(F, input), contiguous)
@@ -56,7 +72,7 @@ def views(tensor):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_strides_are_pytorchs(family):
     compared = 0
-    for call in valid_calls(family, [torch.float32], 100, added=False):
+    for call in pytorchs_calls(family, torch.float32, 100):
         if call.keywords.get("norm_type") == -torch.inf:
             continue  # PyTorch's final negation rewrites the strides of dimensions of size 1.
         for view, wants_grad in itertools.product(views(call.input), (False, True)):

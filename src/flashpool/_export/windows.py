@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from flashpool._geometry import larger
+
 
 class Window(NamedTuple):
     """Sliding windows, with an entry for each axis. `same` names a padding that depends on the size."""
@@ -126,7 +128,7 @@ def sizes_of(input: Tensor, rank: int) -> list[int]:
 def at_least_zero(size: int) -> int:
     """`max` would fix the outcome of a comparison in the graph."""
     if not torch.jit.is_scripting() and isinstance(size, (int, torch.SymInt)):
-        return torch.sym_max(size, 0)
+        return larger(size, 0)
     return (size + abs(size)) // 2
 
 
