@@ -14,12 +14,12 @@ _DTYPES |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch
 def _obstacle() -> str | None:
     """Why no kernel can run in this process, if none can."""
     try:
-        from flashpool._cpu.jit import compiler, launch, target
+        from flashpool._cpu.jit import compiler, target, threads
     except (ImportError, OSError) as error:
         return f"llvmlite does not load: {error}"
     try:
         compiler.start()
-        launch.parallel_for_address()
+        threads.parallel_for_address()
         target.host_targets()
     except target.Unsupported as error:
         return str(error)

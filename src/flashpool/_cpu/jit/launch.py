@@ -1,4 +1,4 @@
-"""Running a kernel: its arguments, its cache, its scratch memory and its share of PyTorch's threads."""
+"""Running a kernel: its arguments, its cache and its scratch memory."""
 
 import ctypes
 import functools
@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flashpool._cpu.jit import threads
 from flashpool._cpu.jit.compiler import Code
 from flashpool._cpu.jit.control import when
 from flashpool._cpu.jit.function import writing
 from flashpool._cpu.jit.memory import CACHE_LINE, Buffer
-from flashpool._cpu.jit.target import Target, Unsupported
+from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.trees import map_leaves
 from flashpool._cpu.jit.values import Parameter, Value, typed
 
 CACHED_KERNELS = 512
-WORK_PER_THREAD = 48 * 1024
-"""Bytes of traffic that repay waking one more thread."""
+SCRATCH_GAP = 16 * 1024
+"""Prefetches run on past a worker's scratch memory, and would take lines that the next worker is writing."""
 
 
 class Fixed(int):
@@ -28,7 +29,7 @@ class Fixed(int):
 
 
 class Worker(NamedTuple):
-    """What one thread is given: the tasks from `first` up to `end`, and untyped pointers."""
+    """What a thread is given at a time: the tasks from `first` up to `end`, and untyped pointers."""
 
     first: Value
     end: Value
@@ -81,36 +82,13 @@ _MODULE = """
 target triple = "{triple}"
 {declarations}
 
-define internal void @work(i64 %first, i64 %end, ptr %frame) nounwind noinline "no-builtins"
+define internal void @work(i64 %piece, i64 %worker, ptr %frame) nounwind noinline "no-builtins"
     "probe-stack"="inline-asm" "min-legal-vector-width"="512" "prefer-vector-width"="{bits}" {{
 {body}
 ret void
 }}
 
-; The record starts with the number of workers and the address of torch_parallel_for.
-define i64 @entry(ptr %record) nounwind {{
-  %frame = alloca [2 x i64]
-  %report = getelementptr i64, ptr %frame, i64 1
-  store ptr %record, ptr %frame
-  store i64 0, ptr %report
-  %workers = load i64, ptr %record, align 1
-  %alone = icmp eq i64 %workers, 1
-  br i1 %alone, label %here, label %shared
-here:
-  call void @work(i64 0, i64 1, ptr %frame)
-  br label %done
-shared:
-  %second = getelementptr i64, ptr %record, i64 1
-  %parallel_for = load ptr, ptr %second, align 1
-  %error = call i32 %parallel_for(i64 0, i64 %workers, i64 1, ptr @work, ptr %frame)
-  %failed = icmp ne i32 %error, 0
-  br i1 %failed, label %failure, label %done
-failure:
-  ret i64 -1
-done:
-  %reported = load i64, ptr %report
-  ret i64 %reported
-}}
+{entry}
 """
 
 
@@ -127,13 +105,13 @@ def _text(source: _Source) -> str:
                 return Parameter(next(words), next(words), next(words))
             return next(words).view(torch.float64) if leaf is float else leaf
 
-        workers, _, block = next(words), next(words), next(words)
+        workers, pieces, _, block = itertools.islice(words, 4)
         tensors = [pointer(next(words)) for _ in range(source.tensors)]
         tasks, share = next(words), next(words)
-        # A thread may be handed several workers' tasks. It uses the scratch of the first.
-        first, end = Value(["%first"], torch.int64), Value(["%end"], torch.int64)
-        scratch = [pointer(block + first * share + next(words)) for _ in range(source.regions)]
-        worker = Worker(tasks * first // workers, tasks * end // workers, tensors, scratch)
+        piece, number = Value(["%piece"], torch.int64), Value(["%worker"], torch.int64)
+        scratch = [pointer(block + number * share + next(words)) for _ in range(source.regions)]
+        first, end = (tasks * edge // (workers * pieces) for edge in (piece, piece + 1))
+        worker = Worker(first, end, tensors, scratch)
         report = source.generator(map_leaves(bind, source.arguments), worker)
         if report is not None:
             with when(report, rarely=True):
@@ -144,6 +122,7 @@ def _text(source: _Source) -> str:
         declarations="\n".join(sorted(function.declarations)),
         bits=8 * source.target.vector_bytes,
         body=function.text,
+        entry=threads.ENTRY,
     )
 
 
@@ -154,16 +133,6 @@ def text_of(launch: Launch, target: Target) -> str:
 @functools.lru_cache(CACHED_KERNELS)
 def _compile(source: _Source) -> Code:
     return Code(_text(source), source.target)
-
-
-@functools.cache
-def parallel_for_address() -> int:
-    # A library's handle also finds the symbols of those that it depends on, such as libtorch_cpu.
-    try:
-        function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-    except AttributeError as error:
-        raise Unsupported("this build of PyTorch does not export torch_parallel_for") from error
-    return int(ctypes.cast(function, ctypes.c_void_p).value or 0)
 
 
 class _Scratch(threading.local):
@@ -185,18 +154,21 @@ scratch = _Scratch()
 def prepare(launch: Launch, target: Target) -> Callable[..., bool]:
     """A function of the tensors' addresses that runs the launch, and returns whether a worker reported."""
     source, arguments = _split(launch, target)
-    code, parallel_for = _compile(source), parallel_for_address()
+    code, parallel_for = _compile(source), threads.parallel_for_address()
     sizes = [-(-size // CACHE_LINE) * CACHE_LINE for size in launch.scratch]
     *offsets, share = itertools.accumulate(sizes, initial=0)
-    tail = struct.pack(f"{2 + len(offsets)}Q", launch.tasks, share, *offsets) + arguments
-    pack = struct.Struct(f"{3 + launch.tensors}Q{len(tail)}s").pack
-    most_workers = max(1, min(launch.tasks, launch.work // WORK_PER_THREAD))
+    gap = SCRATCH_GAP if share else 0
+    tail = struct.pack(f"{2 + len(offsets)}Q", launch.tasks, share + gap, *offsets) + arguments
+    pack = struct.Struct(f"{4 + launch.tensors}Q{len(tail)}s").pack
+    most_workers = max(1, min(launch.tasks, launch.work // threads.WORK_PER_THREAD, threads.MOST_WORKERS))
+    most_pieces = min(launch.tasks, launch.work // threads.WORK_PER_PIECE)
 
     def run(*addresses: int) -> bool:
         workers = most_workers if most_workers == 1 else min(most_workers, torch.get_num_threads())
-        block = scratch.take(share * workers) if share else 0
+        pieces = 1 if workers == 1 else min(most_pieces // workers, threads.MOST_PIECES) or 1
+        block = scratch.take((share + gap) * workers - gap) if share else 0
         # The closure holds `code`, so a kernel that leaves the cache stays mapped while it runs.
-        outcome: int = code.entry(pack(workers, parallel_for, block, *addresses, tail))
+        outcome: int = code.entry(pack(workers, pieces, parallel_for, block, *addresses, tail))
         if outcome < 0:
             raise RuntimeError("flashpool: PyTorch could not run a kernel on its threads")
         return outcome > 0
