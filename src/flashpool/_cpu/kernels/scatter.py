@@ -27,9 +27,7 @@ TILE_ELEMENTS = 4096
 FEWEST_TASKS = 4
 LARGEST_STAGED_TILE = 2**20
 CHUNK = 8 * 368  # no power of two, so that streams do not walk down the same columns
-STREAMS = 8
-"""Neighbours among overlapping windows often share a winner, and each addition to it waits for the one
-before. Taking turns among parts of the chunk hides that wait."""
+UNROLLED = 8
 
 
 class Tiling(NamedTuple):
@@ -42,7 +40,9 @@ class Tiling(NamedTuple):
     entry: torch.dtype  # of the mask, or of the indices
     unpools: bool
     axis: int | None  # along which geometry says what outputs can reach a part, if it does
-    streams: int
+    crowded: bool
+    """Neighbours among overlapping windows often share a winner, and each addition to it waits for the one
+    before. Taking turns among parts of the chunk hides that wait."""
 
 
 def _local_part(job: Job, windows: Windows) -> int:
@@ -64,16 +64,16 @@ def launch(job: Job, target: Target, entry: torch.dtype, unpools: bool) -> Launc
     if unpools or job.is_fractional or job.small:
         # Every part looks at all the outputs of its image, so only idle threads are a reason for parts.
         # Outputs are taken in order, which makes the result the same for any number of parts.
-        axis, streams, part = None, 1, ceil_divide(size, ceil_divide(torch.get_num_threads(), job.images))
+        axis, crowded, part = None, False, ceil_divide(size, ceil_divide(torch.get_num_threads(), job.images))
     else:
         axis = Fixed(next((number for number, windows in enumerate(job.axes) if not windows.is_unit), 2))
         crowded = job.channels == 1 and math.prod(windows.overlap for windows in job.axes) > 4
-        streams, part = STREAMS if crowded else 1, _local_part(job, job.axes[axis])
+        part = _local_part(job, job.axes[axis])
     staged = needs_staging(job)
     parts = Blocks.of(size, min(max(part, TILE_ELEMENTS), LARGEST_STAGED_TILE if staged else size))
     images = Blocks.of(job.images, TILE_ELEMENTS // max(size, job.target_plane * job.channels))
     lanes = target.lanes(job.position)
-    tiling = Tiling(job, images, parts, Fixed(lanes), entry, unpools, axis, Fixed(streams))
+    tiling = Tiling(job, images, parts, Fixed(lanes), entry, unpools, axis, crowded)
     scratch = ((images.size * parts.size + lanes) * reducer.lane.itemsize,) if staged else ()
     return Launch(kernel, tiling, 3 + job.is_fractional, images.number * parts.number, job.work, scratch)
 
@@ -128,19 +128,20 @@ class _Tile:
         return where(goes & offset.within(self.length), offset, -1)
 
     def scatter(self, first: Value, end: Value, objection: Flag) -> None:
-        job, lanes, streams = self.job, self.tiling.lanes, self.tiling.streams
+        job, lanes = self.job, self.tiling.lanes
         farthest = Variable(constant(-1, job.position, Width(lanes)))
         for outputs in vectors(job, first, end, lanes):
             offsets, values = self._offsets(outputs, objection), outputs.load(self.sources, job.reducer.dtype)
             farthest.value = offsets.clamp(min=farthest.value)
             self.offsets.store(outputs.offset - first, offsets)
             self.values.store(outputs.offset - first, convert(values, self.values.dtype))
-        reach, share = highest(farthest.value).to(torch.int64) + 1, ceil_divide(end - first, streams)
+        reach, share = highest(farthest.value).to(torch.int64) + 1, ceil_divide(end - first, UNROLLED)
         self._zero_up_to(reach)
-        for number in loop(end - first, share * streams) if streams > 1 else ():
+        for number in loop(end - first, share * UNROLLED):
             self.offsets.store(number, constant(-1, job.position))
         for turn in loop(0, where(reach > 0, share, 0)):
-            for number in (turn + stream * share for stream in range(streams)):
+            for step in range(UNROLLED):
+                number = turn + step * share if self.tiling.crowded else turn * UNROLLED + step
                 offset, value = self.offsets.load(number).to(torch.int64), self.values.load(number)
                 with when(offset >= 0):
                     adds = not self.tiling.unpools and value.dtype is job.reducer.lane
