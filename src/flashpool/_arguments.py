@@ -189,7 +189,8 @@ class Reader:
         power = self.real("norm_type", norm_type, norm_type)
         if not (power > 0 or power < 0):
             raise ValueError(self.complaint("norm_type", norm_type, "it must be a number other than 0"))
-        self.entries("kernel_size", kernel_size, exact=True, error=ValueError)
+        error = ValueError if len(self.sizes) > 1 else RuntimeError
+        self.entries("kernel_size", kernel_size, exact=True, error=error)
         return self.sliding("norm", kernel_size, stride, 0, dilation, ceil_mode)._replace(power=power)
 
     def adaptive(self, reduction: str, output_size: Any) -> Pooling:

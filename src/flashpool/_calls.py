@@ -202,9 +202,10 @@ def read(name: str, input: Tensor, arguments: Arguments) -> tuple[Pooling, bool]
     # These exception types are PyTorch's, which differ with where its code first trips.
     error: type[Exception] = RuntimeError
     if input.dim() <= rank and rank > 1:
+        averages = name == "avg_pool2d" or (name == "lp_pool2d" and not _is_infinite(arguments[0]))
         if family.startswith("adaptive") and isinstance(arguments[0], (tuple, list)):
             error = ValueError
-        elif name in ("avg_pool2d", "lp_pool2d") or ("fractional" in name and arguments[-1] is None):
+        elif averages or ("fractional" in name and arguments[-1] is None):
             error = IndexError
     _validation.check_rank(name, input, rank, error)
     reader = Reader(name, input.shape[-rank:])
@@ -263,6 +264,10 @@ def _listed(value: Any) -> Any:
         return list(value)
     is_array = isinstance(value, Tensor) or type(value).__name__ == "ndarray"
     return value.tolist() if is_array and value.ndim == 1 and len(value) > 1 else value
+
+
+def _is_infinite(power: Any) -> bool:
+    return isinstance(power, float) and abs(power) == math.inf
 
 
 def _is_learned(power: Any) -> bool:

@@ -55,6 +55,8 @@ LIKE_PYTORCH = [
     ("adaptive_max_pool2d", (image, None), "output_size is None"),
     ("adaptive_avg_pool2d", (image, 2**62), r"past 2\^59 elements"),
     *[("lp_pool2d", (image.to(torch.uint16), torch.inf, 2), "dtype torch.uint16")] * TORCH_HAS_INFINITE_NORMS,
+    *[("lp_pool2d", (image[0, 0], torch.inf, 2), "input has shape")] * TORCH_HAS_INFINITE_NORMS,
+    ("lp_pool1d", (line, 2, (2, 2)), "kernel_size is"),
     ("lp_pool2d", (image, 2, (2,)), "kernel_size is"),
     ("lp_pool2d", (image, "2", 2), "norm_type is '2'"),
     ("fractional_max_pool2d", (image, 2), "both None"),

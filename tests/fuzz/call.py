@@ -181,6 +181,8 @@ class Call(NamedTuple):
             invalid["indices"].view(-1)[self.seed % input.numel()] = value
         else:
             invalid = valid | {name: value}
+        if name == "norm_type":
+            valid |= {name: 2}  # With a finite power, PyTorch refuses a tuple for a 1-D kernel.
         error = refusal(getattr(flashpool, self.function), invalid)
         assert self.function in str(error), f"the error does not name the function: {error}"
         if self.pytorch_has_a_rule(name, value) and isinstance(self.pytorch(valid), tuple):
