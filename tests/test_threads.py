@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import importlib.util
 import multiprocessing
 import threading
 import time
@@ -140,3 +141,19 @@ def test_a_fork_during_another_threads_compile_can_compile():
     for child in children:
         child.join(60)
     assert [child.exitcode for child in children] == [0] * len(children)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("numba"), reason="`make test-versions` installs Numba")
+@on_our_kernels
+def test_numba_compiles_in_the_same_llvm_meanwhile():
+    import numba
+
+    def shifted(shift):
+        return numba.njit(lambda number: number + shift)(1)
+
+    input = torch.randn(2, 8, 40, 40)
+    with ThreadPoolExecutor(2) as others:
+        sums = others.map(shifted, range(12))
+        for kernel in range(2, 8):
+            assert flashpool.max_pool2d(input, kernel).equal(F.max_pool2d(input, kernel))
+        assert list(sums) == list(range(1, 13))

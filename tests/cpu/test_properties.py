@@ -9,7 +9,7 @@ from problems import make_problem, operations, random_problem
 
 from flashpool import _cpu
 from flashpool._cpu import job, planning, recipes
-from flashpool._cpu.jit import launch
+from flashpool._cpu.jit import threads
 from flashpool._cpu.kernels import (
     broadcast,
     channels,
@@ -47,7 +47,7 @@ def small_tiles(monkeypatch, tuned):
         outputs: {"OUTPUTS_PER_TASK": 50},
         scatter: {"TILE_ELEMENTS": 70, "LARGEST_STAGED_TILE": 150, "CHUNK": 64},
         recipes: {"PART_ELEMENTS": 80},
-        launch: {"WORK_PER_THREAD": 1},
+        threads: {"WORK_PER_THREAD": 1, "WORK_PER_PIECE": 1},
     }
     for module, constants in limits.items():
         for name, value in constants.items():
