@@ -39,7 +39,7 @@ def test_kernel_stays_inside_its_memory(entry, target, tuned, monkeypatch):
     sizes = (
         [1]
         if "+" in entry.kernel and "one" in entry.name
-        else [1, lanes - 1, lanes, lanes + 1, 2 * lanes, 4 * lanes + 3]
+        else [1, lanes - 1, lanes, lanes + 1, 2 * lanes, 3 * lanes, 4 * lanes + 3, 8 * lanes, 24 * lanes - 1]
     )
     for size in sizes:
         problem = entry.problem(size, entry.dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from flashpool._cpu.jit.function import current
-from flashpool._cpu.jit.values import Value
+from flashpool._cpu.jit.values import Value, side_by_side
 
 BLOCK_BYTES = 16
 """Shuffles that stay inside blocks of this size are the cheap ones on every instruction set."""
@@ -28,11 +28,23 @@ def concatenate(values: Sequence[Value]) -> Value:
     return values[0]
 
 
-def interleave(values: Sequence[Value]) -> list[Value]:
-    """As many registers, holding lane 0 of each value, then lane 1 of each, and so on."""
-    count, lanes, joined = len(values), values[0].lanes, concatenate(values)
+def interleave(values: Sequence[Value]) -> Value:
+    """Lane 0 of each value, then lane 1 of each, and so on."""
+    count, lanes = len(values), values[0].lanes
     order = [number * lanes + lane for lane in range(lanes) for number in range(count)]
-    return [pick(joined, order[start : start + lanes]) for start in range(0, count * lanes, lanes)]
+    joined = map(concatenate, zip(*(value.registers for value in values), strict=True))
+    starts = range(0, count * lanes, lanes)
+    return side_by_side([pick(whole, order[start : start + lanes]) for whole in joined for start in starts])
+
+
+def shifted(value: Value, start: int, count: int) -> Value:
+    """`count` registers that hold the lanes of a longer value from `start` on."""
+    skipped, lane = divmod(start, value.lanes)
+    registers = value.registers[skipped:]
+    if lane:
+        order = range(lane, lane + value.lanes)
+        registers = [pick(registers[number], order, registers[number + 1]) for number in range(count)]
+    return side_by_side(registers[:count])
 
 
 def evens_and_odds(left: Value, right: Value, level: int) -> tuple[Value, Value]:

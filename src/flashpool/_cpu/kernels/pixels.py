@@ -11,7 +11,7 @@ from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.tensors import Tensors
-from flashpool._cpu.kernels.walks import round_up
+from flashpool._cpu.kernels.walks import registers_for, round_up
 from flashpool._cpu.reducers import State
 from flashpool._cpu.windows import Place
 from flashpool._geometry import ceil_divide, smaller
@@ -36,10 +36,7 @@ class Channels(NamedTuple):
         total, full = int(job.channels), target.lanes(job.reducer.lane)
         lanes = 1 if job.small and total < full else min(full, 1 << (total.bit_length() - 1))
         registers = 1 if job.small or job.reducer.is_costly else min(registers, total // lanes)
-        # A group costs its registers, and about as much as one more for its addresses and loops.
-        registers = min(
-            range(registers, 0, -1), key=lambda count: ceil_divide(total, count * lanes) * (count + 1)
-        )
+        registers = registers_for(ceil_divide(total, lanes), registers)
         split &= not isinstance(job.channels, Fixed)
         size = lanes * registers if split else min(total, CHANNELS_PER_BLOCK)
         return Channels(Width(lanes, registers), total, size, total // size)

@@ -11,13 +11,14 @@ from typing import TypeAlias
 
 from flashpool._cpu.jit.control import Variable, both, loop, stepping, unravel, when
 from flashpool._cpu.jit.launch import Launch, Worker
-from flashpool._cpu.jit.memory import Held, Part
+from flashpool._cpu.jit.memory import Part
 from flashpool._cpu.jit.shuffles import interleave
 from flashpool._cpu.jit.target import Target
-from flashpool._cpu.jit.values import Operand, Value, Width, lane_numbers, side_by_side
+from flashpool._cpu.jit.values import Operand, Value, Width
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels import strips
 from flashpool._cpu.kernels.strips import Tiling
+from flashpool._cpu.kernels.taps import Taps
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.reducers import Route, State
 from flashpool._cpu.windows import Place, join
@@ -34,7 +35,9 @@ def takes(job: Job) -> bool:
 def launch(job: Job, target: Target) -> Launch:
     job = job.with_images_as_rows().fixing("kernel", "stride", "dilation", "before")
     rows, columns = (ceil_divide(windows.axis.size, windows.axis.stride) for windows in job.axes[1:])
-    tiling, tasks = strips.tile(job, target, int(rows), int(columns))
+    _, height, width = job.axes
+    sums = height.most * height.axis.stride * width.axis.stride
+    tiling, tasks = strips.tile(job, target, int(rows), int(columns), held=sums + width.most)
     return Launch(kernel, tiling, job.tensors, tasks, job.work)
 
 
@@ -43,7 +46,7 @@ def _shifts_and_phases(axis: Axis) -> list[tuple[int, int]]:
 
 
 class _Strip:
-    """Writes the code for one vector of cells in each row, which may all lie `inside` the row."""
+    """Writes the code for one strip of cells, which may all lie `inside` the row."""
 
     def __init__(
         self, tiling: Tiling, tensors: Tensors, cell: Value, inside: bool, ahead: tuple[Operand, ...]
@@ -52,30 +55,21 @@ class _Strip:
         self.reducer, self.vector = tiling.job.reducer, tiling.vector
         _, height, width = self.job.axes
         self.down, self.across = _shifts_and_phases(height.axis), _shifts_and_phases(width.axis)
-        windows = {shift: lane_numbers(self.vector) + (cell - shift) for shift, _ in self.across}
-        self.places = {
-            shift: width.source_place(at.clamp(0, width.sources - 1)) for shift, at in windows.items()
-        }
-        lane = self.reducer.lane
-        self.real = {
-            shift: Held(at.within(width.sources), lane) for shift, at in windows.items() if not inside
-        }
-        self.column, self.stored = cell * width.axis.stride, Width(self.vector.lanes, width.axis.stride)
+        (lanes, registers), highest = self.vector, self.across[-1][0]
+        self.shifts = list(dict(self.across))
+        self.taps = Taps(self.reducer, [highest - shift for shift in self.shifts], 1, self.vector)
+        windows = self.taps.columns(cell - highest)
+        self.places = [width.source_place(at.clamp(0, width.sources - 1)) for at in windows]
+        self.real = [] if inside else self.taps.masks(cell - highest, width.sources)
+        self.column, self.stored = cell * width.axis.stride, Width(lanes, registers * width.axis.stride)
         self.part = None if inside else Part(self.stored, width.targets - self.column)
 
-    def _read(self, offset: Value) -> dict[int, State]:
-        """One row of windows, as cells see it at each shift."""
-        lowest, highest, lanes = self.across[0][0], self.across[-1][0], self.vector.lanes
-        self.tensors.prefetch(offset + self.ahead[1], lanes)
-        rows = [source.near(offset, lanes + highest - lowest) for source in self.tensors.sources]
-        entered = {}
-        for shift in self.places:
-            state = self.reducer.enter(*(memory.load(highest - shift, self.vector) for memory in rows))
-            entered[shift] = self.reducer.keep(self.real[shift].condition, state) if self.real else state
-        return entered
+    def _at_each_shift(self, loads: list[State]) -> dict[int, State]:
+        return dict(zip(self.shifts, self.taps.of(loads), strict=True))
 
-    def _route(self, sums: _Sums, entered: dict[int, State], first_tap: Operand) -> None:
+    def _route(self, sums: _Sums, loads: list[State], first_tap: Operand) -> None:
         """Windows go from left to right, which adds in PyTorch's order."""
+        entered = self._at_each_shift(loads)
         for down, (rows, phase_down) in enumerate(self.down):
             for across, (shift, phase) in reversed(list(enumerate(self.across))):
                 key, tap = (rows, phase_down, phase), Place(first_tap + down * len(self.across) + across)
@@ -84,13 +78,15 @@ class _Strip:
                 else:
                     sums[key] = self.reducer.mark(entered[shift], Place(), tap)
 
-    def _spread(self, sums: _Sums, entered: dict[int, State], place: Place) -> None:
+    def _spread(self, sums: _Sums, loads: list[State], place: Place) -> None:
         """Every tap of a window gets the same, so one sum across serves each tap down."""
         reducer = self.reducer
-        shares = {
-            shift: reducer.mark(entered[shift], join(place, own), Place())
-            for shift, own in self.places.items()
-        }
+        shares = self._at_each_shift(
+            [
+                reducer.mark(state, join(place, own), Place())
+                for state, own in zip(loads, self.places, strict=True)
+            ]
+        )
         for phase in {phase for _, phase in self.across}:
             total = functools.reduce(
                 reducer.combine, (shares[shift] for shift, its in self.across if its == phase)
@@ -103,7 +99,7 @@ class _Strip:
         for down in range(height.axis.stride):
             row = cell_row * height.axis.stride + down
             members = zip(*(phases(down, across) for across in range(width.axis.stride)), strict=True)
-            state = tuple(side_by_side(interleave(member)) for member in members)
+            state = tuple(interleave(member) for member in members)
             offset = start + down * width.targets
             with when(down == 0 or row < height.targets):
                 self.tensors.prefetch_results(offset + self.ahead[0], self.stored.total)
@@ -134,17 +130,17 @@ class _Strip:
                 source = levels.first + number
                 with when(row.within(height.sources) & (number < levels.length)):
                     sums = {key: variables[key].value for key in (variables if number else carried)}
-                    entered = self._read(reading + self.job.source_offset(0, source, 0, 0))
+                    offset = reading + self.job.source_offset(0, source, 0, 0)
+                    self.tensors.prefetch(offset + self.ahead[1], self.vector.total)
+                    loads = self.taps.read(self.tensors, offset, self.real)
                     if isinstance(self.reducer, Route):
                         self._route(
                             sums,
-                            entered,
+                            loads,
                             (level - depth.axis.start(source)) * len(self.down) * len(self.across),
                         )
                     else:
-                        self._spread(
-                            sums, entered, join(depth.source_place(source), height.source_place(row))
-                        )
+                        self._spread(sums, loads, join(depth.source_place(source), height.source_place(row)))
                     for key, state in sums.items():
                         variables[key].value = state
             with when(lowest == highest or row + lowest >= first):
@@ -156,15 +152,15 @@ class _Strip:
 
 
 def kernel(tiling: Tiling, worker: Worker) -> None:
-    job, images, rows, columns, (lanes, _) = tiling
-    tensors, (depth, _, width) = Tensors(job, worker.tensors, lanes), job.axes
+    job, images, rows, columns, vector = tiling
+    tensors, (depth, _, width) = Tensors(job, worker.tensors, vector.lanes), job.axes
     shifts = [shift for shift, _ in _shifts_and_phases(width.axis)]
     for task in loop(worker.first, worker.end):
         group, level, band, run = unravel(task, depth.targets, rows.number, columns.number)
         ahead = tiling.ahead(task)
-        for cell in loop(*columns.bounds(run), lanes):
-            has_windows = (cell >= shifts[-1]) & (cell + lanes - shifts[0] <= width.sources)
-            for inside in both(has_windows & ((cell + lanes) * width.axis.stride <= width.targets)):
+        for cell in loop(*columns.bounds(run), vector.total):
+            has_windows = (cell >= shifts[-1]) & (cell + vector.total - shifts[0] <= width.sources)
+            for inside in both(has_windows & ((cell + vector.total) * width.axis.stride <= width.targets)):
                 strip = _Strip(tiling, tensors, cell, inside, ahead)
                 for image in loop(*images.bounds(group)):
                     strip.walk(image, level, *rows.bounds(band))

@@ -41,6 +41,11 @@ def lanes_for(count: int, most: int) -> int:
     )
 
 
+def registers_for(vectors: int, most: int) -> int:
+    """How many of some vectors to take in step. A group's addresses and loops cost about one vector more."""
+    return min(range(max(most, 1), 0, -1), key=lambda count: ceil_divide(vectors, count) * (count + 1))
+
+
 def positions(spans: Sequence[Span]) -> Iterator[tuple[Any, ...]]:
     """Loops over every position of a box, in row-major order."""
     if not spans:
