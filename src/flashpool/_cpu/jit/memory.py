@@ -103,7 +103,7 @@ class Buffer(NamedTuple):
         for lane in range(offsets.lanes):
             element = self.at(staged.load(lane))
             if ahead:
-                element.prefetch(ahead, 1)
+                element.prefetch(ahead, 1, level=1)
             inserted = f"insertelement {vector}, {element.load(0)}, i32 {lane}"
             vector = Value([current().compute(inserted)], self.dtype, offsets.lanes)
         return vector
@@ -163,18 +163,17 @@ class Buffer(NamedTuple):
         width = Width(current().target.lanes(self.dtype))
         vector, whole = scalar.broadcast(width), count // width.total * width.total
         for offset in loop(0, whole, width.total):
-            self.prefetch(offset + FILL_AHEAD_BYTES // self.dtype.itemsize, width.total)
+            self.prefetch(offset + FILL_AHEAD_BYTES // self.dtype.itemsize, width.total, level=1)
             self.store(offset, vector)
         with when(whole < count):
             self.store(whole, vector, Part(width, count - whole))
 
-    def prefetch(self, offset: Operand, count: int) -> None:
-        """Asks for elements that will be needed soon. Any address is harmless."""
+    def prefetch(self, offset: Operand, count: int, level: int = 2) -> None:
+        """Asks a level of the cache for elements that will be needed soon. Any address is harmless."""
         current().declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         for start in range(0, count, CACHE_LINE // self.dtype.itemsize):
-            current().do(
-                f"call void @llvm.prefetch.p0(ptr {self.at(offset + start).pointer}, i32 0, i32 3, i32 1)"
-            )
+            pointer, locality = self.at(offset + start).pointer, 4 - level
+            current().do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 {locality}, i32 1)")
 
 
 class Table:

@@ -26,8 +26,7 @@ from flashpool._geometry import ceil_divide, smaller
 UNROLLED_TAPS = 27
 ELEMENTS_PER_TASK = 8 * 1024
 FEWEST_TASKS = 64
-NEAR_BYTES, FAR_BYTES = 2048, 8192
-"""How far to prefetch: near if several rows are streaming at once, and far for one that goes by quickly."""
+PREFETCH_BYTES = 8192
 FEWEST_COLUMNS = 32
 LEVEL_RUN = 4
 
@@ -49,8 +48,10 @@ class Tiling(NamedTuple):
     steady: Steady
     unrolled: bool
     reuse: Reuse
-    ahead: Operand
-    results_ahead: Operand
+
+    @property
+    def ahead(self) -> int:
+        return PREFETCH_BYTES // self.job.reducer.dtype.itemsize
 
 
 def _reuse(job: Job, unrolled: bool) -> Reuse:
@@ -89,10 +90,7 @@ def launch(job: Job, target: Target) -> Launch:
     channels = Channels.of(job, target, registers, split=rows * width.targets < FEWEST_TASKS)
 
     steady = Steady(*map(Fixed, (0, 0, 1, 0))) if job.small or reuse is Reuse.EVERYTHING else width.steady
-    ahead = (FAR_BYTES if job.axes[1].is_unit else NEAR_BYTES, FAR_BYTES if job.backward else NEAR_BYTES)
-    tiling = Tiling(
-        job, columns, channels, steady, unrolled, reuse, *(size // reducer.dtype.itemsize for size in ahead)
-    )
+    tiling = Tiling(job, columns, channels, steady, unrolled, reuse)
     staging = Pixels.staging_bytes(job, target, columns.size, channels.widest_block)
     return Launch(kernel, tiling, job.tensors, rows * columns.number * channels.blocks, job.work, (staging,))
 
@@ -243,7 +241,7 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
         image, level, row, run, block = unravel(task, *counts)
         (first, end), line = columns.bounds(run), (level * height.targets + row) * width.targets
         extent = (line + first, line + end), channels.bounds(block)
-        pixels = Pixels(job, tensors, staging, image, *extent, tiling.results_ahead)
+        pixels = Pixels(job, tensors, staging, image, *extent, tiling.ahead)
         outer = [depth.span(level), height.span(row)]
         for column, count in _alike(tiling, first, end):
             target, spans = (level, row, column), [*outer, width.span(column)]

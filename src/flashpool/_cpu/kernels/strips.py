@@ -26,7 +26,7 @@ from flashpool._geometry import Axis, ceil_divide, larger
 LONGEST_STRIDE = 4
 LONGEST_WINDOW = 7
 TILE_BYTES = 12 * 1024
-"""A tile and the next, which is being prefetched, stay in the first-level cache while the strips cross it."""
+"""A tile stays in the first-level cache while the strips cross it, and the next is prefetched meanwhile."""
 COLUMNS_PER_TILE = 1024
 WIDEST_STRIP, LONGEST_RUN = 4, 8
 """In vectors of windows, and of elements. A wide strip reads memory more nearly in order."""
