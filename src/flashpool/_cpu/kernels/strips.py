@@ -25,7 +25,7 @@ from flashpool._geometry import Axis, ceil_divide, larger
 
 LONGEST_STRIDE = 4
 LONGEST_WINDOW = 7
-TILE_BYTES = 12 * 1024
+TILE_BYTES = 24 * 1024
 """A tile stays in the first-level cache while the strips cross it, and the next is prefetched meanwhile."""
 COLUMNS_PER_TILE = 1024
 WIDEST_STRIP, LONGEST_RUN = 4, 8
