@@ -46,8 +46,8 @@ def over_peer(row):
     return row.speedup(row.best_peer)
 
 
-def headline(reports):
-    report, lines = reports["workloads"], []
+def headline(report):
+    lines = []
     for setting in SETTINGS:
         rows = rows_in(report, setting)
         stem, least = next(row for row in rows if row.case == "resnet-stem"), min(rows, key=Row.speedup)
@@ -115,7 +115,8 @@ def sweep(reports):
 
 
 BLOCKS = {
-    "headline": headline,
+    "headline": lambda reports: headline(reports["workloads"]),
+    "skylake": lambda _: headline(Report.from_json((RESULTS / "skylake.json").read_text())),
     "machine": machine,
     "workloads": lambda reports: cases(reports["workloads"]),
     "models": lambda reports: cases(reports["models"]),
