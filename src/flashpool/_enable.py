@@ -76,13 +76,12 @@ def _refuse_empty_windows(target: Target, input: Tensor, given: tuple[Any, ...])
 class Gate:
     """Says which inputs gain. It never changes its mind, so a rerun rounds as the first run did."""
 
-    def __init__(self, devices: Iterable[str]) -> None:
-        self.devices = {name: DEVICES[name] for name in devices}
+    def __init__(self) -> None:
         self._modest_shapes: set[torch.Size] = set()
 
     def admits(self, input: Tensor) -> bool:
-        elements, device = input.numel(), self.devices.get(input.device.type)
-        if device is None or elements < device.smallest:
+        elements, device = input.numel(), input.device.type
+        if device not in _layers[-1].devices or elements < DEVICES[device].smallest:
             return False
         if elements >= REPAYS_ITS_PLAN:
             return True
@@ -101,6 +100,8 @@ def _accept(target: Target, input: Tensor, given: tuple[Any, ...], training: boo
 
 def _override(target: Target, original: Kernel, gate: Gate, at_autograd: bool) -> Kernel:
     def kernel(keys: Any, input: Tensor, *given: Any) -> Any:
+        if not _layers[-1].devices:
+            return original(keys, input, *given)
         training = input.requires_grad and torch.is_grad_enabled()
         if at_autograd and training:
             _refuse_empty_windows(target, input, given)
@@ -135,47 +136,51 @@ def _below_autograd(operator: Any, devices: dict[str, Device]) -> dict[str, Kern
     return {key: torch.library.get_kernel(operator, key).call_boxed for key in present}
 
 
-def _register(gate: Gate) -> torch.library.Library:
-    """The overrides last for as long as the library that this returns."""
-    library = torch.library.Library("aten", "IMPL")
-    autograd_keys = [f"Autograd{device.key}" for device in gate.devices.values()]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+_library = torch.library.Library("aten", "IMPL")
+_originals: dict[tuple[str, str], Kernel] = {}
+_installed: set[tuple[str, str]] = set()
+_installing = threading.RLock()
+
+
+def _install(device: Device) -> None:
+    """Registers a device's overrides, for good. If it is interrupted, the next call does the rest."""
+    autograd = f"Autograd{device.key}"
+    with _installing:
         for name, target in TARGETS.items():
             operator = getattr(torch.ops.aten, name).default
-            originals = {key: torch.library.get_kernel(operator, key).call_boxed for key in autograd_keys}
-            for key, original in (originals | _below_autograd(operator, gate.devices)).items():
-                kernel = _override(target, original, gate, at_autograd=key in autograd_keys)
-                library.impl(name, kernel, key, with_keyset=True, allow_override=True)
-    return library
+            if (name, autograd) in _installed:
+                continue
+            found = _below_autograd(operator, {"": device})
+            found[autograd] = torch.library.get_kernel(operator, autograd).call_boxed
+            for key, kernel in found.items():
+                if (name, key) not in _installed:
+                    override = _override(
+                        target, _originals.setdefault((name, key), kernel), _gate, key == autograd
+                    )
+                    with warnings.catch_warnings(action="ignore"):
+                        _library.impl(name, override, key, with_keyset=True, allow_override=True)
+                    _installed.add((name, key))
 
 
-_lock = threading.Lock()
-_enabled: frozenset[str] = frozenset()
-_library: torch.library.Library | None = None
+class _Layer:
+    def __init__(self, devices: tuple[str, ...]) -> None:
+        self.devices = devices
 
 
-def _switch(devices: Iterable[str]) -> frozenset[str]:
-    """Overrides pooling on exactly these devices, and returns those on which it was overridden before."""
-    global _enabled, _library
-    with _lock:
-        before, wanted = _enabled, frozenset(devices)
-        if wanted != before:
-            # The old overrides go first, or they would be taken for PyTorch's kernels.
-            _enabled, _library = frozenset(), None
-            _enabled, _library = wanted, _register(Gate(wanted)) if wanted else None
-        return before
+_layers = [_Layer(())]
+_gate = Gate()
 
 
 def _read(function: str, devices: Iterable[str] | None) -> tuple[str, ...]:
-    if devices is None:
-        return PROVEN_ON_HARDWARE
+    devices = PROVEN_ON_HARDWARE if devices is None else devices
     if isinstance(devices, str) or not isinstance(devices, Iterable):
         raise TypeError(f"{function}: devices is {devices!r}, but it must be a list such as ['cpu', 'cuda']")
     names = tuple(map(str, devices))
     for name in names:
         if name not in DEVICES:
             raise ValueError(f"{function}: devices holds {name!r}, but the types are {', '.join(DEVICES)}")
+    for name in names:
+        _install(DEVICES[name])
     return names
 
 
@@ -186,19 +191,22 @@ def enable(devices: Iterable[str] | None = None) -> None:
     kernels are proven on hardware: the CPU. A call that flashpool declines, that is invalid or that is too
     small to gain goes to PyTorch in silence.
     """
-    _switch(_read("enable", devices))
+    names = _read("enable", devices)
+    _layers[-1].devices = names
 
 
 def disable() -> None:
     """Undoes `enable`, however many times it was called."""
-    _switch(())
+    _layers[-1].devices = ()
 
 
 @contextmanager
 def enabled(devices: Iterable[str] | None = None) -> Iterator[None]:
     """As `enable`, for a block. Leaving the block restores the state that it found."""
-    before = _switch(_read("enabled", devices))
+    layer = _Layer(_read("enabled", devices))
     try:
+        _layers.append(layer)
         yield
     finally:
-        _switch(before)
+        if layer in _layers:
+            _layers.remove(layer)

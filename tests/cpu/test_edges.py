@@ -55,7 +55,10 @@ def test_kernel_stays_inside_its_memory(entry, target, tuned, monkeypatch):
                 memory = take(math.prod(slot.shape) * slot.dtype.itemsize)
                 return memory.view(slot.dtype).as_strided(slot.shape, slot.strides)
 
-            monkeypatch.setattr(launch._Scratch, "take", lambda _, count, take=take: take(count).data_ptr())
+            def scratch(_, count, take=take):
+                return (ctypes.c_char * count).from_address(take(count).data_ptr())
+
+            monkeypatch.setattr(launch._Scratch, "take", scratch)
             monkeypatch.setattr(planning, "_temporary", take)
             check(plan, entry.operation, problem, size, allocate, special=at_end and size % 2 == 1)
             blocks.clear()

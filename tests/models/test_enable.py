@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from calls import as_tuple
-from isolation import run_python
+from isolation import isolated, run_python
 from torch.nn import functional
 from torch.nn.functional import max_pool2d as imported_earlier
 from torch.utils.checkpoint import checkpoint
@@ -156,6 +156,7 @@ def test_a_small_call_is_left_to_pytorch():
 
 def test_endless_modest_shapes_are_left_to_pytorch(monkeypatch):
     monkeypatch.setattr(_enable, "MODEST_SHAPES", 2)
+    monkeypatch.setattr(_enable._gate, "_modest_shapes", set())
     flashpool.enable()
     taken = [bool(backends(pool, large(16, width))) for width in (16, 17, 18, 16, 18, 17)]
     assert taken == [True, True, False, True, False, True]
@@ -241,15 +242,43 @@ def test_the_override_is_not_compiled_when_it_runs_between_graphs():
     assert len(graphs) == 1
 
 
-def test_disable_leaves_the_dispatcher_as_it_was():
+def test_switching_never_changes_the_dispatcher_again():
     def tables():
-        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in _enable.TARGETS]
+        return [torch._C._dispatch_dump(f"aten::{name}") for name in _enable.TARGETS]
 
+    flashpool.enable()
     before = tables()
-    flashpool.enable(["cpu", "cuda", "npu"])
-    assert tables() != before
-    flashpool.disable()
-    assert tables() == before
+    for switch in (flashpool.disable, flashpool.enable, flashpool.disable):
+        switch()
+        assert tables() == before
+
+
+def test_blocks_that_overlap_keep_it_on_until_the_last_ends():
+    first, second = flashpool.enabled(), flashpool.enabled()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert is_on()
+    second.__exit__(None, None, None)
+    assert not is_on()
+
+
+@isolated()
+def test_threads_switch_while_others_pool():
+    input = large(16, 16).detach()
+    wanted = functional.max_pool2d(input, 2)
+
+    def serve(switch):
+        for _ in range(500):
+            switch()
+            with flashpool.enabled():
+                assert functional.max_pool2d(input, 2).equal(wanted)
+            assert functional.max_pool2d(input, 2).equal(wanted)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(serve, [int] * 3))
+        assert not is_on()
+        list(threads.map(serve, [int, int, flashpool.enable, flashpool.disable]))
 
 
 def test_a_graph_built_while_enabled_is_differentiated_afterwards():
@@ -280,6 +309,7 @@ def test_enabled_restores_the_state_that_it_found():
     assert not is_on()
 
 
+@isolated()
 def test_gpus_are_left_alone_unless_named():
     def gpu_rows():
         rows = torch._C._dispatch_dump_table("aten::max_pool2d").splitlines()

@@ -138,14 +138,17 @@ def _compile(source: _Source) -> Code:
 class _Scratch(threading.local):
     """One block for each calling thread, which grows to the most that a launch has asked for."""
 
-    size = 0
-    address = 0
+    _block = ctypes.create_string_buffer(0)
 
-    def take(self, size: int) -> int:
-        if size > self.size:
-            self._block = ctypes.create_string_buffer(size + CACHE_LINE)
-            self.size, self.address = size, -(-ctypes.addressof(self._block) // CACHE_LINE) * CACHE_LINE
-        return self.address
+    def take(self, size: int) -> Any:
+        """At least `size` bytes, which last as long as the caller holds them.
+
+        The block is the only state, so an interrupt at any point leaves the old one or the new one.
+        """
+        if size > len(self._block):
+            memory = ctypes.create_string_buffer(size + CACHE_LINE)
+            self._block = (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % CACHE_LINE)
+        return self._block
 
 
 scratch = _Scratch()
@@ -166,9 +169,10 @@ def prepare(launch: Launch, target: Target) -> Callable[..., bool]:
     def run(*addresses: int) -> bool:
         workers = most_workers if most_workers == 1 else min(most_workers, torch.get_num_threads())
         pieces = 1 if workers == 1 else min(most_pieces // workers, threads.MOST_PIECES) or 1
-        block = scratch.take((share + gap) * workers - gap) if share else 0
+        block = scratch.take((share + gap) * workers - gap) if share else None
+        start = ctypes.addressof(block) if block else 0
         # The closure holds `code`, so a kernel that leaves the cache stays mapped while it runs.
-        outcome: int = code.entry(pack(workers, pieces, parallel_for, block, *addresses, tail))
+        outcome: int = code.entry(pack(workers, pieces, parallel_for, start, *addresses, tail))
         if outcome < 0:
             raise RuntimeError("flashpool: PyTorch could not run a kernel on its threads")
         return outcome > 0
