@@ -1,11 +1,11 @@
 import pytest
 
 from flashpool._cpu import job
-from flashpool._cpu.jit.target import host_targets
+from flashpool._cpu.jit.instruction_sets import sets_of_host
 
 
-@pytest.fixture(params=host_targets(), ids=lambda target: target.name)
-def target(request, monkeypatch):
+@pytest.fixture(params=sets_of_host(), ids=lambda isa: isa.name)
+def isa(request, monkeypatch):
     """Each instruction set that this processor has."""
     monkeypatch.setenv("FLASHPOOL_ISA", request.param.name)
     return request.param

@@ -16,7 +16,7 @@ from contract import check
 from flashpool import _cpu
 from flashpool._cpu import kernels, planning
 from flashpool._cpu.jit import launch
-from flashpool._cpu.jit.target import host_targets
+from flashpool._cpu.jit.instruction_sets import sets_of_host
 from flashpool._cpu.recipes import recipe
 
 protect = ctypes.CDLL(None).mprotect
@@ -34,8 +34,8 @@ def guarded_bytes(size, at_end):
 
 
 @pytest.mark.parametrize("entry", CATALOGUE, ids=str)
-def test_kernel_stays_inside_its_memory(entry, target, tuned, monkeypatch):
-    lanes, blocks = target.lanes(entry.dtype), []
+def test_kernel_stays_inside_its_memory(entry, isa, tuned, monkeypatch):
+    lanes, blocks = isa.lanes(entry.dtype), []
     sizes = (
         [1]
         if "+" in entry.kernel and "one" in entry.name
@@ -69,6 +69,6 @@ def test_catalogue_reaches_every_strategy(tuned):
     modules = {f"{kernels.__name__}.{module.name}" for module in pkgutil.iter_modules(kernels.__path__)}
     launchers = {name for name in modules if hasattr(pkgutil.resolve_name(name), "launch")}
     recipes = [
-        recipe(entry.operation, entry.problem(300, entry.dtype), host_targets()[0]) for entry in CATALOGUE
+        recipe(entry.operation, entry.problem(300, entry.dtype), sets_of_host()[0]) for entry in CATALOGUE
     ]
     assert {step.choice.launch.generator.__module__ for each in recipes for step in each.steps} == launchers

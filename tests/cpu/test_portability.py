@@ -5,13 +5,13 @@ import re
 import pytest
 from catalogue import CATALOGUE
 
-from flashpool._cpu.jit import compiler, launch, target
+from flashpool._cpu.jit import compiler, instruction_sets, launch
 from flashpool._cpu.recipes import recipe
 
-if target.host_targets()[0].is_arm:
-    FOREIGN = target.targets_for("x86_64-unknown-linux-gnu", target._LEVEL_4)
+if instruction_sets.sets_of_host()[0].is_arm:
+    FOREIGN = instruction_sets.sets_for("x86_64-unknown-linux-gnu", instruction_sets._LEVEL_4)
 else:
-    FOREIGN = target.targets_for("aarch64-unknown-linux-gnu", set())
+    FOREIGN = instruction_sets.sets_for("aarch64-unknown-linux-gnu", set())
 
 VECTOR_INSTRUCTION = re.compile(
     r"\bv\d+\.(16b|8h|4s|2d)\b|\b(ld|st)u?[rp]\s+q\d|%[yz]mm|\t(p\w+|\w+p[sd]|movdq\w)\t.*%xmm"
@@ -45,10 +45,10 @@ def test_inner_loop_is_vector_code(entry, foreign, tuned):
 
 def test_processors_get_the_sets_that_they_have():
     def names(features):
-        return [each.name for each in target.targets_for("x86_64-unknown-linux-gnu", features)]
+        return [each.name for each in instruction_sets.sets_for("x86_64-unknown-linux-gnu", features)]
 
-    assert names(target._LEVEL_4) == ["avx512", "avx2", "baseline"]
-    assert names(target._LEVEL_4 - {"avx512bw"}) == ["avx2", "baseline"]
-    assert names(target._LEVEL_3 - {"f16c"}) == ["baseline"]
-    with pytest.raises(target.Unsupported, match="riscv64"):
-        target.targets_for("riscv64-unknown-linux-gnu", set())
+    assert names(instruction_sets._LEVEL_4) == ["avx512", "avx2", "baseline"]
+    assert names(instruction_sets._LEVEL_4 - {"avx512bw"}) == ["avx2", "baseline"]
+    assert names(instruction_sets._LEVEL_3 - {"f16c"}) == ["baseline"]
+    with pytest.raises(instruction_sets.Unsupported, match="riscv64"):
+        instruction_sets.sets_for("riscv64-unknown-linux-gnu", set())

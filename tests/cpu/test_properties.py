@@ -55,15 +55,15 @@ def small_tiles(monkeypatch, tuned):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_small_tensors_share_general_kernels(seed, target):
-    problem = random_problem(random.Random(f"{target.name} {seed}"), elements=1000)
+def test_small_tensors_share_general_kernels(seed, isa):
+    problem = random_problem(random.Random(f"{isa.name} {seed}"), elements=1000)
     assert job.is_small(problem)
     assert not any("strips" in kernel for kernel in check_operations(problem, seed))
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_tiles_meet_without_a_seam(seed, target, small_tiles):
-    problem = random_problem(random.Random(f"tiles {target.name} {seed}"), elements=6000)
+def test_tiles_meet_without_a_seam(seed, isa, small_tiles):
+    problem = random_problem(random.Random(f"tiles {isa.name} {seed}"), elements=6000)
     check_operations(problem, seed, operations(problem)[:3])
 
 

@@ -7,9 +7,9 @@ import torch
 
 from flashpool._cpu.jit import threads
 from flashpool._cpu.jit.control import loop
+from flashpool._cpu.jit.instruction_sets import sets_of_host
 from flashpool._cpu.jit.launch import Launch, prepare
 from flashpool._cpu.jit.memory import Buffer
-from flashpool._cpu.jit.target import host_targets
 
 Body = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 ParallelFor = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, Body, ctypes.c_void_p)
@@ -24,7 +24,7 @@ def count(_, worker):
 def times_run(monkeypatch, tasks, workers):
     monkeypatch.setattr(torch, "get_num_threads", lambda: workers)
     counts = torch.zeros(tasks, dtype=torch.int64)
-    prepare(Launch(count, (), 1, tasks, work=2**40), host_targets()[0])(counts.data_ptr())
+    prepare(Launch(count, (), 1, tasks, work=2**40), sets_of_host()[0])(counts.data_ptr())
     return counts.tolist()
 
 

@@ -109,7 +109,7 @@ def test_a_long_sum_loses_no_small_terms():
 
 def test_offsets_past_2_to_the_31():
     """Only the last program runs, so that a host never touches the rest of the memory."""
-    run_all = launch.Launch.__call__
+    run_all = launch.Grid.__call__
 
     def run_last(self, *tensors):
         with mock.patch.object(launch, "range", lambda *_: [self.programs - 1], create=True):
@@ -117,7 +117,7 @@ def test_offsets_past_2_to_the_31():
 
     input = torch.empty(1, 1, 2**31 + 1024, dtype=torch.uint8, device=DEVICE)
     tail = input[..., -1024:].random_()
-    with on_triton() as ran, mock.patch.object(launch.Launch, "__call__", run_last):
+    with on_triton() as ran, mock.patch.object(launch.Grid, "__call__", run_last):
         values = flashpool.max_pool1d(input, 4)
     assert strategies(ran) == ["patches"]
     assert values[..., -256:].equal(tail.view(1, 1, 256, 4).amax(3))

@@ -47,7 +47,7 @@ def test_windows_are_those_of_the_shared_geometry():
     for axis in axes:
         with on_triton():
             tabulate[(1,)](
-                table, launch.Pass((axis,), (1,)).numbers(mean_style()), mean_style(), mean_style(False)
+                table, launch.GridPass((axis,), (1,)).numbers(mean_style()), mean_style(), mean_style(False)
             )
         assert table[:5, : axis.outputs].T.tolist() == [
             [axis.start(at), *axis.real_taps(at), axis.divisor(at, True), axis.divisor(at, False)]

@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 wrote keep loading, and give the results that they gave. Never write them again."""
+"""Files that release 0.1.0 wrote keep loading and give the same results. Never write them again."""
 
 import pickle
 from pathlib import Path

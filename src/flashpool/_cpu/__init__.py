@@ -14,14 +14,14 @@ _DTYPES |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch
 def _obstacle() -> str | None:
     """Why no kernel can run in this process, if none can."""
     try:
-        from flashpool._cpu.jit import compiler, target, threads
+        from flashpool._cpu.jit import compiler, instruction_sets, threads
     except (ImportError, OSError) as error:
         return f"llvmlite does not load: {error}"
     try:
         compiler.start()
         threads.parallel_for_address()
-        target.host_targets()
-    except target.Unsupported as error:
+        instruction_sets.sets_of_host()
+    except instruction_sets.Unsupported as error:
         return str(error)
     return None
 
@@ -42,10 +42,10 @@ def describe() -> dict[str, str]:
     if obstacle := _obstacle():
         return {"status": f"unusable: {obstacle}"}
     from flashpool._cpu import planning
-    from flashpool._cpu.jit.target import host_targets
+    from flashpool._cpu.jit.instruction_sets import sets_of_host
 
     return {
         "status": "usable",
-        "instruction set": planning.chosen_target().name,
-        "instruction sets of this processor": ", ".join(target.name for target in host_targets()),
+        "instruction set": planning.chosen_set().name,
+        "instruction sets of this processor": ", ".join(isa.name for isa in sets_of_host()),
     }

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import torch
 
 from flashpool._cpu.jit import launch
-from flashpool._cpu.jit.target import Target, host_targets
+from flashpool._cpu.jit.instruction_sets import InstructionSet, sets_of_host
 from flashpool._cpu.recipes import Recipe, recipe
 from flashpool._problem import Operation, Plan, Problem
 
@@ -23,13 +23,13 @@ Runner: TypeAlias = Callable[..., bool]
 """A function of the tensors' addresses, which returns whether a kernel reported."""
 
 
-def chosen_target() -> Target:
+def chosen_set() -> InstructionSet:
     """The widest instruction set that this processor has and FLASHPOOL_ISA allows."""
     cap = os.environ.get("FLASHPOOL_ISA") or INSTRUCTION_SETS[0]
     if cap not in INSTRUCTION_SETS:
         raise ValueError(f"FLASHPOOL_ISA is {cap!r}, but must be one of {', '.join(INSTRUCTION_SETS)}")
     allowed = INSTRUCTION_SETS[INSTRUCTION_SETS.index(cap) :]
-    return next(target for target in host_targets() if target.name in allowed)
+    return next(isa for isa in sets_of_host() if isa.name in allowed)
 
 
 @functools.cache
@@ -50,8 +50,8 @@ def _temporary(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
-def _chain(steps: Recipe, target: Target) -> Runner:
-    runs = [(launch.prepare(step.choice.launch, target), step.tensors) for step in steps.steps]
+def _chain(steps: Recipe, isa: InstructionSet) -> Runner:
+    runs = [(launch.prepare(step.choice.launch, isa), step.tensors) for step in steps.steps]
     if not steps.temporaries:
         return runs[0][0]
 
@@ -65,16 +65,16 @@ def _chain(steps: Recipe, target: Target) -> Runner:
 
 
 def _runner(
-    operation: Operation, problem: Problem, target: Target, sizes: list[int], exact: bool = False
+    operation: Operation, problem: Problem, isa: InstructionSet, sizes: list[int], exact: bool = False
 ) -> tuple[str, Runner]:
     """A batch goes in pieces if its temporaries would be large. `sizes` are the bytes of each tensor."""
-    steps = recipe(operation, problem, target, exact)
+    steps = recipe(operation, problem, isa, exact)
     name = "+".join(step.choice.strategy for step in steps.steps)
     piece = max(problem.batch * TEMPORARY_BYTES // (sum(steps.temporaries) or 1), 1)
     if piece >= problem.batch:
-        return name, _chain(steps, target)
+        return name, _chain(steps, isa)
     runs = {
-        count: _chain(recipe(operation, problem._replace(batch=count), target, exact), target)
+        count: _chain(recipe(operation, problem._replace(batch=count), isa, exact), isa)
         for count in {piece, problem.batch % piece} - {0}
     }
 
@@ -92,12 +92,12 @@ def _runner(
 
 
 def plan(operation: Operation, problem: Problem) -> Plan:
-    target, address = chosen_target(), torch.Tensor.data_ptr
+    isa, address = chosen_set(), torch.Tensor.data_ptr
     operands, results = problem.slots(operation)
     sizes = [math.prod(slot.shape) * slot.dtype.itemsize for slot in operands + results]
     huge = [number for number in range(len(operands), len(sizes)) if sizes[number] >= HUGE_RESULT]
-    name, fast = _runner(operation, problem, target, sizes)
-    exact = functools.cache(lambda: _runner(operation, problem, target, sizes, exact=True)[1])
+    name, fast = _runner(operation, problem, isa, sizes)
+    exact = functools.cache(lambda: _runner(operation, problem, isa, sizes, exact=True)[1])
     pools = operation in (Operation.POOL, Operation.POOL_WITH_MASK)
 
     def run(*tensors: torch.Tensor) -> bool:

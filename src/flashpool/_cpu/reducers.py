@@ -121,7 +121,7 @@ class Route(Reducer):
         return (where(mask == target.tag - source.tag, gradient, 0.0),)
 
     def absorb(self, total: State, entered: State, source: Place, target: Place) -> State:
-        if not current().target.has_masks:
+        if not current().isa.has_masks:
             return super().absorb(total, entered, source, target)
         gradient, mask = entered
         return (where(mask == target.tag - source.tag, total[0] + gradient, total[0]),)
@@ -155,7 +155,7 @@ class Extremum(Reducer):
 
     def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
         (holder,), (challenger,) = earlier, later
-        if self.lane.is_floating_point and current().target.is_arm:
+        if self.lane.is_floating_point and current().isa.is_arm:
             return (intrinsic("maximum" if self.largest else "minimum", holder, challenger),)
         wins = self._beats(challenger, holder)
         if self.exact and self.lane.is_floating_point:

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Launch
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels import (
     broadcast,
@@ -55,60 +55,60 @@ def _suits_channels(job: Job, lanes: int) -> bool:
     return bool(job.channels >= max(FEWEST_CHANNELS, lanes if repeats_rows else 0))
 
 
-def _along_channels(job: Job, target: Target) -> Choice:
+def _along_channels(job: Job, isa: InstructionSet) -> Choice:
     reads = math.prod(windows.overlap for windows in job.axes)
-    if not job.small and reads > SEPARATED_READS and (launch := separable_channels.launch(job, target)):
+    if not job.small and reads > SEPARATED_READS and (launch := separable_channels.launch(job, isa)):
         return Choice("separable_channels", launch)
-    return Choice("channels", channels.launch(job.with_rows_joined(), target))
+    return Choice("channels", channels.launch(job.with_rows_joined(), isa))
 
 
-def _specialised(job: Job, target: Target) -> Choice | None:
+def _specialised(job: Job, isa: InstructionSet) -> Choice | None:
     """A strategy for the default layout that beats `separable` on the windows that it takes."""
     joined = job.with_rows_joined()
     depth, height, width = joined.axes
-    is_one_run = depth.longest == height.longest == 1 and width.longest >= target.lanes(job.reducer.lane)
+    is_one_run = depth.longest == height.longest == 1 and width.longest >= isa.lanes(job.reducer.lane)
     if is_one_run and width.overlap < 2 and runs.takes(joined):
-        return Choice("runs", runs.launch(joined, target))
+        return Choice("runs", runs.launch(joined, isa))
     if broadcast.takes(joined):
-        return Choice("broadcast", broadcast.launch(joined, target))
+        return Choice("broadcast", broadcast.launch(joined, isa))
     if strips_backward.takes(job):
-        return Choice("strips_backward", strips_backward.launch(job, target))
+        return Choice("strips_backward", strips_backward.launch(job, isa))
     if not job.backward and strips.takes(job):
-        return Choice("strips", strips.launch(job, target))
-    if planes.takes(job, target):
-        inner = _along_channels(planes.stacked(job, target), target)
-        return Choice("planes", planes.launch(job, target, inner.launch))
+        return Choice("strips", strips.launch(job, isa))
+    if planes.takes(job, isa):
+        inner = _along_channels(planes.stacked(job, isa), isa)
+        return Choice("planes", planes.launch(job, isa, inner.launch))
     return None
 
 
-def choose(job: Job, target: Target) -> Choice:
+def choose(job: Job, isa: InstructionSet) -> Choice:
     if job.is_fractional:
-        return Choice("fractional", fractional.launch(job, target))
-    lanes = target.lanes(job.reducer.lane)
+        return Choice("fractional", fractional.launch(job, isa))
+    lanes = isa.lanes(job.reducer.lane)
     if job.axes[-1].sources >= lanes:
         job = job.with_width_as_channels()
     if _suits_channels(job, lanes):
-        return _along_channels(job, target)
-    if not job.small and (choice := _specialised(job, target)):
+        return _along_channels(job, isa)
+    if not job.small and (choice := _specialised(job, isa)):
         return choice
-    if launch := separable.launch(job, target):
+    if launch := separable.launch(job, isa):
         return Choice("separable", launch)
     # A window too wide for scratch memory is left to the strategies that need none.
     joined = job.with_rows_joined()
     if runs.takes(joined):
-        return Choice("runs", runs.launch(joined, target))
-    return Choice("channels", channels.launch(joined, target))
+        return Choice("runs", runs.launch(joined, isa))
+    return Choice("channels", channels.launch(joined, isa))
 
 
-def choose_gather(job: Job, target: Target) -> Choice | None:
+def choose_gather(job: Job, isa: InstructionSet) -> Choice | None:
     """A strategy in which each element asks its windows whether it won, if that beats scattering."""
     covering = math.prod(windows.longest for windows in job.axes)
-    if job.small or job.is_fractional or covering > min(GATHERED_WINDOWS, 2 * target.lanes(job.reducer.lane)):
+    if job.small or job.is_fractional or covering > min(GATHERED_WINDOWS, 2 * isa.lanes(job.reducer.lane)):
         return None
     if job.target_plane >= SPARSE_WINNERS * job.source_plane and not scatter.needs_staging(job):
         return None
     if job.channels >= FEWEST_CHANNELS:
-        return Choice("channels", channels.launch(job, target))
+        return Choice("channels", channels.launch(job, isa))
     if strips_backward.takes(job):
-        return Choice("strips_backward", strips_backward.launch(job, target))
+        return Choice("strips_backward", strips_backward.launch(job, isa))
     return None

@@ -11,8 +11,8 @@ from flashpool._gpu.kernels.patches import gather_patches
 from flashpool._gpu.kernels.windows import gather_windows, spread_planes
 from flashpool._gpu.launch import (
     Constants,
-    Launch,
-    Pass,
+    Grid,
+    GridPass,
     Style,
     Volume,
     flattened,
@@ -55,8 +55,8 @@ def plan(problem: Problem) -> Plan:
 def _gather(problem: Problem) -> Plan:
     volume, style = Volume.of(problem), style_of(problem)
     if axes := flattened(problem):
-        return _spread(Pass.over(axes, by_tap=False), volume, replace(style, by_tap=False))
-    whole = Pass.over(problem.axes, style.by_tap)
+        return _spread(GridPass.over(axes, by_tap=False), volume, replace(style, by_tap=False))
+    whole = GridPass.over(problem.axes, style.by_tap)
     upper, across = whole.only((0, 1), done=(2,)), whole.only((2,), done=())
     # An element's share of a norm does not factor into axes.
     if problem.reduction is not Reduction.NORM and whole.overlap > max(
@@ -66,20 +66,18 @@ def _gather(problem: Problem) -> Plan:
     return _direct(whole, whole, volume, style)
 
 
-def _spread(whole: Pass, volume: Volume, style: Style) -> Plan:
+def _spread(whole: GridPass, volume: Volume, style: Style) -> Plan:
     plane = whole.sizes[2]
     run = volume.run(plane)
     style = replace(style, vector=volume.vector, lanes=lanes_for(run * volume.vector, volume))
-    launch = Launch(
-        spread_planes, volume, (1, 1, plane // run), (whole,), (whole.numbers(style),), style, run
-    )
+    launch = Grid(spread_planes, volume, (1, 1, plane // run), (whole,), (whole.numbers(style),), style, run)
     return Plan(
         "planes", lambda gradient, witnesses, input, _, result: launch(gradient, witnesses, input, result)
     )
 
 
 def _separable(
-    problem: Problem, whole: Pass, upper: Pass, across: Pass, volume: Volume, style: Style
+    problem: Problem, whole: GridPass, upper: GridPass, across: GridPass, volume: Volume, style: Style
 ) -> Plan:
     """Gathers along depth and height, then along the width. See `gather_windows` for max and min."""
     first = _windows(upper, whole, volume, style)
@@ -100,10 +98,10 @@ def _separable(
     return Plan("separable", run)
 
 
-def _direct(each: Pass, whole: Pass, volume: Volume, style: Style) -> Plan:
+def _direct(each: GridPass, whole: GridPass, volume: Volume, style: Style) -> Plan:
     if patch := backward_patch(each.axes, volume, style):
         numbers = (each.numbers(style, unrolled=True),)
-        launch = Launch(
+        launch = Grid(
             gather_patches, volume, patch.counts, (each, whole), numbers, patch.style, *patch.constants
         )
         return Plan(
@@ -114,7 +112,7 @@ def _direct(each: Pass, whole: Pass, volume: Volume, style: Style) -> Plan:
     return Plan("windows", lambda *tensors: windows(*tensors, None, None))
 
 
-def _windows(each: Pass, whole: Pass, volume: Volume, style: Style) -> Callable[..., None]:
+def _windows(each: GridPass, whole: GridPass, volume: Volume, style: Style) -> Callable[..., None]:
     depth, height, width = each.axes
     vector = 1 if width.kind is Kind.FRACTIONAL else volume.vector
     leaps = tuple(axis.dilation > axis.stride for axis in each.axes)
@@ -128,7 +126,7 @@ def _windows(each: Pass, whole: Pass, volume: Volume, style: Style) -> Callable[
     limits = tuple(hide(count, axis == UNIT) for count, axis in zip(most, each.axes, strict=True))
     counts = depth.size, ceil_divide(height.size, rows), width.size
     numbers = each.numbers(style), limits
-    return Launch(gather_windows, volume, counts, (each, whole), numbers, style, Strip(rows, leaps))
+    return Grid(gather_windows, volume, counts, (each, whole), numbers, style, Strip(rows, leaps))
 
 
 def _most_windows(axis: Axis, length: int) -> int:

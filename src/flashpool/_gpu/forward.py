@@ -12,8 +12,8 @@ from flashpool._gpu.kernels.patches import pool_patches
 from flashpool._gpu.kernels.windows import pool_windows
 from flashpool._gpu.launch import (
     Constants,
-    Launch,
-    Pass,
+    Grid,
+    GridPass,
     Style,
     Volume,
     flattened,
@@ -34,7 +34,7 @@ LONG_SUM = 64  # terms in one accumulator
 SHARING_THREADS = (1, 4, 8, 32)  # in one window: few choices, since each is a compile
 
 Tensor: TypeAlias = torch.Tensor | None
-Step: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
+PassRunner: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,11 @@ def plan(problem: Problem, with_mask: bool) -> Plan:
     if axes := flattened(problem):
         # Here a tap is an index, so both kinds of mask entry are the same.
         style = replace(style, by_tap=False)
-        whole = Pass.over(axes, by_tap=False)
+        whole = GridPass.over(axes, by_tap=False)
         passes = _split(whole, volume)
         name = "split-planes" if len(passes) > 1 else "planes"
     else:
-        whole = Pass.over(problem.axes, style.by_tap)
+        whole = GridPass.over(problem.axes, style.by_tap)
         passes = [whole] if problem.fractional else _separate(whole, volume)
         name = "separable" if len(passes) > 1 else ""
 
@@ -85,7 +85,7 @@ def plan(problem: Problem, with_mask: bool) -> Plan:
     return Plan(name or strategy, run)
 
 
-def _separate(whole: Pass, volume: Volume) -> list[Pass]:
+def _separate(whole: GridPass, volume: Volume) -> list[GridPass]:
     """One axis at a time, if that saves work or gives an idle device more of it. The width must go first."""
     pooled = [number for number in (2, 1, 0) if whole.axes[number].kernel > 1]
     taps = math.prod(axis.longest for axis in whole.axes)
@@ -101,9 +101,9 @@ def _separate(whole: Pass, volume: Volume) -> list[Pass]:
     return list(map(whole.only, groups, done))
 
 
-def _split(whole: Pass, volume: Volume) -> list[Pass]:
+def _split(whole: GridPass, volume: Volume) -> list[GridPass]:
     """Cuts planes into parts until there are enough to fill the device, then reduces the parts likewise."""
-    passes: list[Pass] = []
+    passes: list[GridPass] = []
     rest = whole
     while True:
         size = rest.axes[2].size
@@ -114,12 +114,12 @@ def _split(whole: Pass, volume: Volume) -> list[Pass]:
             return [*passes, rest]
         part = max(ceil_divide(steps * threads, FULL_DEVICE * 4), 4) * 4 * sweep.width
         parts = ceil_divide(size, part)
-        passes.append(Pass((UNIT, UNIT, Axis(Kind.SLIDING, size, parts, part, part)), rest.weights))
+        passes.append(GridPass((UNIT, UNIT, Axis(Kind.SLIDING, size, parts, part, part)), rest.weights))
         # The tags already say where each part's winner is.
-        rest = Pass((UNIT, UNIT, Axis(Kind.SLIDING, parts, 1, parts, parts)), (0, 0, 0))
+        rest = GridPass((UNIT, UNIT, Axis(Kind.SLIDING, parts, 1, parts, parts)), (0, 0, 0))
 
 
-def _sweep(each: Pass, volume: Volume, tracks: bool) -> Sweep:
+def _sweep(each: GridPass, volume: Volume, tracks: bool) -> Sweep:
     _, height, width = each.axes
     threads, run = 1, 1
     if volume.channels == 1 and width.kind is not Kind.FRACTIONAL:
@@ -138,13 +138,15 @@ def _sweep(each: Pass, volume: Volume, tracks: bool) -> Sweep:
     return Sweep(threads * run, run, rows, columns)
 
 
-def _step(each: Pass, whole: Pass, volume: Volume, style: Style, patches: bool) -> tuple[str, Step]:
+def _step(
+    each: GridPass, whole: GridPass, volume: Volume, style: Style, patches: bool
+) -> tuple[str, PassRunner]:
     """The strategy of a pass, and its launch, which takes (source, its tags, starts, result, its tags)."""
     finishes = each is not whole and not style.partial
     whole_numbers = whole.numbers(style) if finishes else None
     if patches and (patch := forward_patch(each.axes, volume, style)):
         numbers = each.numbers(style, unrolled=True), whole_numbers
-        launch = Launch(
+        launch = Grid(
             pool_patches, volume, patch.counts, (each, whole), numbers, patch.style, *patch.constants
         )
         return "patches", lambda source, tags, _, *results: launch(source, tags, *results)
@@ -162,7 +164,7 @@ def _step(each: Pass, whole: Pass, volume: Volume, style: Style, patches: bool) 
         and math.prod(longest) > LONG_SUM * sweep.width * sweep.rows * sweep.columns,
     )
     limits = tuple(hide(count, axis == UNIT) for count, axis in zip(longest, each.axes, strict=True))
-    launch = Launch(
+    launch = Grid(
         pool_windows,
         volume,
         each.outputs,

@@ -9,7 +9,7 @@ import torch
 from flashpool._geometry import UNIT
 from flashpool._gpu.forward import Tensor
 from flashpool._gpu.kernels import indices as kernels
-from flashpool._gpu.launch import NARROW_LIMIT, THREADS, Launch, Pass, Volume, hide, identity, style_of
+from flashpool._gpu.launch import NARROW_LIMIT, THREADS, Grid, GridPass, Volume, hide, identity, style_of
 from flashpool._problem import Operation, Problem, Reduction
 
 LANES = 4 * THREADS
@@ -23,16 +23,16 @@ def plan(operation: Operation, problem: Problem) -> Callable[..., bool | None]:
     result_style = replace(
         style, transposed=volume.channels > 1 and problem.result_layout is not problem.layout
     )
-    whole = Pass.over(problem.axes, style.by_tap)
+    whole = GridPass.over(problem.axes, style.by_tap)
 
-    def by_window(kernel: object, transposes: bool = False) -> Launch:
+    def by_window(kernel: object, transposes: bool = False) -> Grid:
         chosen = result_style if transposes else style
-        return Launch(kernel, volume, whole.outputs, (whole,), (whole.numbers(style),), chosen)
+        return Grid(kernel, volume, whole.outputs, (whole,), (whole.numbers(style),), chosen)
 
-    def by_element(kernel: object, own: int, other: int, **transposition: Any) -> Launch:
-        passes = [Pass.over((UNIT, UNIT, identity(plane)), by_tap=False) for plane in (own, other)]
+    def by_element(kernel: object, own: int, other: int, **transposition: Any) -> Grid:
+        passes = [GridPass.over((UNIT, UNIT, identity(plane)), by_tap=False) for plane in (own, other)]
         chosen = replace(style, by_tap=False, **transposition)
-        return Launch(kernel, volume, (1, 1, own), passes, ((hide(own), hide(other)),), chosen)
+        return Grid(kernel, volume, (1, 1, own), passes, ((hide(own), hide(other)),), chosen)
 
     small, large = problem.output_plane, problem.input_plane
     match operation:

@@ -157,25 +157,25 @@ def floor_power_of_two(number: int) -> int:
     return 1 << max(number.bit_length() - 1, 0)
 
 
-class Pass(NamedTuple):
+class GridPass(NamedTuple):
     """Pooling along some of a problem's axes. `weights` are the axes' weights in a mask entry, or 0."""
 
     axes: Axes
     weights: tuple[int, ...]
 
     @classmethod
-    def over(cls, axes: Axes, by_tap: bool) -> "Pass":
+    def over(cls, axes: Axes, by_tap: bool) -> "GridPass":
         _, height, width = (axis.kernel if by_tap else axis.size for axis in axes)
         return cls(axes, (height * width, width, 1))
 
-    def only(self, kept: Sequence[int], done: Sequence[int]) -> "Pass":
+    def only(self, kept: Sequence[int], done: Sequence[int]) -> "GridPass":
         """Pools the `kept` axes of a tensor whose `done` axes are pooled already."""
         depth, height, width = (
             axis if number in kept else identity(axis.outputs if number in done else axis.size)
             for number, axis in enumerate(self.axes)
         )
         weights = tuple(weight * (number in kept) for number, weight in enumerate(self.weights))
-        return Pass((depth, height, width), weights)
+        return GridPass((depth, height, width), weights)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -192,7 +192,7 @@ class Pass(NamedTuple):
         return float(math.prod(max(1, axis.longest / axis.stride) for axis in sliding))
 
     def numbers(self, style: Style, unrolled: bool = False) -> Numbers:
-        """The fields of each `kernels.geometry.Axis`. An `unrolled` kernel has its window as constants."""
+        """The fields of each `RationalAxis`. An `unrolled` kernel has its window as constants."""
         fields = []
         for axis, weight in zip(self.axes, self.weights, strict=True):
             adaptive, unit = axis.kind is Kind.ADAPTIVE, axis == UNIT
@@ -270,7 +270,7 @@ def lanes_for(elements: int, volume: Volume, threads: int = 1) -> int:
     return THREADS // threads * floor_power_of_two(min(ACCESSES_IN_FLIGHT * volume.widest // elements, 4))
 
 
-class Launch:
+class Grid:
     """A kernel with everything but its tensors. `counts` are its lanes along depth, height and width."""
 
     def __init__(
@@ -278,7 +278,7 @@ class Launch:
         kernel: Any,
         volume: Volume,
         counts: Sequence[int],
-        passes: Sequence[Pass],
+        passes: Sequence[GridPass],
         numbers: Sequence[Numbers | None],
         style: Style,
         *constants: object,

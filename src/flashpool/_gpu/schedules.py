@@ -20,7 +20,7 @@ SETUP_COST, LOAD_COST = 60, 8
 
 
 @dataclass(frozen=True)
-class Row(Constants):
+class PatchRow(Constants):
     """A row of cells as aligned runs, by first column and length. The first `skipped` cells are spare."""
 
     alignment: int
@@ -63,7 +63,7 @@ class Patch(NamedTuple):
     constants: tuple[object, ...]
 
 
-def row(low: int, high: int, alignment: int) -> Row:
+def row(low: int, high: int, alignment: int) -> PatchRow:
     """Covers columns with one run in each aligned block, as short as it can be."""
     columns, lengths = [], []
     for block in range(low // alignment * alignment, high, alignment):
@@ -71,7 +71,7 @@ def row(low: int, high: int, alignment: int) -> Row:
         length = 1 << (first ^ last).bit_length()
         columns.append(first // length * length)
         lengths.append(length)
-    return Row(alignment, tuple(columns), tuple(lengths), low - columns[0])
+    return PatchRow(alignment, tuple(columns), tuple(lengths), low - columns[0])
 
 
 def slide(axis: Axis, count: int) -> Slide:

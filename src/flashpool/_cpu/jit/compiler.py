@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from llvmlite import binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from flashpool._cpu.jit.target import Target, Unsupported
+from flashpool._cpu.jit.instruction_sets import InstructionSet, Unsupported
 
 # llvmlite serialises its calls, destructors included, with this re-entrant lock. A fork waits for it, since a
 # child would inherit it as held by a thread that the child does not have.
@@ -29,22 +29,22 @@ def start() -> None:
             raise Unsupported(f"this process may not map executable memory: {error}") from error
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
-    architecture = llvm.Target.from_triple(target.triple)
-    return architecture.create_target_machine(target.cpu, target.features, 2, "pic", "small", jit=True)
+def _machine(isa: InstructionSet) -> llvm.TargetMachine:
+    architecture = llvm.Target.from_triple(isa.triple)
+    return architecture.create_target_machine(isa.cpu, isa.features, 2, "pic", "small", jit=True)
 
 
 _compiling_machine = functools.cache(_machine)
-"""A machine that has compiled something holds megabytes, so all kernels for a target share one."""
+"""A machine that has compiled something holds megabytes, so all kernels for an instruction set share one."""
 
 
 @contextmanager
-def _optimised(text: str, target: Target) -> Iterator[llvm.ModuleRef]:
+def _optimised(text: str, isa: InstructionSet) -> Iterator[llvm.ModuleRef]:
     """Kernels come vectorised and unrolled, so LLVM only tidies and hoists."""
     start()
     # A context never frees its constants, so each kernel has its own.
     with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        machine = _compiling_machine(target)
+        machine = _compiling_machine(isa)
         module.data_layout = str(machine.target_data)
         module.verify()
         with llvm.create_pipeline_tuning_options(speed_level=1) as options:
@@ -59,21 +59,21 @@ def _optimised(text: str, target: Target) -> Iterator[llvm.ModuleRef]:
         yield module
 
 
-def assembly(text: str, target: Target) -> str:
-    """What `text` compiles to, for any target."""
-    with _optimised(text, target) as module:
-        return str(_compiling_machine(target).emit_assembly(module))
+def assembly(text: str, isa: InstructionSet) -> str:
+    """What `text` compiles to, for any instruction set."""
+    with _optimised(text, isa) as module:
+        return str(_compiling_machine(isa).emit_assembly(module))
 
 
 class Code:
     """Machine code whose `entry` takes a record of bytes. It stays mapped while this object lives."""
 
-    def __init__(self, text: str, target: Target) -> None:
-        with _optimised(text, target) as module:
-            compiled = llvm.ObjectFileRef.from_data(_compiling_machine(target).emit_object(module))
+    def __init__(self, text: str, isa: InstructionSet) -> None:
+        with _optimised(text, isa) as module:
+            compiled = llvm.ObjectFileRef.from_data(_compiling_machine(isa).emit_object(module))
             # An engine owns the module and the machine that it is made with. This one only links, with
             # llvmlite's memory manager, which keeps constants near their code as the small code model needs.
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(isa), use_lmm=True)
             self._engine.add_object_file(compiled)
             self._engine.finalize_object()
             address = self._engine.get_function_address("entry")

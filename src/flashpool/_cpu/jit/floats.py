@@ -36,7 +36,7 @@ def _half_type(value: Value) -> str:
 
 
 def _from_float16(value: Value) -> Value:
-    if current().target.converts_float16:
+    if current().isa.converts_float16:
         half = _half_type(value)
         as_half = apply(f"bitcast {{type}} {{0}} to {half}", value)
         return apply(f"fpext {half} {{0}} to {half.replace('half', 'float')}", as_half, dtype=torch.float32)
@@ -49,7 +49,7 @@ def _from_float16(value: Value) -> Value:
 
 
 def _to_float16(value: Value) -> Value:
-    if current().target.converts_float16:
+    if current().isa.converts_float16:
         half = _half_type(value)
         as_half = apply(f"fptrunc {{type}} {{0}} to {half}", value)
         return apply(f"bitcast {half} {{0}} to {half.replace('half', 'i16')}", as_half, dtype=torch.float16)

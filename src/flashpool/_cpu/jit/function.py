@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from flashpool._cpu.jit.target import Target
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 
 
 class Function:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, isa: InstructionSet) -> None:
+        self.isa = isa
         self.declarations: set[str] = set()
         self._stack: list[str] = []
         self._body: list[str] = []
@@ -31,7 +31,7 @@ class Function:
     def reserve(self, type_name: str) -> str:
         """Stack space. It goes in the entry block, where LLVM can turn it into registers."""
         name = f"%v{next(self._numbers)}"
-        self._stack.append(f"{name} = alloca {type_name}, align {self.target.vector_bytes}")
+        self._stack.append(f"{name} = alloca {type_name}, align {self.isa.vector_bytes}")
         return name
 
     @property
@@ -44,8 +44,8 @@ current = _current.get
 
 
 @contextmanager
-def writing(target: Target) -> Iterator[Function]:
-    token = _current.set(Function(target))
+def writing(isa: InstructionSet) -> Iterator[Function]:
+    token = _current.set(Function(isa))
     try:
         yield current()
     finally:

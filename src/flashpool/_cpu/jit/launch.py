@@ -14,8 +14,8 @@ from flashpool._cpu.jit import threads
 from flashpool._cpu.jit.compiler import Code
 from flashpool._cpu.jit.control import when
 from flashpool._cpu.jit.function import writing
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.memory import CACHE_LINE, Buffer
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.trees import map_leaves
 from flashpool._cpu.jit.values import Parameter, Value, typed
 
@@ -59,10 +59,10 @@ class _Source(NamedTuple):
     arguments: Any
     tensors: int
     regions: int
-    target: Target
+    isa: InstructionSet
 
 
-def _split(launch: Launch, target: Target) -> tuple[_Source, bytes]:
+def _split(launch: Launch, isa: InstructionSet) -> tuple[_Source, bytes]:
     record = bytearray()
 
     def take(leaf: Any) -> Any:
@@ -75,7 +75,7 @@ def _split(launch: Launch, target: Target) -> tuple[_Source, bytes]:
         return type(leaf)
 
     arguments = map_leaves(take, launch.arguments)
-    return _Source(launch.generator, arguments, launch.tensors, len(launch.scratch), target), bytes(record)
+    return _Source(launch.generator, arguments, launch.tensors, len(launch.scratch), isa), bytes(record)
 
 
 _MODULE = """
@@ -93,7 +93,7 @@ ret void
 
 
 def _text(source: _Source) -> str:
-    with writing(source.target) as function:
+    with writing(source.isa) as function:
         record = Buffer(function.compute("load ptr, ptr %frame"), torch.int64)
         words = (record.load(number) for number in itertools.count())
 
@@ -118,21 +118,21 @@ def _text(source: _Source) -> str:
                 slot = Buffer("%frame", torch.int64).at(1).pointer
                 function.do(f"store atomic {typed(1)}, ptr {slot} monotonic, align 8")
     return _MODULE.format(
-        triple=source.target.triple,
+        triple=source.isa.triple,
         declarations="\n".join(sorted(function.declarations)),
-        bits=8 * source.target.vector_bytes,
+        bits=8 * source.isa.vector_bytes,
         body=function.text,
         entry=threads.ENTRY,
     )
 
 
-def text_of(launch: Launch, target: Target) -> str:
-    return _text(_split(launch, target)[0])
+def text_of(launch: Launch, isa: InstructionSet) -> str:
+    return _text(_split(launch, isa)[0])
 
 
 @functools.lru_cache(CACHED_KERNELS)
 def _compile(source: _Source) -> Code:
-    return Code(_text(source), source.target)
+    return Code(_text(source), source.isa)
 
 
 class _Scratch(threading.local):
@@ -154,9 +154,9 @@ class _Scratch(threading.local):
 scratch = _Scratch()
 
 
-def prepare(launch: Launch, target: Target) -> Callable[..., bool]:
+def prepare(launch: Launch, isa: InstructionSet) -> Callable[..., bool]:
     """A function of the tensors' addresses that runs the launch, and returns whether a worker reported."""
-    source, arguments = _split(launch, target)
+    source, arguments = _split(launch, isa)
     code, parallel_for = _compile(source), threads.parallel_for_address()
     sizes = [-(-size // CACHE_LINE) * CACHE_LINE for size in launch.scratch]
     *offsets, share = itertools.accumulate(sizes, initial=0)

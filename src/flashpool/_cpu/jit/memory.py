@@ -56,7 +56,7 @@ class Part:
 
     def __init__(self, width: Width, count: Operand) -> None:
         self.count = typed(count)
-        self.mask = Held(first_lanes(width, count), torch.bool) if current().target.has_masks else None
+        self.mask = Held(first_lanes(width, count), torch.bool) if current().isa.has_masks else None
 
 
 class Buffer(NamedTuple):
@@ -160,7 +160,7 @@ class Buffer(NamedTuple):
                 yield from ((column + number, row, vector) for number, vector in enumerate(vectors))
 
     def fill(self, count: Operand, scalar: Value) -> None:
-        width = Width(current().target.lanes(self.dtype))
+        width = Width(current().isa.lanes(self.dtype))
         vector, whole = scalar.broadcast(width), count // width.total * width.total
         for offset in loop(0, whole, width.total):
             self.prefetch(offset + FILL_AHEAD_BYTES // self.dtype.itemsize, width.total, level=1)
@@ -210,7 +210,7 @@ class Held:
 
     def __init__(self, condition: Value, like: torch.dtype) -> None:
         function = current()
-        value = condition if function.target.has_masks else -condition.to(integer_like(like))
+        value = condition if function.isa.has_masks else -condition.to(integer_like(like))
         slots = [function.reserve(value.type) for _ in value.names]
         for register, slot in zip(value.registers, slots, strict=True):
             function.do(f"store volatile {register}, ptr {slot}")
@@ -226,7 +226,7 @@ class Flag:
     """Whether a condition has held in any lane, kept in the form that is cheapest to update."""
 
     def __init__(self, lanes: int, like: torch.dtype) -> None:
-        self._dtype = torch.bool if current().target.has_masks else like
+        self._dtype = torch.bool if current().isa.has_masks else like
         self._seen = Variable(typed(0, self._dtype, Width(lanes)))
 
     def note(self, condition: Value) -> None:

@@ -9,7 +9,7 @@ import functools
 
 import torch
 
-from flashpool._cpu.jit.target import Unsupported
+from flashpool._cpu.jit.instruction_sets import Unsupported
 
 WORK_PER_THREAD = 48 * 1024
 """Bytes of traffic that repay waking one more thread."""

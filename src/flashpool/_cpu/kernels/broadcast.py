@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from flashpool._cpu.jit.control import loop, unravel, when
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Launch, Worker
 from flashpool._cpu.jit.memory import Part
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Width
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.tensors import Tensors
@@ -30,9 +30,9 @@ def takes(job: Job) -> bool:
     return job.backward and job.channels == 1 and job.is_tiled and is_long
 
 
-def launch(job: Job, target: Target) -> Launch:
+def launch(job: Job, isa: InstructionSet) -> Launch:
     length = job.axes[-1].axis.kernel
-    lanes = min(target.lanes(job.reducer.lane), 1 << (length.bit_length() - 1))
+    lanes = min(isa.lanes(job.reducer.lane), 1 << (length.bit_length() - 1))
     windows = Blocks.of(job.images * job.source_plane, ELEMENTS_PER_TASK // length)
     parts = Blocks.of(length, ELEMENTS_PER_TASK, lanes)
     return Launch(

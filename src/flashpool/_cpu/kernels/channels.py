@@ -12,8 +12,8 @@ from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 from flashpool._cpu.jit.control import Variable, both, hopping, loop, stepping, unravel
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Fixed, Launch, Worker
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, typed, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.pixels import Channels, Pixels
@@ -63,7 +63,7 @@ def _reuse(job: Job, unrolled: bool) -> Reuse:
     return Reuse.COLUMNS if unrolled and width.axis.stride == 1 < width.axis.kernel else Reuse.NOTHING
 
 
-def launch(job: Job, target: Target) -> Launch:
+def launch(job: Job, isa: InstructionSet) -> Launch:
     reducer, taps = job.reducer, math.prod(windows.most for windows in job.axes)
     unrolled = taps <= UNROLLED_TAPS and all(windows.slides for windows in job.axes)
     unrolled &= not (job.small or reducer.is_costly)
@@ -76,22 +76,22 @@ def launch(job: Job, target: Target) -> Launch:
     width, rows = job.axes[-1], job.images * job.axes[0].targets * job.axes[1].targets
     pixels = ELEMENTS_PER_TASK // job.channels * width.targets // max(width.sources, width.targets)
     if job.planar:
-        columns = Blocks.of(width.targets, pixels, target.lanes(reducer.dtype))
+        columns = Blocks.of(width.targets, pixels, isa.lanes(reducer.dtype))
     else:
         columns = Blocks.of(
             width.targets, max(pixels, min(FEWEST_COLUMNS, rows * width.targets // FEWEST_TASKS))
         )
 
     # A long window is read in as few passes as the registers allow, since each pass skips through memory.
-    registers = 4 if unrolled else target.registers // 2 // len(reducer.members)
+    registers = 4 if unrolled else isa.registers // 2 // len(reducer.members)
     if reuse is Reuse.COLUMNS:
         live = (width.axis.kernel + 1) * len(reducer.members)
-        registers = max(min(registers, target.registers * 3 // 4 // live), 1)
-    channels = Channels.of(job, target, registers, split=rows * width.targets < FEWEST_TASKS)
+        registers = max(min(registers, isa.registers * 3 // 4 // live), 1)
+    channels = Channels.of(job, isa, registers, split=rows * width.targets < FEWEST_TASKS)
 
     steady = Steady(*map(Fixed, (0, 0, 1, 0))) if job.small or reuse is Reuse.EVERYTHING else width.steady
     tiling = Tiling(job, columns, channels, steady, unrolled, reuse)
-    staging = Pixels.staging_bytes(job, target, columns.size, channels.widest_block)
+    staging = Pixels.staging_bytes(job, isa, columns.size, channels.widest_block)
     return Launch(kernel, tiling, job.tensors, rows * columns.number * channels.blocks, job.work, (staging,))
 
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from flashpool._cpu.jit.control import loop
 from flashpool._cpu.jit.floats import convert
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Launch, Worker
 from flashpool._cpu.jit.memory import Buffer
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.outputs import Outputs, task_size, vectors
@@ -25,9 +25,9 @@ class Tiling(NamedTuple):
     vector: Width
 
 
-def launch(job: Job, target: Target) -> Launch:
+def launch(job: Job, isa: InstructionSet) -> Launch:
     outputs = Blocks.of(job.images * job.channels * job.target_plane, task_size(job))
-    tiling = Tiling(job, outputs, Width(min(target.lanes(job.reducer.lane), 4 if job.small else MOST_LANES)))
+    tiling = Tiling(job, outputs, Width(min(isa.lanes(job.reducer.lane), 4 if job.small else MOST_LANES)))
     return Launch(kernel, tiling, job.tensors, outputs.number, 4 * job.work)
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from flashpool._cpu.jit.control import loop, unravel
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Fixed, Generator, Launch, Worker
 from flashpool._cpu.jit.memory import Buffer, Flag
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Value, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.outputs import Outputs, task_size, vectors
@@ -33,10 +33,10 @@ class Tiling(NamedTuple):
 
 
 def launch(
-    kernel: Generator, job: Job, target: Target, tensors: int, mask: torch.dtype, index: torch.dtype
+    kernel: Generator, job: Job, isa: InstructionSet, tensors: int, mask: torch.dtype, index: torch.dtype
 ) -> Launch:
     outputs = Blocks.of(job.images * job.channels * job.target_plane, task_size(job))
-    tiling = Tiling(job, outputs, Fixed(target.lanes(job.position)), mask, index)
+    tiling = Tiling(job, outputs, Fixed(isa.lanes(job.position)), mask, index)
     return Launch(kernel, tiling, tensors, outputs.number, 16 * outputs.total)
 
 

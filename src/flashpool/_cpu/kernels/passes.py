@@ -22,7 +22,7 @@ SCANNED_OVERLAP = 4
 BLOCK = 32
 
 
-class Pass(NamedTuple):
+class AxisPass(NamedTuple):
     """A pass along one axis. If its windows overlap much, `group` of them share one pair of scans."""
 
     windows: Windows
@@ -30,15 +30,15 @@ class Pass(NamedTuple):
     blocked: bool = False
 
     @staticmethod
-    def along(windows: Windows, job: Job) -> "Pass":
+    def along(windows: Windows, job: Job) -> "AxisPass":
         axis = windows.axis
         if job.small or not windows.slides or axis.dilation > 1 or windows.overlap < SCANNED_OVERLAP:
-            return Pass(windows, Fixed(1))
+            return AxisPass(windows, Fixed(1))
         # The last window of a group starts no later than the first one ends.
         group = axis.kernel + 1 if windows.backward else axis.kernel // axis.stride + 1
         rounds = isinstance(job.reducer, (Mean, Spread)) and job.reducer.lane is torch.float32
         windows = windows.fixing("stride") if axis.stride == 1 else windows
-        return Pass(windows, min(group, windows.targets), blocked=rounds and windows.longest > 2 * BLOCK)
+        return AxisPass(windows, min(group, windows.targets), blocked=rounds and windows.longest > 2 * BLOCK)
 
     @property
     def longest_chain(self) -> int:
@@ -58,7 +58,7 @@ class Line(NamedTuple):
 
 
 def sweep(
-    along: Pass,
+    along: AxisPass,
     bounds: tuple[Value, Value],
     lines: Iterable[Line],
     table: Table,
@@ -115,7 +115,7 @@ class _Running:
 
 
 def _scan(
-    along: Pass,
+    along: AxisPass,
     first: Value,
     end: Value,
     line: Line,

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from flashpool._cpu.jit.control import loop, when
 from flashpool._cpu.jit.function import current
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Fixed
 from flashpool._cpu.jit.memory import Buffer, Part
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.tensors import Tensors
@@ -32,8 +32,8 @@ class Channels(NamedTuple):
     blocks: Operand
 
     @staticmethod
-    def of(job: Job, target: Target, registers: int, split: bool) -> "Channels":
-        total, full = int(job.channels), target.lanes(job.reducer.lane)
+    def of(job: Job, isa: InstructionSet, registers: int, split: bool) -> "Channels":
+        total, full = int(job.channels), isa.lanes(job.reducer.lane)
         lanes = 1 if job.small and total < full else min(full, 1 << (total.bit_length() - 1))
         registers = 1 if job.small or job.reducer.is_costly else min(registers, total // lanes)
         registers = registers_for(ceil_divide(total, lanes), registers)
@@ -65,11 +65,9 @@ class Pixels(NamedTuple):
     ahead: Operand  # how far from a result lies one that will soon be written
 
     @staticmethod
-    def staging_bytes(job: Job, target: Target, pixels: int, channels: int) -> int:
+    def staging_bytes(job: Job, isa: InstructionSet, pixels: int, channels: int) -> int:
         dtype = job.reducer.dtype
-        return (
-            int((round_up(pixels, target.lanes(dtype)) + 16) * channels * dtype.itemsize) if job.planar else 0
-        )
+        return int((round_up(pixels, isa.lanes(dtype)) + 16) * channels * dtype.itemsize) if job.planar else 0
 
     def write(self, pixel: Value, channel: Value, state: State, place: Place) -> None:
         job, (first, end) = self.job, self.channels
@@ -90,7 +88,7 @@ class Pixels(NamedTuple):
         job, result = self.job, self.tensors.results[0]
         (first_pixel, end_pixel), (first, end) = self.pixels, self.channels
         corner = result.at((self.image * job.channels + first) * job.target_plane + first_pixel)
-        count, lanes = end_pixel - first_pixel, current().target.lanes(result.dtype)
+        count, lanes = end_pixel - first_pixel, current().isa.lanes(result.dtype)
         for channel, pixel, vector in Buffer(self.staging, result.dtype).columns(
             end - first, count, end - first, lanes
         ):

@@ -9,10 +9,10 @@ import torch
 
 from flashpool._cpu.jit.control import Variable, loop
 from flashpool._cpu.jit.function import current
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Fixed, Generator, Launch, Worker
 from flashpool._cpu.jit.memory import Buffer, Part
 from flashpool._cpu.jit.shuffles import BLOCK_BYTES, transpose
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, constant, typed, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.walks import round_up
@@ -30,41 +30,37 @@ class Tiling(NamedTuple):
     tasks: Operand
 
 
-def _stack(job: Job, target: Target) -> int:
-    return max(REGISTERS * target.lanes(job.reducer.lane), BLOCK_BYTES)
+def _stack(job: Job, isa: InstructionSet) -> int:
+    return max(REGISTERS * isa.lanes(job.reducer.lane), BLOCK_BYTES)
 
 
-def takes(job: Job, target: Target) -> bool:
+def takes(job: Job, isa: InstructionSet) -> bool:
     sources, companions, _ = job.reducer.signature
     fills_blocks = all(job.source_plane * dtype.itemsize >= BLOCK_BYTES for dtype in sources)
     is_small = max(job.source_plane, job.target_plane) <= LARGEST_PLANE
     return (
-        job.channels == 1
-        and job.images >= _stack(job, target)
-        and is_small
-        and fills_blocks
-        and not companions
+        job.channels == 1 and job.images >= _stack(job, isa) and is_small and fills_blocks and not companions
     )
 
 
-def stacked(job: Job, target: Target) -> Job:
-    return job._replace(images=Fixed(1), channels=Fixed(_stack(job, target)))
+def stacked(job: Job, isa: InstructionSet) -> Job:
+    return job._replace(images=Fixed(1), channels=Fixed(_stack(job, isa)))
 
 
-def launch(job: Job, target: Target, inner: Launch) -> Launch:
+def launch(job: Job, isa: InstructionSet, inner: Launch) -> Launch:
     """`inner` runs the `stacked` job."""
-    stack, (sources, _, results) = _stack(job, target), job.reducer.signature
+    stack, (sources, _, results) = _stack(job, isa), job.reducer.signature
     planes = [(job.source_plane, dtype) for dtype in sources] + [
         (job.target_plane, dtype) for dtype in results
     ]
-    scratch = tuple(round_up(size, target.lanes(dtype)) * stack * dtype.itemsize for size, dtype in planes)
+    scratch = tuple(round_up(size, isa.lanes(dtype)) * stack * dtype.itemsize for size, dtype in planes)
     tiling = Tiling(job, Fixed(stack), inner.generator, inner.arguments, inner.tasks)
     return Launch(kernel, tiling, job.tensors, job.images // stack, job.work, scratch + inner.scratch)
 
 
 def _block_and_vector(dtype: torch.dtype) -> tuple[Width, Width]:
     """No vector has more lanes than the smallest stack has planes."""
-    return Width(BLOCK_BYTES // dtype.itemsize), Width(min(current().target.lanes(dtype), BLOCK_BYTES))
+    return Width(BLOCK_BYTES // dtype.itemsize), Width(min(current().isa.lanes(dtype), BLOCK_BYTES))
 
 
 def _take_in(planes: Buffer, size: Operand, stack: int, image: Buffer) -> None:

@@ -8,10 +8,10 @@ import math
 from typing import Any, NamedTuple
 
 from flashpool._cpu.jit.control import Variable, loop, unravel, when
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Launch, Worker
 from flashpool._cpu.jit.memory import Buffer, Part, Table, first_lanes
 from flashpool._cpu.jit.shuffles import evens_and_odds
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, integer_like, lane_numbers
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.tensors import Tensors
@@ -33,8 +33,8 @@ def takes(job: Job) -> bool:
     return job.channels == 1 and not job.backward and job.axes[-1].axis.dilation == 1
 
 
-def launch(job: Job, target: Target) -> Launch:
-    lanes, width = target.lanes(job.reducer.lane), job.axes[-1]
+def launch(job: Job, isa: InstructionSet) -> Launch:
+    lanes, width = isa.lanes(job.reducer.lane), job.axes[-1]
     registers = 4 if width.longest >= 8 * lanes and not job.reducer.is_costly else 1
     job = job.with_windows_as_images() if job.is_tiled else job
     if job.target_plane == 1:

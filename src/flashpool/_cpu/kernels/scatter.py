@@ -11,10 +11,10 @@ import torch
 
 from flashpool._cpu.jit.control import Variable, loop, unravel, when
 from flashpool._cpu.jit.floats import convert
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Fixed, Launch, Worker
 from flashpool._cpu.jit.memory import Buffer, Flag, Part
 from flashpool._cpu.jit.shuffles import highest
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, constant, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.indices import in_plane
@@ -59,7 +59,7 @@ def needs_staging(job: Job) -> bool:
     return job.reducer.lane is not job.reducer.dtype and not apart
 
 
-def launch(job: Job, target: Target, entry: torch.dtype, unpools: bool) -> Launch:
+def launch(job: Job, isa: InstructionSet, entry: torch.dtype, unpools: bool) -> Launch:
     size, reducer = job.source_plane * job.channels, job.reducer
     if unpools or job.is_fractional or job.small:
         # Every part looks at all the outputs of its image, so only idle threads are a reason for parts.
@@ -72,7 +72,7 @@ def launch(job: Job, target: Target, entry: torch.dtype, unpools: bool) -> Launc
     staged = needs_staging(job)
     parts = Blocks.of(size, min(max(part, TILE_ELEMENTS), LARGEST_STAGED_TILE if staged else size))
     images = Blocks.of(job.images, TILE_ELEMENTS // max(size, job.target_plane * job.channels))
-    lanes = target.lanes(job.position)
+    lanes = isa.lanes(job.position)
     tiling = Tiling(job, images, parts, Fixed(lanes), entry, unpools, axis, crowded)
     scratch = ((images.size * parts.size + lanes) * reducer.lane.itemsize,) if staged else ()
     return Launch(kernel, tiling, 3 + job.is_fractional, images.number * parts.number, job.work, scratch)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from flashpool._cpu.jit.control import loop, stepping, unravel
 from flashpool._cpu.jit.function import current
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Fixed, Launch, Worker
 from flashpool._cpu.jit.memory import Part, Table
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, lane_numbers, where
 from flashpool._cpu.job import Job
-from flashpool._cpu.kernels.passes import SCRATCH_LIMIT, Line, Pass, marked, regions, sweep, tables
+from flashpool._cpu.kernels.passes import SCRATCH_LIMIT, AxisPass, Line, marked, regions, sweep, tables
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import Blocks, fold, round_up
 from flashpool._cpu.reducers import State
@@ -34,8 +34,8 @@ class Tiling(NamedTuple):
     """
 
     job: Job
-    down: Pass
-    across: Pass
+    down: AxisPass
+    across: AxisPass
     down_last: bool
     sheets: Blocks
     rows: Blocks
@@ -71,15 +71,18 @@ def _cut_rows(job: Job, held: int, stacked: int, down_last: bool) -> tuple[Block
     return Blocks.of(sheets, together if rows.number == 1 else 1), rows
 
 
-def launch(job: Job, target: Target) -> Launch | None:
+def launch(job: Job, isa: InstructionSet) -> Launch | None:
     """None if one window is too wide for the scratch memory."""
     job = job.with_images_as_rows()
     reducer, (_, height, width) = job.reducer, job.axes
     gains_rows = height.targets >= 1.5 * height.sources and height.longest <= 4
     down_last = job.backward and gains_rows and not job.small
-    down, across = Pass(height, Fixed(1)) if down_last else Pass.along(height, job), Pass.along(width, job)
+    down, across = (
+        AxisPass(height, Fixed(1)) if down_last else AxisPass.along(height, job),
+        AxisPass.along(width, job),
+    )
 
-    lanes, registers = target.lanes(reducer.lane), 1 if job.small or reducer.is_costly else 4
+    lanes, registers = isa.lanes(reducer.lane), 1 if job.small or reducer.is_costly else 4
     columns = _cut_columns(job)
     read = ceil_divide(width.reach(columns.size) * job.channels, lanes)
     written = ceil_divide(columns.size * job.channels, lanes)
@@ -111,7 +114,7 @@ def _transpose(
     source: Table, pitch: Operand, shape: tuple[Value, Value], result: Table, result_pitch: Operand
 ) -> None:
     for origin, destination in zip(source.buffers, result.buffers, strict=True):
-        for column, row, vector in origin.columns(pitch, *shape, current().target.lanes(origin.dtype)):
+        for column, row, vector in origin.columns(pitch, *shape, current().isa.lanes(origin.dtype)):
             destination.store(column * result_pitch + row, vector)
 
 
@@ -156,7 +159,7 @@ class _Tile:
     def gather(self) -> None:
         """Reduces the depth, and the height unless that comes last."""
         tiling, reducer, depth = self.tiling, self.job.reducer, self.job.axes[0]
-        down = Pass(self.job.unit_axis(), 1) if tiling.down_last else tiling.down
+        down = AxisPass(self.job.unit_axis(), 1) if tiling.down_last else tiling.down
         strip = Width(tiling.strip.lanes) if tiling.down_last else tiling.strip
         for sheet in loop(*self.sheets):
             levels = depth.span(unravel(sheet, depth.targets)[1])

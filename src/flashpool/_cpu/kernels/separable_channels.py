@@ -4,12 +4,12 @@ import functools
 from typing import NamedTuple
 
 from flashpool._cpu.jit.control import loop, unravel
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Launch, Worker
 from flashpool._cpu.jit.memory import Table
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value
 from flashpool._cpu.job import Job
-from flashpool._cpu.kernels.passes import SCRATCH_LIMIT, Line, Pass, marked, regions, sweep, tables
+from flashpool._cpu.kernels.passes import SCRATCH_LIMIT, AxisPass, Line, marked, regions, sweep, tables
 from flashpool._cpu.kernels.pixels import Channels, Pixels
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import Blocks
@@ -23,24 +23,24 @@ FEWEST_TASKS = 16
 
 class Tiling(NamedTuple):
     job: Job
-    down: Pass
-    across: Pass
+    down: AxisPass
+    across: AxisPass
     rows: Blocks
     columns: Blocks
     channels: Channels
 
 
-def launch(job: Job, target: Target) -> Launch | None:
+def launch(job: Job, isa: InstructionSet) -> Launch | None:
     """None if one window is too wide for the scratch memory."""
     reducer, (depth, height, width) = job.reducer, job.axes
-    down, across = Pass.along(height, job), Pass.along(width, job)
+    down, across = AxisPass.along(height, job), AxisPass.along(width, job)
     rows = Blocks.of(height.targets, min(down.group, ROWS_PER_TILE))
     columns = Blocks.of(width.targets, max(COLUMNS_PER_TILE, 4 * across.group))
     tiles = job.images * depth.targets * rows.number * columns.number
-    channels = Channels.of(job, target, 4 // len(reducer.members), split=tiles < FEWEST_TASKS)
+    channels = Channels.of(job, isa, 4 // len(reducer.members), split=tiles < FEWEST_TASKS)
     group = channels.width.total
     scratch = regions(reducer, rows.size * width.reach(columns.size) * group, columns.size * group)
-    scratch += (Pixels.staging_bytes(job, target, columns.size, group),)
+    scratch += (Pixels.staging_bytes(job, isa, columns.size, group),)
     if sum(scratch) > SCRATCH_LIMIT:
         return None
     tiling = Tiling(job, down, across, rows, columns, channels)

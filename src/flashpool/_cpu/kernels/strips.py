@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 
 from flashpool._cpu.jit.control import Variable, both, loop, stepping, unravel, when
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Launch, Worker
 from flashpool._cpu.jit.memory import Part
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width, lane_numbers
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.taps import Taps
@@ -76,14 +76,14 @@ def _open_windows(axis: Axis) -> int:
     return ceil_divide(axis.extent, axis.stride) - 1
 
 
-def tile(job: Job, target: Target, rows: int, columns: int, held: int) -> tuple[Tiling, int]:
+def tile(job: Job, isa: InstructionSet, rows: int, columns: int, held: int) -> tuple[Tiling, int]:
     """Cuts `rows` by `columns` for each level of each image into tiles, and counts them.
 
     Each vector of a strip occupies `held` registers while a row is worked on.
     """
     depth, height, width = (windows.axis for windows in job.axes)
-    lanes = lanes_for(columns, target.lanes(job.reducer.lane))
-    most = min(WIDEST_STRIP, LONGEST_RUN // width.stride, target.registers * 3 // 4 // max(held, 1))
+    lanes = lanes_for(columns, isa.lanes(job.reducer.lane))
+    most = min(WIDEST_STRIP, LONGEST_RUN // width.stride, isa.registers * 3 // 4 // max(held, 1))
     vector = Width(lanes, 1 if job.reducer.is_costly else registers_for(ceil_divide(columns, lanes), most))
     runs = Blocks.of(columns, COLUMNS_PER_TILE // width.stride, vector.total)
     row_bytes = min(runs.size, columns) * width.stride * height.stride * job.reducer.dtype.itemsize
@@ -95,11 +95,11 @@ def tile(job: Job, target: Target, rows: int, columns: int, held: int) -> tuple[
     return Tiling(job, images, bands, runs, vector), tasks
 
 
-def launch(job: Job, target: Target) -> Launch:
+def launch(job: Job, isa: InstructionSet) -> Launch:
     job = job.with_images_as_rows().fixing("kernel", "stride", "dilation")
     _, height, width = job.axes
     held = _open_windows(height.axis) * len(job.reducer.members)
-    tiling, tasks = tile(job, target, height.targets, width.targets, held)
+    tiling, tasks = tile(job, isa, height.targets, width.targets, held)
     return Launch(kernel, tiling, job.tensors, tasks, job.work)
 
 

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from flashpool._cpu.jit.control import Variable, both, loop, stepping, unravel, when
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Launch, Worker
 from flashpool._cpu.jit.memory import Part
 from flashpool._cpu.jit.shuffles import interleave
-from flashpool._cpu.jit.target import Target
 from flashpool._cpu.jit.values import Operand, Value, Width
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels import strips
@@ -32,12 +32,12 @@ def takes(job: Job) -> bool:
     return job.backward and strips.takes(job) and job.axes[0].axis.dilation == 1
 
 
-def launch(job: Job, target: Target) -> Launch:
+def launch(job: Job, isa: InstructionSet) -> Launch:
     job = job.with_images_as_rows().fixing("kernel", "stride", "dilation", "before")
     rows, columns = (ceil_divide(windows.axis.size, windows.axis.stride) for windows in job.axes[1:])
     _, height, width = job.axes
     sums = height.most * height.axis.stride * width.axis.stride
-    tiling, tasks = strips.tile(job, target, int(rows), int(columns), held=sums + width.most)
+    tiling, tasks = strips.tile(job, isa, int(rows), int(columns), held=sums + width.most)
     return Launch(kernel, tiling, job.tensors, tasks, job.work)
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from flashpool._gpu.kernels.lanes import Divisor, Site, divide, reveal
 
 
-class Axis(NamedTuple):
+class RationalAxis(NamedTuple):
     step: Divisor
     scale: Divisor
     size: tl.tensor
@@ -27,13 +27,15 @@ class Axis(NamedTuple):
 @triton.jit
 def reveal_axes(axes: tl.tuple, style: tl.constexpr) -> tl.tuple:
     return [
-        Axis(Divisor(*reveal(axis[0], style)), Divisor(*reveal(axis[1], style)), *reveal(axis[2], style))
+        RationalAxis(
+            Divisor(*reveal(axis[0], style)), Divisor(*reveal(axis[1], style)), *reveal(axis[2], style)
+        )
         for axis in axes
     ]
 
 
 @triton.jit
-def span(axis: Axis, window: tl.tensor) -> tl.tuple:
+def span(axis: RationalAxis, window: tl.tensor) -> tl.tuple:
     """The half-open range of positions from a window's first tap to its last, padding included."""
     scaled = window * axis.step.number
     end = divide(scaled + axis.reach + axis.scale.number - 1, axis.scale)
@@ -41,38 +43,38 @@ def span(axis: Axis, window: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _taps_within(axis: Axis, distance: tl.tensor) -> tl.tensor:
+def _taps_within(axis: RationalAxis, distance: tl.tensor) -> tl.tensor:
     return (tl.maximum(distance, 0) + axis.dilation - 1) // axis.dilation
 
 
 @triton.jit
-def real_taps(axis: Axis, start: tl.tensor, end: tl.tensor) -> tl.tuple:
+def real_taps(axis: RationalAxis, start: tl.tensor, end: tl.tensor) -> tl.tuple:
     """The half-open range of a span's taps that fall on real elements."""
     return _taps_within(axis, -start), _taps_within(axis, tl.minimum(end, axis.size) - start)
 
 
 @triton.jit
-def tap_at(axis: Axis, start: tl.tensor, end: tl.tensor, position: tl.tensor) -> tl.tuple:
+def tap_at(axis: RationalAxis, start: tl.tensor, end: tl.tensor, position: tl.tensor) -> tl.tuple:
     """Whether a span has a tap at a position, and which."""
     tap = (position - start) // axis.dilation
     return (start <= position) & (position < end) & (start + tap * axis.dilation == position), tap
 
 
 @triton.jit
-def label(axis: Axis, tap: tl.tensor, position: tl.tensor, style: tl.constexpr) -> tl.tensor:
+def label(axis: RationalAxis, tap: tl.tensor, position: tl.tensor, style: tl.constexpr) -> tl.tensor:
     """This axis's term in the mask entry that names an element."""
     return (tap if style.by_tap else position) * axis.weight
 
 
 @triton.jit
-def first_label(axis: Axis, start: tl.tensor, style: tl.constexpr) -> tl.tensor:
+def first_label(axis: RationalAxis, start: tl.tensor, style: tl.constexpr) -> tl.tensor:
     """The label of a window's first real element."""
     tap = _taps_within(axis, -start)
     return label(axis, tap, start + tap * axis.dilation, style)
 
 
 @triton.jit
-def divisor_factor(axis: Axis, window: tl.tensor, style: tl.constexpr) -> tl.tensor:
+def divisor_factor(axis: RationalAxis, window: tl.tensor, style: tl.constexpr) -> tl.tensor:
     """This axis's factor in what a sum is divided by. It is never zero, even past the last window."""
     start, end = span(axis, window)
     if style.count_padding:
@@ -89,7 +91,7 @@ def divisor_factor(axis: Axis, window: tl.tensor, style: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def covering(axis: Axis, first: tl.tensor, last: tl.tensor) -> tl.tuple:
+def covering(axis: RationalAxis, first: tl.tensor, last: tl.tensor) -> tl.tuple:
     """The half-open range of windows that span any position from `first` to `last`."""
     lowest = (first + axis.before) * axis.scale.number - axis.reach + axis.step.number
     highest = (last + axis.before + 1) * axis.scale.number + axis.step.number - 1
@@ -97,7 +99,7 @@ def covering(axis: Axis, first: tl.tensor, last: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def window_with_tap(axis: Axis, position: tl.tensor, number: tl.tensor) -> tl.tensor:
+def window_with_tap(axis: RationalAxis, position: tl.tensor, number: tl.tensor) -> tl.tensor:
     """The only window that can hold a position as its `number`-th tap, counting down from the last possible.
 
     Where the dilation exceeds the stride this skips the windows that step over the position.
@@ -119,7 +121,7 @@ def find_tables(starts: tl.tensor, axes: tl.tuple, site: Site) -> tl.tuple:
 
 
 @triton.jit
-def listed_span(axis: Axis, table: tl.tensor, window: tl.tensor, live: tl.tensor) -> tl.tuple:
+def listed_span(axis: RationalAxis, table: tl.tensor, window: tl.tensor, live: tl.tensor) -> tl.tuple:
     """A fractional window's span, which lies within the axis whatever the table holds."""
     start = tl.load(table + window, live & (window < axis.outputs), 0).to(window.dtype)
     start = tl.minimum(tl.maximum(start, 0), axis.size - axis.reach)
@@ -127,7 +129,7 @@ def listed_span(axis: Axis, table: tl.tensor, window: tl.tensor, live: tl.tensor
 
 
 @triton.jit
-def count_starts_below(axis: Axis, table: tl.tensor, limit: tl.tensor, live: tl.tensor) -> tl.tensor:
+def count_starts_below(axis: RationalAxis, table: tl.tensor, limit: tl.tensor, live: tl.tensor) -> tl.tensor:
     """A binary search, since starts never decrease."""
     count = limit * 0
     remaining = axis.outputs

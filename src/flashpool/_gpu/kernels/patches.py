@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from flashpool._gpu.kernels.geometry import (
-    Axis,
+    RationalAxis,
     covering,
     label,
     reveal_axes,
@@ -96,7 +96,7 @@ def _store_row(
 
 @triton.jit
 def _slide(
-    cells: tl.tuple, axis: Axis, start: tl.tensor, style: tl.constexpr, plan: tl.constexpr
+    cells: tl.tuple, axis: RationalAxis, start: tl.tensor, style: tl.constexpr, plan: tl.constexpr
 ) -> tl.tuple:
     """The states of a lane's windows along one axis, from the states of its cells, the first at `start`."""
     states: tl.tuple = ()
@@ -229,7 +229,7 @@ def _add_row(
     windows: tl.tuple,
     elements: tl.tuple,
     entry: tl.tensor,
-    width: Axis,
+    width: RationalAxis,
     left: tl.tensor,
     style: tl.constexpr,
     across: tl.constexpr,

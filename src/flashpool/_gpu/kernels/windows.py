@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from flashpool._gpu.kernels.geometry import (
-    Axis,
+    RationalAxis,
     count_starts_below,
     covering,
     find_tables,
@@ -40,7 +40,7 @@ from flashpool._gpu.kernels.reductions import (
 
 
 @triton.jit
-def _step(axis: Axis, bounds: tl.tuple, number: tl.tensor, style: tl.constexpr) -> tl.tuple:
+def _step(axis: RationalAxis, bounds: tl.tuple, number: tl.tensor, style: tl.constexpr) -> tl.tuple:
     """How many real elements a span has from its `number`-th on, and that one's position and label."""
     first, end = real_taps(axis, bounds[0], bounds[1])
     position = bounds[0] + (first + number) * axis.dilation
@@ -134,7 +134,7 @@ def pool_windows(
 
 @triton.jit
 def _candidate(
-    axis: Axis,
+    axis: RationalAxis,
     table: tl.tensor,
     first: tl.tensor,
     position: tl.tensor,

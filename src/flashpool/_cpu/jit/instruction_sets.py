@@ -7,7 +7,7 @@ import torch
 from llvmlite import binding as llvm
 
 
-class Target(NamedTuple):
+class InstructionSet(NamedTuple):
     name: str
     triple: str
     cpu: str
@@ -41,24 +41,27 @@ _LEVEL_3 = _LEVEL_2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "mo
 _LEVEL_4 = _LEVEL_3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 
 
-def targets_for(triple: str, features: set[str]) -> list[Target]:
+def sets_for(triple: str, features: set[str]) -> list[InstructionSet]:
     """What a processor with these features can run, widest first."""
     if triple.startswith(("aarch64", "arm64")):
-        return [Target("baseline", triple, "generic", 16, 32, "+neon")]
+        return [InstructionSet("baseline", triple, "generic", 16, 32, "+neon")]
     if not triple.startswith("x86_64"):
         raise Unsupported(f"kernels are generated for x86-64 and aarch64, not for {triple}")
     byte_shuffles = "+avx512vbmi" if "avx512vbmi" in features else ""
     levels = [
-        (_LEVEL_4, Target("avx512", triple, "x86-64-v4", 64, 32, byte_shuffles)),
-        (_LEVEL_3, Target("avx2", triple, "x86-64-v3", 32, 16)),
-        (set(), Target("baseline", triple, "x86-64-v2" if features >= _LEVEL_2 else "x86-64", 16, 16)),
+        (_LEVEL_4, InstructionSet("avx512", triple, "x86-64-v4", 64, 32, byte_shuffles)),
+        (_LEVEL_3, InstructionSet("avx2", triple, "x86-64-v3", 32, 16)),
+        (
+            set(),
+            InstructionSet("baseline", triple, "x86-64-v2" if features >= _LEVEL_2 else "x86-64", 16, 16),
+        ),
     ]
-    return [target for needed, target in levels if needed <= features]
+    return [isa for needed, isa in levels if needed <= features]
 
 
 @functools.cache
-def host_targets() -> list[Target]:
+def sets_of_host() -> list[InstructionSet]:
     triple = llvm.get_process_triple()
     if not triple.startswith("x86_64"):
-        return targets_for(triple, set())
-    return targets_for(triple, {name for name, present in llvm.get_host_cpu_features().items() if present})
+        return sets_for(triple, set())
+    return sets_for(triple, {name for name, present in llvm.get_host_cpu_features().items() if present})
