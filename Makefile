@@ -9,6 +9,8 @@ ENVIRONMENTS ?= /tmp/flashpool-environments
 # Triton 3.6, which comes with torch 2.11, cannot interpret loops under NumPy 2.4.
 oldest_PACKAGES := torch==2.11.0 llvmlite==0.45.0 numba 'numpy<2.4'
 newest_PACKAGES := torch==2.14.1 llvmlite==0.50.0
+vision_PACKAGES := $(newest_PACKAGES) torchvision==0.29.1 torch_geometric==2.8.1 timm==1.0.32
+VISION := $(ENVIRONMENTS)/vision
 
 # Test processes share the cores, so their idle threads must sleep rather than spin.
 SHARED := OMP_WAIT_POLICY=passive
@@ -16,13 +18,22 @@ SHARED := OMP_WAIT_POLICY=passive
 CASES ?= 100000
 SEED ?= 0
 
-.PHONY: demo test lint test-large fuzz test-install test-versions gpu figures
+.PHONY: demo test test-all test-slow test-vision lint test-large fuzz test-install test-versions gpu figures
 
 demo: .venv/has-flashpool
 	$(BIN)/python -m flashpool._bench.demo
 
 test: lint
-	$(SHARED) $(BIN)/pytest -n 2
+	$(SHARED) $(BIN)/pytest -n 2 -m "not slow"
+
+# Everything that CI runs besides `make test`.
+test-all: test-slow test-vision
+
+test-slow: .venv/has-tools
+	$(SHARED) $(BIN)/pytest -n 2 -m slow
+
+test-vision: $(VISION)/has-packages
+	$(SHARED) $(VISION)/bin/python -m pytest -n 2 tests/vision
 
 lint: .venv/has-tools
 	$(BIN)/ruff check
@@ -62,6 +73,11 @@ $(BIN)/python:
 # flashpool has no use for NumPy, but torch warns on import without it.
 .venv/has-flashpool: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) . numpy
+	touch $@
+
+$(VISION)/has-packages: pyproject.toml Makefile
+	$(PYTHON) -m venv $(VISION)
+	$(VISION)/bin/python -m pip install --quiet $(vision_PACKAGES) --editable '.[vision]'
 	touch $@
 
 .venv/has-tools: pyproject.toml constraints.txt | $(BIN)/python

@@ -9,6 +9,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# These need torchvision, so they run only when named, as `make test-vision` does.
+collect_ignore = ["vision"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="also run the tests marked `large`")

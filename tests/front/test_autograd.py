@@ -315,6 +315,7 @@ def test_one_compiled_graph_serves_every_size():
             assert_same(differentiate(compiled, input), differentiate(flat(reference), input))
 
 
+@pytest.mark.slow
 def test_inductor_runs_our_kernels_and_saves_only_the_mask():
     def block(module, input):
         return module.avg_pool2d(module.max_pool2d(input, 3, 2, 1), 2)

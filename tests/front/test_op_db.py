@@ -2,6 +2,7 @@
 
 import warnings
 
+import pytest
 import torch
 from calls import as_tuple, assert_same, differentiate
 from isolation import isolated
@@ -32,6 +33,7 @@ def max_pool_backward(input, *arguments, **keywords):
     return ops.max_pool2d_with_indices_backward(torch.ones_like(values), input, *window, indices)
 
 
+@pytest.mark.slow
 @isolated(FLASHPOOL_BACKEND="cpu")
 def test_every_sample_and_error_input():
     from torch.testing._internal.common_methods_invocations import op_db

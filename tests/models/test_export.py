@@ -143,6 +143,7 @@ def test_onnx_runtime_agrees_with_the_torchscript_exporter():
     assert_right(IN_ONNX, inputs, run_onnx(file.getvalue(), inputs), gradients=False)
 
 
+@pytest.mark.slow
 def test_added_features_compile_to_our_kernels():
     pools = [ADDED[1], ADDED[4], ADDED[6], ADDED[9], ADDED[11], INTEGRAL[0]]
     compiled = torch.compile(Zoo(pools), fullgraph=True, dynamic=True)
