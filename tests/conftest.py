@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Triton reads this when it is imported, which parts of PyTorch do. Without a GPU, tests/gpu interprets.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# The tests keep their kernels in the checkout, not in the user's cache. So do the processes that they start.
+os.environ["FLASHPOOL_CACHE"] = str(Path(__file__).parent.parent / "build" / "test-kernels")
 
 # These need torchvision, so they run only when named, as `make test-vision` does.
 collect_ignore = ["vision"]

@@ -73,8 +73,9 @@ def test_memory_stays_flat_as_shapes_change(calls):
 
 
 @needs_proc
-@alone_on_our_kernels
+@isolated(FLASHPOOL_BACKEND="cpu", OMP_NUM_THREADS="1", FLASHPOOL_CACHE="off", MALLOC_ARENA_MAX="1")
 def test_an_evicted_kernel_leaves_no_memory_behind():
+    """With more arenas, a compile's thread now and then gets a fresh one, which would look like a leak."""
     input = torch.zeros(4, 4096)
 
     def compile_and_evict(count):

@@ -20,6 +20,7 @@ from flashpool import _cpu
 from flashpool._problem import Operation
 
 on_our_kernels = isolated(FLASHPOOL_BACKEND="cpu")
+always_compiling = isolated(FLASHPOOL_BACKEND="cpu", FLASHPOOL_CACHE="off")
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def values_and_gradient(function, input, *arguments):
     return values.detach(), *torch.autograd.grad(values, input, upstream)
 
 
-@on_our_kernels
+@always_compiling
 def test_many_threads_call_at_once_from_the_first_compile():
     torch.set_num_threads(2)
     calls = [("max_pool2d", 3, 2, 1), ("avg_pool2d", 3, 1, 1), ("adaptive_max_pool2d", 5)] * 4
@@ -115,7 +116,7 @@ def test_data_loader_workers_before_and_after_the_parent_pools():
         torch.testing.assert_close(pool(images[0]), expected[0])
 
 
-@on_our_kernels
+@always_compiling
 def test_a_fork_during_another_threads_compile_can_compile():
     input = torch.randn(1, 4, 64, 64)
 
@@ -144,7 +145,7 @@ def test_a_fork_during_another_threads_compile_can_compile():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("numba"), reason="`make test-versions` installs Numba")
-@on_our_kernels
+@always_compiling
 def test_numba_compiles_in_the_same_llvm_meanwhile():
     import numba
 

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import torch
 from llvmlite import binding as llvm
 
+from flashpool._cpu.jit.aside import aside
+from flashpool._problem import Declined
+
 
 class InstructionSet(NamedTuple):
     name: str
@@ -20,6 +23,10 @@ class InstructionSet(NamedTuple):
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
     def has_masks(self) -> bool:
         """Whether loads and stores of every lane size take a mask at no cost."""
         return self.name == "avx512"
@@ -32,7 +39,7 @@ class InstructionSet(NamedTuple):
         return self.vector_bytes // dtype.itemsize
 
 
-class Unsupported(Exception):
+class Unsupported(Declined):
     """Generated code cannot run in this process."""
 
 
@@ -60,6 +67,7 @@ def sets_for(triple: str, features: set[str]) -> list[InstructionSet]:
 
 
 @functools.cache
+@aside
 def sets_of_host() -> list[InstructionSet]:
     triple = llvm.get_process_triple()
     if not triple.startswith("x86_64"):

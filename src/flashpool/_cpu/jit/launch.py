@@ -6,17 +6,19 @@ import itertools
 import struct
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from flashpool._cpu.jit import threads
+from flashpool._cpu.jit.aside import aside
 from flashpool._cpu.jit.compiler import Code
 from flashpool._cpu.jit.control import when
 from flashpool._cpu.jit.function import writing
 from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.memory import CACHE_LINE, Buffer
-from flashpool._cpu.jit.trees import map_leaves
+from flashpool._cpu.jit.trees import flatten, map_leaves
 from flashpool._cpu.jit.values import Parameter, Value, typed
 
 CACHED_KERNELS = 512
@@ -52,30 +54,32 @@ class Launch(NamedTuple):
     scratch: tuple[int, ...] = ()  # the bytes of each region that a worker needs
 
 
-class _Source(NamedTuple):
-    """All that a kernel's text depends on. `int` and `float` stand in `arguments` for run-time numbers."""
+@dataclass(frozen=True)
+class _Source:
+    """A launch, which equals any other that has the same text."""
 
-    generator: Generator
-    arguments: Any
-    tensors: int
-    regions: int
+    form: tuple[Any, ...]  # all that the text depends on. `int` and `float` stand for run-time numbers
     isa: InstructionSet
+    launch: Launch = field(compare=False)
+
+
+@functools.lru_cache(4096)
+def _packed_integer(number: int) -> bytes:
+    return struct.pack("3Q", *Parameter.words(number))
 
 
 def _split(launch: Launch, isa: InstructionSet) -> tuple[_Source, bytes]:
-    record = bytearray()
-
-    def take(leaf: Any) -> Any:
-        if type(leaf) is int:
-            record.extend(struct.pack("3Q", *Parameter.words(leaf)))
-        elif type(leaf) is float:
-            record.extend(struct.pack("d", leaf))
-        else:
-            return int(leaf) if type(leaf) is Fixed else leaf
-        return type(leaf)
-
-    arguments = map_leaves(take, launch.arguments)
-    return _Source(launch.generator, arguments, launch.tensors, len(launch.scratch), isa), bytes(record)
+    """What is compiled in, and the record of what is read at run time."""
+    form, record = flatten(launch.arguments), []
+    for place, item in enumerate(form):
+        if type(item) is int:
+            form[place] = int
+            record.append(_packed_integer(item))
+        elif type(item) is float:
+            form[place] = float
+            record.append(struct.pack("d", item))
+    source = _Source((launch.generator, launch.tensors, len(launch.scratch), *form), isa, launch)
+    return source, b"".join(record)
 
 
 _MODULE = """
@@ -83,7 +87,7 @@ target triple = "{triple}"
 {declarations}
 
 define internal void @work(i64 %piece, i64 %worker, ptr %frame) nounwind noinline "no-builtins"
-    "probe-stack"="inline-asm" "min-legal-vector-width"="512" "prefer-vector-width"="{bits}" {{
+    {probes} "min-legal-vector-width"="512" "prefer-vector-width"="{bits}" {{
 {body}
 ret void
 }}
@@ -92,8 +96,8 @@ ret void
 """
 
 
-def _text(source: _Source) -> str:
-    with writing(source.isa) as function:
+def text_of(launch: Launch, isa: InstructionSet) -> str:
+    with writing(isa) as function:
         record = Buffer(function.compute("load ptr, ptr %frame"), torch.int64)
         words = (record.load(number) for number in itertools.count())
 
@@ -101,38 +105,39 @@ def _text(source: _Source) -> str:
             return function.compute(f"inttoptr {address} to ptr")
 
         def bind(leaf: Any) -> Any:
-            if leaf is int:
+            if type(leaf) is int:
                 return Parameter(next(words), next(words), next(words))
-            return next(words).view(torch.float64) if leaf is float else leaf
+            if type(leaf) is float:
+                return next(words).view(torch.float64)
+            return int(leaf) if type(leaf) is Fixed else leaf
 
-        workers, pieces, _, block = itertools.islice(words, 4)
-        tensors = [pointer(next(words)) for _ in range(source.tensors)]
+        workers, pieces, _, _, block = itertools.islice(words, 5)
+        tensors = [pointer(next(words)) for _ in range(launch.tensors)]
         tasks, share = next(words), next(words)
         piece, number = Value(["%piece"], torch.int64), Value(["%worker"], torch.int64)
-        scratch = [pointer(block + number * share + next(words)) for _ in range(source.regions)]
+        scratch = [pointer(block + number * share + next(words)) for _ in launch.scratch]
         first, end = (tasks * edge // (workers * pieces) for edge in (piece, piece + 1))
         worker = Worker(first, end, tensors, scratch)
-        report = source.generator(map_leaves(bind, source.arguments), worker)
+        report = launch.generator(map_leaves(bind, launch.arguments), worker)
         if report is not None:
             with when(report, rarely=True):
                 slot = Buffer("%frame", torch.int64).at(1).pointer
                 function.do(f"store atomic {typed(1)}, ptr {slot} monotonic, align 8")
     return _MODULE.format(
-        triple=source.isa.triple,
+        triple=isa.triple,
+        # A large frame touches each page in turn, lest it leap the stack's guard. On Windows it always does.
+        probes="" if isa.is_windows else '"probe-stack"="inline-asm"',
         declarations="\n".join(sorted(function.declarations)),
-        bits=8 * source.isa.vector_bytes,
+        bits=8 * isa.vector_bytes,
         body=function.text,
         entry=threads.ENTRY,
     )
 
 
-def text_of(launch: Launch, isa: InstructionSet) -> str:
-    return _text(_split(launch, isa)[0])
-
-
 @functools.lru_cache(CACHED_KERNELS)
+@aside
 def _compile(source: _Source) -> Code:
-    return Code(_text(source), source.isa)
+    return Code(text_of(source.launch, source.isa), source.isa)
 
 
 class _Scratch(threading.local):
@@ -162,17 +167,22 @@ def prepare(launch: Launch, isa: InstructionSet) -> Callable[..., bool]:
     *offsets, share = itertools.accumulate(sizes, initial=0)
     gap = SCRATCH_GAP if share else 0
     tail = struct.pack(f"{2 + len(offsets)}Q", launch.tasks, share + gap, *offsets) + arguments
-    pack = struct.Struct(f"{4 + launch.tensors}Q{len(tail)}s").pack
-    most_workers = max(1, min(launch.tasks, launch.work // threads.WORK_PER_THREAD, threads.MOST_WORKERS))
+    pack = struct.Struct(f"{5 + launch.tensors}Q{len(tail)}s").pack
+    most_workers = min(launch.tasks, launch.work // threads.WORK_PER_THREAD)
     most_pieces = min(launch.tasks, launch.work // threads.WORK_PER_PIECE)
+    largest_pool = threads.largest_pool(launch.work)
 
     def run(*addresses: int) -> bool:
-        workers = most_workers if most_workers == 1 else min(most_workers, torch.get_num_threads())
-        pieces = 1 if workers == 1 else min(most_pieces // workers, threads.MOST_PIECES) or 1
+        workers, pieces, claims = 1, 1, 0
+        if most_workers > 1 and 1 < (pool := torch.get_num_threads()) <= largest_pool:
+            workers = min(most_workers, pool)
+            pieces = min(most_pieces // workers, threads.MOST_PIECES) or 1
+            counts = threads.counts_for(workers)()
+            claims = ctypes.addressof(counts)
         block = scratch.take((share + gap) * workers - gap) if share else None
         start = ctypes.addressof(block) if block else 0
         # The closure holds `code`, so a kernel that leaves the cache stays mapped while it runs.
-        outcome: int = code.entry(pack(workers, pieces, parallel_for, start, *addresses, tail))
+        outcome: int = code.entry(pack(workers, pieces, parallel_for, claims, start, *addresses, tail))
         if outcome < 0:
             raise RuntimeError("flashpool: PyTorch could not run a kernel on its threads")
         return outcome > 0

@@ -6,20 +6,19 @@ takes what the next three workers have not begun, since cores differ in speed, b
 
 import ctypes
 import functools
+import sys
 
 import torch
 
 from flashpool._cpu.jit.instruction_sets import Unsupported
 
 WORK_PER_THREAD = 48 * 1024
-"""Bytes of traffic that repay waking one more thread."""
+"""Bytes of traffic that repay giving work to one more thread."""
 WORK_PER_PIECE = 128 * 1024
 MOST_PIECES = 32
-MOST_WORKERS = 512
-"""Their counts take 64 KB of the caller's stack."""
 
-# The record starts with the number of workers, the pieces of each, and the address of torch_parallel_for.
-# The frame holds the record, the report, and each worker's count of claimed pieces, two cache lines apart.
+# `entry` takes a record of 64-bit words. It starts with the number of workers, the pieces of each, the
+# address of torch_parallel_for and that of the counts. The frame holds the record and the report.
 ENTRY = """
 define internal void @share(i64 %first, i64 %end, ptr %frame) nounwind {
 start:
@@ -27,8 +26,8 @@ start:
   %workers = load i64, ptr %record, align 1
   %second = getelementptr i64, ptr %record, i64 1
   %pieces = load i64, ptr %second, align 1
-  %third = getelementptr i64, ptr %frame, i64 2
-  %counts = load ptr, ptr %third
+  %fourth = getelementptr i64, ptr %record, i64 3
+  %counts = load ptr, ptr %fourth, align 1
   %last = add i64 %end, 2
   br label %visit
 visit:
@@ -53,9 +52,9 @@ done:
   ret void
 }
 
-define i64 @entry(ptr %record) nounwind "no-builtins" "probe-stack"="inline-asm" {
+define i64 @entry(ptr %record) nounwind {
 start:
-  %frame = alloca [3 x i64]
+  %frame = alloca [2 x i64]
   %report = getelementptr i64, ptr %frame, i64 1
   store ptr %record, ptr %frame
   store i64 0, ptr %report
@@ -66,18 +65,6 @@ here:
   call void @work(i64 0, i64 0, ptr %frame)
   br label %done
 shared:
-  %counts = alloca [16 x i64], i64 %workers
-  %third = getelementptr i64, ptr %frame, i64 2
-  store ptr %counts, ptr %third
-  br label %clear
-clear:
-  %worker = phi i64 [0, %shared], [%following, %clear]
-  %count = getelementptr [16 x i64], ptr %counts, i64 %worker
-  store i64 0, ptr %count
-  %following = add i64 %worker, 1
-  %more = icmp ult i64 %following, %workers
-  br i1 %more, label %clear, label %fork
-fork:
   %address = getelementptr i64, ptr %record, i64 2
   %parallel_for = load ptr, ptr %address, align 1
   %error = call i32 %parallel_for(i64 0, i64 %workers, i64 1, ptr @share, ptr %frame)
@@ -93,10 +80,28 @@ done:
 
 
 @functools.cache
+def counts_for(workers: int) -> type[ctypes.Array[ctypes.c_int64]]:
+    """The type of the counts of each worker's claimed pieces. They start at 0, two cache lines apart."""
+    return ctypes.c_int64 * (16 * workers)
+
+
+def largest_pool(work: int) -> int:
+    """The most threads that PyTorch may have, for this much work to repay waking them.
+
+    OpenMP wakes its whole pool however few of them get work. Two threads need `WORK_PER_THREAD` each. One
+    more is reckoned at a third of that, since most of the first cost is the loop's own.
+    """
+    return 2 + 3 * (work - 2 * WORK_PER_THREAD) // WORK_PER_THREAD
+
+
+@functools.cache
 def parallel_for_address() -> int:
-    # A library's handle also finds the symbols of those that it depends on, such as libtorch_cpu.
+    # A library's handle also finds the symbols of those that it depends on, except on Windows.
+    library = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
     try:
-        function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-    except AttributeError as error:
-        raise Unsupported("this build of PyTorch does not export torch_parallel_for") from error
-    return int(ctypes.cast(function, ctypes.c_void_p).value or 0)
+        address = ctypes.cast(ctypes.CDLL(library).torch_parallel_for, ctypes.c_void_p).value
+    except (AttributeError, OSError) as error:
+        raise Unsupported(f"torch_parallel_for was not found in {library}: {error}") from error
+    if not address:
+        raise Unsupported(f"torch_parallel_for has no address in {library}")
+    return address

@@ -6,6 +6,7 @@ carries a fast-math or no-overflow promise, so any bits are a valid operand.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -36,6 +37,7 @@ def integer_like(dtype: torch.dtype) -> torch.dtype:
     return {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
 
 
+@functools.cache
 def type_name(dtype: torch.dtype, lanes: int = 1) -> str:
     """16-bit floats are held as their bits: see `floats`."""
     names = {torch.bool: "i1", torch.float32: "float", torch.float64: "double"}
@@ -276,6 +278,8 @@ def typed(operand: Operand, dtype: torch.dtype = torch.int64, width: Width = SCA
     """An operand as a value of this type, and of at least this width."""
     if not isinstance(operand, Value):
         return constant(operand, dtype, width)
+    if type(operand) is Value and operand.dtype is dtype and width <= (operand.lanes, len(operand.names)):
+        return operand
     return operand.to(dtype).broadcast(max(width, operand.width))
 
 
