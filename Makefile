@@ -19,6 +19,7 @@ CASES ?= 100000
 SEED ?= 0
 
 .PHONY: demo test test-all test-slow test-vision lint test-large fuzz test-install test-versions gpu figures
+.PHONY: test-windows test-arm
 
 demo: .venv/has-flashpool
 	$(BIN)/python -m flashpool._bench.demo
@@ -56,6 +57,9 @@ test-with-%:
 	$(PYTHON) -m venv $(ENVIRONMENTS)/$*
 	$(ENVIRONMENTS)/$*/bin/python -m pip install --quiet $($*_PACKAGES) --editable '.[test]'
 	$(SHARED) $(ENVIRONMENTS)/$*/bin/python -m pytest -n 2
+
+test-windows test-arm: test-%:
+	$(PYTHON) scripts/emulate.py --environments $(ENVIRONMENTS) $*
 
 # A GPU machine brings its own torch and Triton, so this installs nothing.
 gpu:

@@ -12,7 +12,7 @@ PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 def program_of(page):
     """The page's Python blocks in order, with all else blanked so that a traceback names the page's line."""
     lines, indent = [], None
-    for line in page.read_text().splitlines():
+    for line in page.read_text("utf-8").splitlines():
         if line.strip().startswith("```"):
             indent, line = (line.index("`") if line.strip() == "```python" else None), ""
         lines.append("" if indent is None else line[indent:])

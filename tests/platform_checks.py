@@ -1,0 +1,59 @@
+"""A short tour of every kernel, in one process, for a platform on which the whole suite is too slow.
+
+`make test-windows` and `make test-arm` run it. It runs only when named: `pytest tests/platform_checks.py`.
+"""
+
+import pytest
+import torch
+from catalogue import CATALOGUE
+from contract import check
+from fuzz import draw
+from isolation import ROOT
+from test_docs import program_of
+
+from flashpool import _cli, _cpu, _dispatch
+from flashpool._cpu import job
+from flashpool._cpu.jit.instruction_sets import sets_of_host
+
+CALLS_OF_EACH_FAMILY = 25
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(monkeypatch):
+    """With the back end forced, a call that it declines is an error."""
+    monkeypatch.setenv("FLASHPOOL_BACKEND", "cpu")
+    monkeypatch.setenv("FLASHPOOL_ISA", "")  # The fuzzer sets it, and this has it restored.
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_the_readmes_example():
+    with _dispatch.recording() as ran:
+        exec(program_of(ROOT / "README.md"), {})
+    assert {choice.backend for choice in ran} == {"cpu"}
+
+
+@pytest.mark.parametrize("isa", sets_of_host(), ids=lambda isa: isa.name)
+@pytest.mark.parametrize("entry", CATALOGUE, ids=str)
+def test_catalogue(entry, isa, monkeypatch):
+    monkeypatch.setenv("FLASHPOOL_ISA", isa.name)
+    monkeypatch.setattr(job, "SMALL_TENSOR", 0)
+    problem = entry.problem(4 * isa.lanes(entry.dtype) + 3, entry.dtype)
+    plan = _cpu.plan(entry.operation, problem)
+    assert plan.kernel == entry.kernel
+    for special in (False, True):
+        check(plan, entry.operation, problem, special=special)
+
+
+@pytest.mark.parametrize("number", range(len(draw.FAMILIES)), ids=list(draw.FAMILIES))
+def test_a_slice_of_the_fuzzer(number):
+    calls = draw.block(0, number, CALLS_OF_EACH_FAMILY)
+    assert sum(call.check() for call in calls) > len(calls) / 2
+
+
+def test_the_commands(capsys):
+    _cli.main(["info"])
+    assert "kernel cache" in capsys.readouterr().out
+    _cli.main(["bench", "max_pool2d(1x8x64x64, 2)"])
+    assert "strips" in capsys.readouterr().out
