@@ -65,11 +65,8 @@ test-windows test-arm: test-%:
 gpu:
 	scripts/gpu_check
 
-figures: .venv/has-tools
-	$(INSTALL) '.[examples]'
-	$(INSTALL) . --no-deps openvino
-	$(BIN)/python scripts/measure.py $(PARTS)
-	$(BIN)/python scripts/report.py
+figures: .venv/has-peers $(VISION)/has-packages
+	$(BIN)/python -m benchmarks.record --vision-python $(VISION)/bin/python $(PARTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -77,6 +74,11 @@ $(BIN)/python:
 # flashpool has no use for NumPy, but torch warns on import without it.
 .venv/has-flashpool: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) . numpy
+	touch $@
+
+.venv/has-peers: .venv/has-tools
+	$(INSTALL) '.[examples,peers]'
+	$(INSTALL) . --no-deps openvino
 	touch $@
 
 $(VISION)/has-packages: pyproject.toml Makefile

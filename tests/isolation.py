@@ -12,7 +12,7 @@ HANG_SECONDS = 300
 
 def run_python(*arguments, folder=ROOT, **environment):
     """Returns what the interpreter printed, and fails the test unless it exits cleanly."""
-    paths = os.pathsep.join(str(ROOT / name) for name in ("src", "tests"))
+    paths = os.pathsep.join(str(ROOT / name) for name in ("src", "tests", "."))
     finished = subprocess.run(
         [sys.executable, "-X", "faulthandler", *arguments],
         cwd=folder,

@@ -1,8 +1,8 @@
 """The benchmark's machinery. What it measures is not asserted: targets are for a quiet machine."""
 
 import json
-import random
-import runpy
+import subprocess
+import sys
 import time
 import types
 
@@ -12,10 +12,12 @@ import torch.nn.functional as F
 from isolation import ROOT, run_python
 
 import flashpool
+from _flashpool_command import SETTINGS, main
 from flashpool import _dispatch
-from flashpool._bench import cases, demo, peers, probes, rows, suites, targets, timing
-from flashpool._bench.trial import Setting, Trial
-from flashpool._cli import main
+from flashpool._bench import cases, demo, peers, probes, rows, sweep, timing
+from flashpool._bench.results import Bound, Figure, Results, Setting
+from flashpool._bench.suites import SUITES
+from flashpool._bench.trial import Trial, WindowTrial
 from flashpool._cpu.jit import launch
 
 SMALL = "max_pool2d(1x1x24x24, 3, 1, 1)"
@@ -34,14 +36,6 @@ def bench(tmp_path, *arguments):
     return json.loads((tmp_path / "results.json").read_text())
 
 
-def made_up_rows(ours=1.0):
-    seconds = {"flashpool": ours, "PyTorch": 20.0, "OpenVINO": 4.0, "floor": 0.5}
-    return [
-        rows.Row(case.name, case.call, setting, "cpu: any", 100, dict(seconds), {"flashpool": 100})
-        for case, setting in suites.vary(suites.entries_of("workloads", "cpu"), {})
-    ]
-
-
 def test_a_call_is_timed_in_both_layouts_and_modes(tmp_path, capsys):
     results = bench(tmp_path, "max_pool2d(2x3x16x16, 3, stride=2)")
     assert results["format"] == 1
@@ -58,7 +52,7 @@ def test_a_call_is_timed_in_both_layouts_and_modes(tmp_path, capsys):
     }
     assert "training, float32, channels-last" in capsys.readouterr().out
     text = (tmp_path / "results.json").read_text()
-    assert suites.Report.from_json(text).to_json() == text
+    assert Results.from_json(text).to_json() == text
 
 
 def test_every_kind_of_call_passes_its_check(tmp_path):
@@ -106,7 +100,7 @@ def test_a_wrong_result_is_never_timed(mode, monkeypatch, tmp_path):
         (["max_pool2d(1x1x4x4, two)"], "must be Python literals"),
         (["max_pool2d(1x1x4x4, 0)"], "kernel_size"),
         (["densenet", "--mode", "indices"], "nothing to measure"),
-        (["--json", "/no/such/folder/results.json"], "does not exist"),
+        (["max_pool2d(1x1x4x4.neg(), 2)"], "only slices"),
     ],
 )
 def test_a_bad_command_says_what_is_wrong(arguments, cause):
@@ -114,29 +108,95 @@ def test_a_bad_command_says_what_is_wrong(arguments, cause):
         main(["bench", *arguments])
 
 
-def test_targets_need_all_their_rows():
-    measured = made_up_rows()
-    measured[1].seconds["OpenVINO"] = 0.9
-    subject = "workloads: inference, float32, default layout"
-    figures = [figure for figure in targets.judge(measured, targets.CPU_TARGETS) if figure.subject == subject]
-    assert [(figure.quantity, figure.value, figure.met, figure.worst) for figure in figures] == [
-        ("against PyTorch, mean", pytest.approx(20), True, ""),
-        ("against the best peer, mean", pytest.approx((4**16 * 0.9) ** (1 / 17)), True, ""),
-        ("time over the floor, mean", pytest.approx(2), False, ""),
-        ("against PyTorch, worst", 20, True, "resnet-stem"),
-        ("against the best peer, worst", 0.9, False, "resnet-stem-b1"),
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--dtpye", "float32"], "unrecognized arguments: --dtpye"),
+        (["vgg", "--dtype", "float32,float8"], "'float8' is not among float32"),
+        (["--json", "/no/such/folder/results.json"], "does not exist"),
+        (["--json", "."], "is a folder"),
+    ],
+)
+def test_a_wrong_flag_is_refused_with_the_right_usage_before_torch_loads(arguments, cause):
+    script = "import sys; sys.modules['torch'] = None; from _flashpool_command import main; main()"
+    command = [sys.executable, "-c", script, "bench", *arguments]
+    finished = subprocess.run(command, cwd=ROOT / "src", capture_output=True, text=True)
+    assert finished.returncode == 2
+    assert finished.stderr.startswith("usage: flashpool bench") and cause in finished.stderr
+
+
+def test_help_lists_the_suites_and_the_named_cases(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["bench", "--help"])
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("--dtype", *SUITES, *cases.NAMED))
+
+
+@pytest.mark.parametrize(
+    "shape", ["(2, 8, 32, 32)", "[2, 8, 32, 32]", "torch.Size([2, 8, 32, 32])", " (2,8,32,32,)"]
+)
+def test_a_shape_may_be_pasted_as_python_prints_it(shape):
+    assert cases.Case.parse(f"F.max_pool2d({shape}, (2, 3))").call == "max_pool2d(2x8x32x32, (2, 3))"
+
+
+def test_other_spellings_and_names_after_flags(tmp_path):
+    flags = "--dtype", "bf16,torch.float32", "--layout", "channels-last", "--mode", "eval"
+    measured = bench(tmp_path, "tiny-max", *flags, "tiny-avg")["rows"]
+    assert [(row["case"], Setting(**row["setting"])) for row in measured] == [
+        (name, Setting(dtype, "channels_last"))
+        for name in ("tiny-max", "tiny-avg")
+        for dtype in ("bfloat16", "float32")
     ]
-    assert subject not in [figure.subject for figure in targets.judge(measured[1:], targets.CPU_TARGETS)]
+
+
+@pytest.mark.parametrize(
+    ("written", "strides"),
+    [
+        ("2x8x4x6[:, 1:5]", (192, 24, 6, 1)),
+        ("2x4x6x4.transpose(-2, -1)", (96, 24, 1, 4)),
+        ("1x4x4x8[..., 1:-1].expand(2, -1, -1, -1)", (0, 32, 8, 1)),
+    ],
+)
+def test_a_view_reaches_the_function_as_a_view(written, strides):
+    case = cases.Case.parse(f"avg_pool2d({written}, 2)")
+    (input,) = WindowTrial(case, Setting(mode="training")).operands
+    assert (input.shape, input.stride()) == ((2, 4, 4, 6), strides)
+    assert case.measure(Setting(mode="training"), "cpu", ()).over_floor > 0
+
+
+def test_results_that_the_first_release_wrote_still_open():
+    results = Results.from_json((ROOT / "tests" / "models" / "stored" / "bench.json").read_text())
+    row = results.rows[0]
+    assert (row.case, row.setting, row.speedup()) == ("tiny-max", Setting(), pytest.approx(3.855 / 5.408))
+    assert results.figures[-1] == Figure(
+        "one window on 300 new sizes", "compiles", 6, Bound("at most", 8), ""
+    )
+
+
+def test_every_suite_of_the_first_release_is_known():
+    names = "workloads dtypes avx2 indices models sweep family features windows scaling threads calls"
+    assert all(SUITES[name].entries or SUITES[name].probes for name in names.split())
 
 
 def test_every_case_is_valid_and_can_be_typed_back():
-    rng = random.Random(0)
-    assert suites.SUITES.keys() == {"sweep", *targets.CPU_TARGETS, *probes.PROBES}
-    for case in [*cases.NAMED.values(), *(cases.random_case(rng) for _ in range(50))]:
+    for case in [*cases.NAMED.values(), *(case for case, _ in SUITES["sweep"].entries)]:
         assert cases.Case.parse(case.call, case.name) == case
-        input = torch.empty(case.shape, device="meta")
+        input = case.viewed(torch.empty(case.shape, device="meta"))
         operands = [input, input.long()] if case.family == "max_un" else [input]
         assert getattr(flashpool, case.operator)(*operands, *case.arguments, **dict(case.keywords)).numel()
+
+
+def test_the_sweep_has_every_dtype_and_the_awkward_shapes():
+    entries = SUITES["sweep"].entries
+    assert len(entries) == 1000 and entries == sweep.entries()
+    assert {setting.dtype for _, setting in entries} == set(SETTINGS["dtype"])
+    kinds = [
+        lambda case, _: case.view,
+        lambda case, _: case.rank == 1 and case.shape[0] * case.shape[1] == 1 and case.shape[2] > 2**16,
+        lambda case, setting: case.shape[1] in (2, 3) and setting.layout == "channels_last",
+        lambda case, _: set(case.shape[2:]) == {1},
+    ]
+    assert all(sum(bool(kind(*entry)) for entry in entries) >= 15 for kind in kinds)
 
 
 def test_compiles_are_counted(monkeypatch):
@@ -163,24 +223,10 @@ def test_the_gpu_method_on_stand_ins_for_cuda(monkeypatch):
     )
     monkeypatch.setattr(timing, "GPU_LEAST_BYTES", 0)
     # Any name but "cpu" takes the GPU's path, and this one keeps the tensors here.
-    row = rows.measure(cases.Case.parse(SMALL), Setting(mode="training"), "cpu:0")
+    row = cases.Case.parse(SMALL).measure(Setting(mode="training"), "cpu:0", ())
     assert row.call == "max_pool2d(2x1x24x24, 3, 1, 1)"
     assert row.seconds["floor"] == pytest.approx(4 * (2 * 24 * 24 * 4) / timing.copy_rate("cpu:0"))
     assert 0 < row.seconds["flashpool"] < 1
-
-
-def test_the_docs_tables_come_from_a_report():
-    script = runpy.run_path(str(ROOT / "scripts" / "report.py"))
-    report = suites.Report("cpu", suites.machine.describe(), rows=made_up_rows())
-    report.figures = targets.judge(report.rows, targets.CPU_TARGETS)
-    page = "".join(
-        f"<!-- figures: {name} -->\nstale\n<!-- /figures -->\n"
-        for name in ("headline", "workloads", "missed")
-    )
-    text = script["rewritten"](page, {"workloads": report})
-    assert "stale" not in text and report.machine["machine"]["processor"] in text
-    assert "| inference, default layout | 20x | 4x | 2x |" in text
-    assert "| time over the floor, mean | 2x | at most 1.5x | **missed** |" in text
 
 
 def test_the_demo_names_the_kernel_and_the_bytes_kept(capsys):

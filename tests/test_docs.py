@@ -1,12 +1,13 @@
 """The README and docs work as written."""
 
 import re
-import runpy
 
 import pytest
-from isolation import ROOT, run_python
+from isolation import run_python
 
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+from benchmarks import pages
+
+PAGES = pages.pages()
 
 
 def program_of(page):
@@ -37,5 +38,4 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_figures_are_those_of_the_committed_results(page):
-    report = runpy.run_path(str(ROOT / "scripts" / "report.py"))
-    assert report["rewritten"](page.read_text(), report["load"]()) == page.read_text()
+    assert pages.rewritten(page.read_text(), pages.recorded()) == page.read_text()

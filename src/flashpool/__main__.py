@@ -1,4 +1,4 @@
-from flashpool._cli import main
+from _flashpool_command import main
 
 if __name__ == "__main__":
     main()

@@ -1,66 +1,32 @@
-"""What is pooled. A case is written as a call, with a shape in place of the input."""
+"""The named cases, and how a case is measured beside PyTorch and the peers."""
 
-import ast
-import inspect
 import math
-import random
-import re
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-import flashpool
+import torch
 
-CALL = re.compile(r"(\w+pool[123]d)\(\s*(\d+(?:x\d+)+)\s*(?:,(.*))?\)")
-EXAMPLE = "max_pool2d(8x64x112x112, 3, stride=2, padding=1)"
+from flashpool._bench import rows, timing
+from flashpool._bench.notation import WrittenCall
+from flashpool._bench.peers import PEERS
+from flashpool._bench.results import Row, Setting
+from flashpool._bench.trial import WindowTrial
 
 
-class Case(NamedTuple):
-    name: str
-    operator: str
-    shape: tuple[int, ...]
-    arguments: tuple[Any, ...]
-    keywords: tuple[tuple[str, Any], ...] = ()
+class Case(WrittenCall):
+    def takes(self, setting: Setting) -> bool:
+        differentiable: bool = getattr(torch, setting.dtype).is_floating_point
+        return {"training": differentiable, "indices": self.selects}.get(setting.mode, True)
 
-    @classmethod
-    def parse(cls, call: str, name: str | None = None) -> "Case":
-        match = CALL.fullmatch(call.strip())
-        if not match or not hasattr(flashpool, match[1]):
-            raise ValueError(f"{call!r} is not a suite, a named case, or a call such as {EXAMPLE!r}")
-        try:
-            node: Any = ast.parse(f"call({match[3] or ''})", mode="eval").body
-            arguments = tuple(ast.literal_eval(argument) for argument in node.args)
-            keywords = tuple((keyword.arg, ast.literal_eval(keyword.value)) for keyword in node.keywords)
-        except (SyntaxError, ValueError, AttributeError):
-            raise ValueError(f"the arguments in {call!r} must be Python literals") from None
-        return cls(name or call, match[1], tuple(map(int, match[2].split("x"))), arguments, keywords)
-
-    @property
-    def call(self) -> str:
-        """The text that `parse` takes."""
-        parts = ["x".join(map(str, self.shape)), *map(repr, self.arguments)]
-        return f"{self.operator}({', '.join(parts + [f'{key}={value!r}' for key, value in self.keywords])})"
-
-    @property
-    def rank(self) -> int:
-        return int(self.operator[-2])
-
-    @property
-    def family(self) -> str:
-        """The operator's name up to its rank: "max", "adaptive_avg", "max_un" and so on."""
-        return self.operator[: -len("pool2d")].rstrip("_")
-
-    @property
-    def selects(self) -> bool:
-        """Whether one element of each window wins."""
-        return self.family.endswith(("max", "min"))
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Every parameter of the operator by name, defaults included. Tensors are None."""
-        tensors = [None] * (2 if self.family == "max_un" else 1)
-        signature = inspect.signature(getattr(flashpool, self.operator))
-        bound = signature.bind(*tensors, *self.arguments, **dict(self.keywords))
-        bound.apply_defaults()
-        return bound.arguments
+    def measure(self, setting: Setting, device: str, peers: Sequence[str]) -> Row:
+        case = self
+        if device != "cpu":
+            sample_bytes = math.prod(self.shape[1:]) * getattr(torch, setting.dtype).itemsize
+            batch = max(self.shape[0], math.ceil(timing.bytes_beyond_cache(device) / sample_bytes))
+            case = self if self.view else self._replace(shape=(batch, *self.shape[1:]))
+        elif setting != Setting() or self.view:
+            peers = ()  # On the CPU they are inference engines, which take dense float32 in one layout.
+        trial = WindowTrial(case, setting, device)
+        return rows.measure(self.name, trial, {peer: PEERS[peer].ways(trial) for peer in peers}, device)
 
 
 def named(table: str) -> dict[str, Case]:
@@ -133,26 +99,3 @@ tiny-global     adaptive_avg_pool2d(1x2x4x4, 1)
 """)
 
 NAMED = WORKLOADS | MODELS | FAMILY | TINY
-
-
-def random_case(rng: random.Random) -> Case:
-    """A call that PyTorch accepts, large enough for the kernel to matter and small enough to time."""
-    while True:
-        rank = rng.choice((1, 2, 2, 2, 3))
-        planes = [rng.choice((1, 2, 3, 8, 32)), rng.choice((1, 3, 8, 17, 32, 64, 100, 256))]
-        sizes = [round(2 ** rng.uniform(2, (14, 9, 6)[rank - 1])) for _ in range(rank)]
-        reduction = rng.choice(("max", "avg"))
-        if rng.random() < 0.3:
-            outputs = [rng.choice((1, min(7, size), rng.randint(1, size))) for size in sizes]
-            operator, arguments, taps_per_input = f"adaptive_{reduction}", [outputs], 1.0
-        else:
-            kernel = [min(size, rng.choice((1, 2, 2, 3, 3, 3, 4, 5, 7, 11))) for size in sizes]
-            stride = [rng.choice((1, 2, 3, taps)) for taps in kernel]
-            arguments = [kernel, stride, [rng.choice((0, taps // 2)) for taps in kernel]]
-            if reduction == "max" and 2 * max(kernel) < min(sizes) and rng.random() < 0.15:
-                arguments.append([2] * rank)
-            operator, taps_per_input = reduction, math.prod(kernel) / math.prod(stride)
-        elements = math.prod(planes + sizes)
-        if 2e4 <= elements <= 4e6 and elements * taps_per_input <= 3e7:
-            case = Case("", f"{operator}_pool{rank}d", (*planes, *sizes), tuple(map(tuple, arguments)))
-            return case._replace(name=case.call)

@@ -3,14 +3,13 @@
 from flashpool._bench import machine
 from flashpool._bench.cases import WORKLOADS
 from flashpool._bench.display import milliseconds, number
-from flashpool._bench.rows import OURS, PYTORCH, measure
-from flashpool._bench.trial import Setting
+from flashpool._bench.results import OURS, PYTORCH, Setting
 
 
 def main() -> None:
     case = WORKLOADS["resnet-stem"]
     print(f"{case.call} in float32 on {machine.summary(machine.describe())}\n", flush=True)
-    inference, training = (measure(case, Setting(mode=mode)) for mode in ("inference", "training"))
+    inference, training = (case.measure(Setting(mode=mode), "cpu", ()) for mode in ("inference", "training"))
 
     def line(label: str, ours: str, theirs: str, gain: str, kernel: str = "") -> None:
         print(f"{label:<22}{ours:>14}{theirs:>15}{gain:>8}   {kernel}".rstrip())

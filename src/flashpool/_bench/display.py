@@ -1,4 +1,4 @@
-"""Prints a report as tables."""
+"""Prints results as tables."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -8,9 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from flashpool._bench import machine
-from flashpool._bench.rows import FLOOR, OURS, PYTORCH, Row
-from flashpool._bench.suites import Report
-from flashpool._bench.targets import Figure
+from flashpool._bench.results import FLOOR, OURS, Figure, Results, Row
 
 WIDE_ENOUGH_FOR_KERNELS = 110
 
@@ -31,25 +29,30 @@ def milliseconds(row: Row, engine: str) -> str:
     return number(1000 * row.seconds[engine] if engine in row.seconds else None)
 
 
-def show(report: Report) -> None:
+def show(results: Results) -> None:
     out = console()
-    out.print(f"{machine.summary(report.machine, report.device)}. Times are in milliseconds.\n")
-    for setting in dict.fromkeys(row.setting for row in report.rows):
-        out.print(rows_table(str(setting), [row for row in report.rows if row.setting == setting]), "")
-    for setting in dict.fromkeys(row.setting for row in report.sweep):
-        rows = [row for row in report.sweep if row.setting == setting]
-        lost = [row for row in rows if (row.speedup() or 1) < 1]
-        gain = number(mean(rows, Row.speedup), "x")
-        title = f"sweep: {setting}: {gain} PyTorch, which wins {len(lost)} of {len(rows)}"
-        out.print(rows_table(title, lost) if lost else title, "")
-    if report.figures:
-        out.print(figures_table(report.figures))
-    excused = {name: reason for row in report.rows for name, reason in row.excused.items()}
+    out.print(f"{machine.summary(results.machine, results.device)}. Times are in milliseconds.\n")
+    for kind in dict.fromkeys((row.setting, row.baseline) for row in results.rows):
+        rows = [row for row in results.rows if (row.setting, row.baseline) == kind]
+        out.print(rows_table(str(kind[0]), rows), "")
+    if results.sweep:
+        show_losses(out, results.sweep)
+    if results.figures:
+        out.print(figures_table(results.figures))
+    excused = {name: reason for row in results.rows for name, reason in row.excused.items()}
     for name, reason in excused.items():
-        if not any(name in row.seconds for row in report.rows):
+        if not any(name in row.seconds for row in results.rows):
             out.print(f"{name} ran no case: {reason}")
-    for note in report.notes:
+    for note in results.notes:
         out.print(note)
+
+
+def show_losses(out: Console, rows: Sequence[Row]) -> None:
+    lost = sorted((row for row in rows if row.lost), key=lambda row: row.speedup() or 1)
+    for setting in sorted({row.setting for row in lost}):
+        out.print(rows_table(f"sweep: {setting}", [row for row in lost if row.setting == setting]), "")
+    gain, contested = number(mean(rows, Row.speedup), "x"), sum(row.speedup() is not None for row in rows)
+    out.print(f"sweep: {gain} PyTorch, which takes {contested} of {len(rows)} calls and wins {len(lost)}\n")
 
 
 def mean(rows: Sequence[Row], quantity: Callable[[Row], float | None]) -> float | None:
@@ -84,16 +87,17 @@ def rows_table(title: str, rows: Sequence[Row]) -> Table:
 
     text("case", lambda row: row.case, "geomean")
     times(OURS, lambda _: OURS)
-    times(PYTORCH, lambda _: PYTORCH)
+    times(rows[0].baseline, lambda row: row.baseline)
     ratios("gain", Row.speedup)
     if any(row.best_peer for row in rows):
         text("best peer", lambda row: row.best_peer)
         times("time", lambda row: row.best_peer)
         ratios("gain", lambda row: row.speedup(row.best_peer))
-    times(FLOOR, lambda _: FLOOR)
-    ratios("over it", lambda row: row.over_floor)
+    if any(row.over_floor for row in rows):
+        times(FLOOR, lambda _: FLOOR)
+        ratios("over it", lambda row: row.over_floor)
     if any(row.bytes_kept for row in rows):
-        text("MB kept\n(PyTorch)", megabytes_kept)
+        text(f"MB kept\n({rows[0].baseline})", megabytes_kept)
     if console().width >= WIDE_ENOUGH_FOR_KERNELS:
         text("kernel", lambda row: row.kernel)
     for cells in zip(*columns, strict=True):
@@ -103,34 +107,25 @@ def rows_table(title: str, rows: Sequence[Row]) -> Table:
 
 def megabytes_kept(row: Row) -> str:
     ours, theirs = (
-        number(row.bytes_kept[name] / 1e6) if name in row.bytes_kept else "-" for name in (OURS, PYTORCH)
+        number(row.bytes_kept[name] / 1e6) if name in row.bytes_kept else "-" for name in (OURS, row.baseline)
     )
     return f"{ours} ({theirs})"
 
 
 def figures_table(figures: Sequence[Figure]) -> Table:
     measured = Column("measured", justify="right", style="bold")
-    table = Table(
-        "",
-        "",
-        measured,
-        "target",
-        "",
-        title="targets",
-        title_justify="left",
-        box=box.SIMPLE,
-        show_edge=False,
-        padding=(0, 1, 0, 0),
-    )
+    judged = ["target", ""] if any(figure.target for figure in figures) else []
+    table = Table("", "", measured, *judged, box=box.SIMPLE, show_edge=False, padding=(0, 1, 0, 0))
     for figure in figures:
-        quantity = f"{figure.quantity} ({figure.worst})" if figure.worst else figure.quantity
-        target = f"{figure.target.relation} {number(figure.target.limit, figure.unit)}"
-        cells = (
-            figure.subject,
-            quantity,
-            number(figure.value, figure.unit),
-            target,
-            "met" if figure.met else "MISSED",
-        )
-        table.add_row(*cells, style=None if figure.met else "red")
+        table.add_row(*cells_of(figure), style="red" if figure.met is False else None)
     return table
+
+
+def cells_of(figure: Figure) -> list[str]:
+    """What is measured, its value and, if it has a target, that and the verdict."""
+    quantity = f"{figure.quantity} ({figure.worst})" if figure.worst else figure.quantity
+    cells = [figure.subject, quantity, number(figure.value, figure.unit)]
+    if figure.target is None:
+        return cells
+    target = f"{figure.target.relation} {number(figure.target.limit, figure.unit)}"
+    return [*cells, target, "met" if figure.met else "MISSED"]

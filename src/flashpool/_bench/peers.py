@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from flashpool._bench.trial import Pool, Trial
+from flashpool._bench.trial import Engine, WindowTrial
 
 COMPILE = "torch.compile"
 
 
-class Window(NamedTuple):
+class PeerWindow(NamedTuple):
     """A sliding pool in the terms that inference engines share."""
 
     maximum: bool
@@ -29,14 +29,14 @@ class Window(NamedTuple):
     count_padding: bool = True
 
 
-def window_of(trial: Trial) -> Window:
+def window_of(trial: WindowTrial) -> PeerWindow:
     case, settings = trial.case, trial.case.settings
     sizes, outputs = case.shape[2:], trial.forward_results[0].shape[2:]
     if case.family in ("adaptive_max", "adaptive_avg"):
         if any(size % count for size, count in zip(sizes, outputs, strict=True)):
             raise NotImplementedError("it has no windows of unequal sizes")
         kernel = [size // count for size, count in zip(sizes, outputs, strict=True)]
-        return Window(case.selects, kernel, kernel, [0] * case.rank, [1] * case.rank)
+        return PeerWindow(case.selects, kernel, kernel, [0] * case.rank, [1] * case.rank)
     if case.family not in ("max", "avg"):
         raise NotImplementedError("it lacks the operator")
     kernel, stride, padding, dilation = (
@@ -44,10 +44,10 @@ def window_of(trial: Trial) -> Window:
         for value in map(settings.get, ("kernel_size", "stride", "padding", "dilation"))
     )
     flags = settings["ceil_mode"], settings.get("count_include_pad", True)
-    return Window(case.selects, kernel, stride or kernel, padding, dilation, *flags)
+    return PeerWindow(case.selects, kernel, stride or kernel, padding, dilation, *flags)
 
 
-def reduced_axes(trial: Trial) -> list[int] | None:
+def reduced_axes(trial: WindowTrial) -> list[int] | None:
     """If the pool reduces whole axes and leaves the rest as they are, the axes that it reduces."""
     pairs = list(enumerate(zip(trial.case.shape, trial.forward_results[0].shape, strict=True)))[2:]
     if trial.case.family.startswith("adaptive") and all(count in (1, size) for _, (size, count) in pairs):
@@ -55,7 +55,7 @@ def reduced_axes(trial: Trial) -> list[int] | None:
     return None
 
 
-def onednn(trial: Trial) -> Iterator[Pool]:
+def onednn(trial: WindowTrial) -> Iterator[Engine]:
     window = window_of(trial)
     # PyTorch reaches oneDNN's pooling in two and three dimensions only.
     missing = int(trial.case.rank == 1)
@@ -73,7 +73,7 @@ def onednn(trial: Trial) -> Iterator[Pool]:
     )
 
 
-def onnx_runtime(trial: Trial) -> Iterator[Pool]:
+def onnx_runtime(trial: WindowTrial) -> Iterator[Engine]:
     # It reports to its maker over the network unless this is set before it loads.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
@@ -97,7 +97,7 @@ def onnx_runtime(trial: Trial) -> Iterator[Pool]:
     output = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
     levels = onnxruntime.GraphOptimizationLevel
 
-    def pool_by(session: onnxruntime.InferenceSession) -> Pool:
+    def pool_by(session: onnxruntime.InferenceSession) -> Engine:
         return lambda input: torch.from_numpy(session.run(None, {"x": input.numpy()})[0])
 
     for node in nodes:
@@ -114,7 +114,7 @@ def onnx_runtime(trial: Trial) -> Iterator[Pool]:
             )
 
 
-def openvino(trial: Trial) -> Iterator[Pool]:
+def openvino(trial: WindowTrial) -> Iterator[Engine]:
     # It reports each import over the network if it can import this package.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
@@ -145,7 +145,7 @@ def openvino(trial: Trial) -> Iterator[Pool]:
     options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
     options |= {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_HYPER_THREADING": True}
 
-    def pool_by(request: openvino.InferRequest) -> Pool:
+    def pool_by(request: openvino.InferRequest) -> Engine:
         return lambda input: torch.from_numpy(
             request.infer([input.numpy()], share_inputs=True, share_outputs=True)[0]
         )
@@ -155,7 +155,7 @@ def openvino(trial: Trial) -> Iterator[Pool]:
         yield pool_by(openvino.Core().compile_model(model, "CPU", options).create_infer_request())
 
 
-def opencv(trial: Trial) -> Iterator[Pool]:
+def opencv(trial: WindowTrial) -> Iterator[Engine]:
     import cv2
 
     window, shape = window_of(trial), trial.case.shape
@@ -175,14 +175,14 @@ def opencv(trial: Trial) -> Iterator[Pool]:
     yield pool
 
 
-def compiled(trial: Trial) -> Iterator[Pool]:
+def compiled(trial: WindowTrial) -> Iterator[Engine]:
     # Every trial's function has the same code, and past a few recompiles Dynamo would run it eagerly.
     torch.compiler.reset()
     yield torch.compile(trial.bind(getattr(F, trial.case.operator)), fullgraph=True, dynamic=False)
 
 
 class Peer(NamedTuple):
-    ways: Callable[[Trial], Iterator[Pool]]
+    ways: Callable[[WindowTrial], Iterator[Engine]]
     modules: tuple[str, ...] = ()
 
     @property

@@ -1,4 +1,4 @@
-"""Targets that compare flashpool with itself, or that are not about the time of a warm call."""
+"""Measurements that compare flashpool with itself, or that are not about the time of a warm call."""
 
 import random
 import re
@@ -14,21 +14,19 @@ import torch.nn.functional as F
 
 import flashpool
 from flashpool._bench.cases import WORKLOADS, Case
-from flashpool._bench.rows import OURS, fresh_process
-from flashpool._bench.targets import Figure, at_least, at_most
-from flashpool._bench.timing import race
-from flashpool._bench.trial import LAYOUTS, Pool, Setting, Step, Trial
+from flashpool._bench.results import OURS, USUAL_SETTINGS, Figure, Setting
+from flashpool._bench.timing import fresh_process, race
+from flashpool._bench.trial import Engine, Step, WindowTrial
 
 STEM = WORKLOADS["resnet-stem"]
-SETTINGS = [Setting("float32", layout, mode) for mode in ("inference", "training") for layout in LAYOUTS]
 # From this batch on, the stem's output is past the 32 MB up to which glibc reuses freed memory.
 UNCACHED_BATCH = 48
 NEW_SIZES = 300
 
 
-def checked(case: Case, setting: Setting, reference: Pool | None = None) -> Step:
+def checked(case: Case, setting: Setting, reference: Engine | None = None) -> Step:
     """flashpool's step. Only its last sample is checked, since some of these batches fill gigabytes."""
-    trial, last = Trial(case, setting), slice(-1, None)
+    trial, last = WindowTrial(case, setting), slice(-1, None)
     step = trial.step(trial.ours)
     trial.check([result[last] for result in step()], trial.expected(reference, last), OURS)
     return step
@@ -51,18 +49,17 @@ def window_size() -> Iterator[Figure]:
     for operator in ("max_pool2d", "avg_pool2d"):
         for setting in (Setting(), Setting(mode="training")):
             ratio = time_over(square(operator, 101, setting), square(operator, 11, setting))
-            yield Figure(f"{operator} of 1024x1024: {setting.mode}", "101x101 over 11x11", ratio, at_most(2))
+            yield Figure(f"{operator} of 1024x1024: {setting.mode}", "101x101 over 11x11", ratio)
 
 
 def scaling() -> Iterator[Figure]:
     batches = UNCACHED_BATCH, 10 * UNCACHED_BATCH
     small, large = (checked(STEM._replace(shape=(batch, *STEM.shape[1:])), Setting()) for batch in batches)
     subject = f"resnet-stem: batch {batches[1]} and batch {batches[0]}"
-    yield Figure(subject, "time over the smaller's", time_over(large, small), at_most(12))
+    yield Figure(subject, "time over the smaller's", time_over(large, small))
     if sys.platform == "linux":
         growth = max(scratch_bytes(large) - scratch_bytes(small), 0)
-        # The target allows for rounding to huge pages.
-        yield Figure(subject, "growth in scratch memory", growth / 1e6, at_most(4), " MB")
+        yield Figure(subject, "growth in scratch memory", growth / 1e6, unit=" MB")
 
 
 def scratch_bytes(step: Step) -> int:
@@ -94,20 +91,20 @@ def thread_use() -> Iterator[Figure]:
         for setting in (Setting(), Setting(mode="training")):
             step = checked(Case.parse(call), setting)
             speedup = time_over(on(1, step), on(threads, step))
-            yield Figure(f"{call}: {setting.mode}", f"{threads} threads against one", speedup, at_least(1.5))
+            yield Figure(f"{call}: {setting.mode}", f"{threads} threads against one", speedup)
 
 
 def first_calls() -> Iterator[Figure]:
     script = "import time, torch; t = time.perf_counter(); import flashpool; print(time.perf_counter() - t)"
     seconds = min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(2))
-    yield Figure("import flashpool", "time after torch", seconds, at_most(0.3), " s")
-    with fresh_process() as process:
+    yield Figure("import flashpool", "time after torch", seconds, unit=" s")
+    with fresh_process(FLASHPOOL_CACHE="off") as process:
         times = process.submit(time_first_calls).result()
         compiles = process.submit(count_compiles).result()
     worst = max(times, key=times.__getitem__)
-    yield Figure("resnet-stem: first call of a process", "time", times[STEM.name], at_most(0.6), " s")
-    yield Figure("workloads: first call", "time, worst", times[worst], at_most(0.6), " s", worst)
-    yield Figure(f"one window on {NEW_SIZES} new sizes", "compiles", compiles, at_most(8), "")
+    yield Figure("resnet-stem: first call of a process", "time", times[STEM.name], unit=" s")
+    yield Figure("workloads: first call", "time, worst", times[worst], unit=" s", worst=worst)
+    yield Figure(f"one window on {NEW_SIZES} new sizes", "compiles", compiles, unit="")
 
 
 def time_first_calls() -> dict[str, float]:
@@ -135,21 +132,10 @@ def added_features() -> Iterator[Figure]:
         'padding="same"': STEM._replace(arguments=(3, 2, "same")),
         "min_pool2d": STEM._replace(operator="min_pool2d"),
     }
-    for setting in SETTINGS:
+    for setting in USUAL_SETTINGS:
         plain, subject = checked(STEM, setting), f"resnet-stem: {setting}"
         for name, case in variants.items():
-            yield Figure(
-                subject, f"{name} over plain", time_over(checked(case, setting), plain), at_most(1.1)
-            )
+            yield Figure(subject, f"{name} over plain", time_over(checked(case, setting), plain))
         if setting.mode == "inference":
             narrow = checked(STEM, setting._replace(dtype="uint8"))
-            yield Figure(subject, "uint8 over float32", time_over(narrow, plain), at_most(1))
-
-
-PROBES: dict[str, Callable[[], Iterator[Figure]]] = {
-    "windows": window_size,
-    "scaling": scaling,
-    "threads": thread_use,
-    "calls": first_calls,
-    "features": added_features,
-}
+            yield Figure(subject, "uint8 over float32", time_over(narrow, plain))

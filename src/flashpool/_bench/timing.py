@@ -3,16 +3,21 @@
 import functools
 import itertools
 import math
+import multiprocessing
+import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
 from typing import TypeAlias, TypeVar
+from unittest import mock
 
 import torch
 
 from flashpool._bench.trial import Trial
 
-Call: TypeAlias = Callable[[], object]
+Work: TypeAlias = Callable[[], object]
 Key = TypeVar("Key")
 
 ROUNDS = 5
@@ -25,27 +30,36 @@ GPU_LEAST_BYTES = 2**27  # keeps a kernel longer than its launch on a card with 
 
 
 def race(
-    candidates: Mapping[Key, Call], device: str = "cpu", pause: float = 0, laps: int = 1
+    candidates: Mapping[Key, Work],
+    device: str = "cpu",
+    pause: float = 0,
+    laps: int = 1,
+    turn_seconds: float | None = None,
+    before: Mapping[Key, Work] = {},
 ) -> dict[Key, float]:
     """Each candidate's best median, in seconds. They take turns, since a machine's speed drifts.
 
     An engine's threads spin for a while after a call, so `pause` separates one turn from the next.
-    More `laps` of the rounds tell close times apart.
+    More `laps` of the rounds tell close times apart. `before` holds what to run, untimed, ahead of a
+    candidate's turns.
     """
-    turn = _host_turn if device == "cpu" else _cuda_turn
+    length = TURN_SECONDS if turn_seconds is None else turn_seconds
     best = dict.fromkeys(candidates, math.inf)
     for round in range(laps * ROUNDS):
         for name, call in candidates.items():
             if round < SLOW_ROUNDS or best[name] < SLOW_SECONDS:
                 time.sleep(pause)
-                best[name] = min(best[name], statistics.median(turn(call)))
+                if name in before:
+                    before[name]()
+                times = _host_turn(call, length) if device == "cpu" else _cuda_turn(call)
+                best[name] = min(best[name], statistics.median(times))
     return best
 
 
-def _host_turn(call: Call) -> list[float]:
+def _host_turn(call: Work, length: float) -> list[float]:
     times: list[float] = []
     total = 0.0
-    while total < TURN_SECONDS or (len(times) < 3 and total < SLOW_SECONDS):
+    while total < length or (len(times) < 3 and total < SLOW_SECONDS):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -53,7 +67,7 @@ def _host_turn(call: Call) -> list[float]:
     return times
 
 
-def _cuda_turn(call: Call) -> list[float]:
+def _cuda_turn(call: Work) -> list[float]:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(GPU_CALLS_PER_TURN + 1)]
     # An untimed call fills the queue, so that launches overlap kernels as they do in a model.
     for event in events:
@@ -63,7 +77,7 @@ def _cuda_turn(call: Call) -> list[float]:
     return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(events)]
 
 
-def host_floor(trial: Trial) -> Call:
+def host_floor(trial: Trial) -> Work:
     """Reads each input once and writes each fresh output once."""
     passes = [(list(map(_as_words, reads)), writes) for reads, writes in trial.traffic()]
 
@@ -79,8 +93,9 @@ def host_floor(trial: Trial) -> Call:
 
 
 def _as_words(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense tensor's memory as floats, which PyTorch sums without converting them."""
-    flat = tensor.as_strided([tensor.numel()], [1])
+    """A tensor's elements as floats, which PyTorch sums without converting them. A view is packed first."""
+    packed = tensor.clone() if tensor.storage_offset() else tensor
+    flat = packed.permute(packed.dim_order()).contiguous().view(-1)
     if tensor.dtype == torch.float64:
         return flat
     return flat.view(torch.uint8)[: tensor.nbytes // 4 * 4].view(torch.float32)
@@ -103,3 +118,12 @@ def bytes_beyond_cache(device: str) -> int:
     return max(
         GPU_CACHE_MULTIPLE * int(torch.cuda.get_device_properties(device).L2_cache_size), GPU_LEAST_BYTES
     )
+
+
+@contextmanager
+def fresh_process(**environment: str) -> Iterator[Executor]:
+    """A process for what this one has already settled, such as PyTorch's instruction set."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, environment):
+            process.submit(torch.set_num_threads, torch.get_num_threads()).result()
+        yield process
