@@ -11,7 +11,8 @@ from fuzz import draw
 from isolation import ROOT
 from test_docs import program_of
 
-from flashpool import _cli, _cpu, _dispatch
+from _flashpool_command import main
+from flashpool import _cpu, _dispatch
 from flashpool._cpu import job
 from flashpool._cpu.jit.instruction_sets import sets_of_host
 
@@ -53,7 +54,7 @@ def test_a_slice_of_the_fuzzer(number):
 
 
 def test_the_commands(capsys):
-    _cli.main(["info"])
+    main(["info"])
     assert "kernel cache" in capsys.readouterr().out
-    _cli.main(["bench", "max_pool2d(1x8x64x64, 2)"])
+    main(["bench", "max_pool2d(1x8x64x64, 2)"])
     assert "strips" in capsys.readouterr().out
