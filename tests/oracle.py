@@ -12,7 +12,8 @@ import torch
 from problems import spans
 
 from flashpool._geometry import Kind
-from flashpool._problem import Operation, Reduction
+from flashpool._operations import Operation
+from flashpool._reductions import Reduction
 
 
 class Expected(NamedTuple):
@@ -99,7 +100,7 @@ class Oracle:
             return
         problem, plane = self.problem, self.problem.input_plane
         is_mask = operation is Operation.CHECK_MASK
-        dtype = problem.mask_dtype if is_mask else problem.index_dtype
+        dtype = problem.mask.dtype if is_mask else problem.index_dtype
         entries = operands[-1].view(dtype).squeeze(-1) if is_mask else operands[-1]
         for corner in ([0] * 4, [size - 1 for size in self.small], [self._below(n) for n in self.small]):
             rows = [w.positions[0, at] for w, at in zip(self.windows, corner[1:], strict=True)]
@@ -243,7 +244,7 @@ class Oracle:
         return Expected(values, None, *(self._reduce(zero.long()) > 0 for zero in zeros))
 
     def _mask(self, indices):
-        dtype, entries = self.problem.mask_dtype, indices
+        dtype, entries = self.problem.mask.dtype, indices
         if dtype is torch.uint8:
             depth, height, width = (windows.start for windows in self.windows)
             starts = depth[:, :, None, None], height[:, None, :, None], width[:, None, None, :]

@@ -6,7 +6,9 @@ import torch
 
 from flashpool import _geometry
 from flashpool._geometry import UNIT, Axis, Kind
-from flashpool._problem import Layout, Operation, Problem, Reduction
+from flashpool._operations import Operation
+from flashpool._problem import Layout, Problem
+from flashpool._reductions import Reduction
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -55,7 +57,14 @@ def make_problem(
 
     axes = (UNIT,) * (3 - len(sizes)) + tuple(make_axis(*pair) for pair in enumerate(sizes))
     return Problem(
-        *(Reduction(reduction), axes, len(sizes), batched, batch, channels, dtype, torch.device(device)),
+        *(
+            Reduction(reduction),
+            axes,
+            len(sizes),
+            (batch, channels) if batched else (channels,),
+            dtype,
+            torch.device(device),
+        ),
         *(Layout(layout), Layout(result_layout or layout)),
         **fields,
     )

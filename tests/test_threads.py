@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import flashpool
 from flashpool import _cpu
-from flashpool._problem import Operation
+from flashpool._operations import Operation
 
 on_our_kernels = isolated(FLASHPOOL_BACKEND="cpu")
 always_compiling = isolated(FLASHPOOL_BACKEND="cpu", FLASHPOOL_CACHE="off")

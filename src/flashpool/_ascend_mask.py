@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flashpool._geometry import ceil_divide
-from flashpool._validation import check_operand
+from flashpool._tensors import check_operand
 
 
 def _shape(function: str, indices_shape: Sequence[int], taps: int) -> tuple[int, ...]:

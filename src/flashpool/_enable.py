@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import DispatchKey, Tensor
 
-from flashpool._calls import Prepared, prepare
+from flashpool._families import FUNCTIONS, Family
+from flashpool._prepared import Prepared, find
 from flashpool._private import hide_from_dynamo, is_checkpointing, is_plain
 from flashpool._validation import EmptyWindow
 
@@ -35,38 +36,38 @@ REPAYS_ITS_PLAN = 2**20
 MODEST_SHAPES = 256
 
 
-class Target(NamedTuple):
-    """The public function that serves an operator, and its arguments where the operator's call has none."""
+class Override(NamedTuple):
+    """The public function that serves one of ATen's operators."""
 
     function: str
-    defaults: tuple[Any, ...]
+    # The function's arguments where the operator's call has none. The two list theirs in the same order.
+    defaults: Any
 
     def arguments(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher leaves out trailing arguments that have their default."""
-        return given + self.defaults[len(given) :]
+        return given + self.defaults[len(given) :]  # type: ignore[no-any-return]
 
 
-TARGETS = {
-    f"{family}{rank}d{suffix}": Target(f"{family}{rank}d", defaults)
-    for family, suffix, defaults in [
-        ("max_pool", "", (None, None, 0, 1, False, False)),
-        ("max_pool", "_with_indices", (None, None, 0, 1, False, True)),
-        ("avg_pool", "", (None, None, 0, False, True, None, 1)),
-        ("adaptive_max_pool", "", (None, True)),
-        ("adaptive_avg_pool", "", (None,)),
-    ]
-    for rank in (1, 2, 3)
+def _defaults(family: Family, with_indices: bool) -> Any:
+    known = {**family.arguments._field_defaults, "return_indices": with_indices}
+    return family.arguments(*map(known.get, family.arguments._fields))
+
+
+OVERRIDES = {
+    name + suffix: Override(name, _defaults(family, with_indices))
+    for name, family, _ in FUNCTIONS.values()
+    for suffix, with_indices in family.overridden
 }
 
-# What `prepare` raises for an invalid call. PyTorch's kernel then refuses it in its own words.
+# What `find` raises for an invalid call. PyTorch's kernel then refuses it in its own words.
 REFUSALS = (TypeError, ValueError, IndexError, RuntimeError)
 
 
-def _refuse_empty_windows(target: Target, input: Tensor, given: tuple[Any, ...]) -> None:
+def _refuse_empty_windows(target: Override, input: Tensor, given: tuple[Any, ...]) -> None:
     """PyTorch's backward writes outside the gradient for them. Only dilation lets a window miss the input."""
     if target.function.startswith("max_pool") and len(given) > 3 and any(gap != 1 for gap in given[3]):
         try:
-            prepare(target.function, input, target.arguments(given))
+            find(target.function, input, target.arguments(given))
         except EmptyWindow:
             raise
         except REFUSALS:
@@ -90,15 +91,15 @@ class Gate:
         return input.shape in self._modest_shapes
 
 
-def _accept(target: Target, input: Tensor, given: tuple[Any, ...], training: bool) -> Prepared | None:
+def _accept(target: Override, input: Tensor, given: tuple[Any, ...], training: bool) -> Prepared | None:
     with suppress(*REFUSALS):
-        prepared = prepare(target.function, input, target.arguments(given))
-        if prepared.is_ours(training):
+        prepared = find(target.function, input, target.arguments(given))
+        if prepared and prepared.is_ours(training):
             return prepared
     return None
 
 
-def _override(target: Target, original: Kernel, gate: Gate, at_autograd: bool) -> Kernel:
+def _override(target: Override, original: Kernel, gate: Gate, at_autograd: bool) -> Kernel:
     def kernel(keys: Any, input: Tensor, *given: Any) -> Any:
         if not _layers[-1].devices:
             return original(keys, input, *given)
@@ -146,7 +147,7 @@ def _install(device: Device) -> None:
     """Registers a device's overrides, for good. If it is interrupted, the next call does the rest."""
     autograd = f"Autograd{device.key}"
     with _installing:
-        for name, target in TARGETS.items():
+        for name, target in OVERRIDES.items():
             operator = getattr(torch.ops.aten, name).default
             if (name, autograd) in _installed:
                 continue

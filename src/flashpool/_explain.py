@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from flashpool import _dispatch
-from flashpool._problem import Operation
-
-_AUXILIARY = (Operation.LOCATE, Operation.CHECK_MASK, Operation.ENCODE)
+from flashpool._contract import Purpose
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,10 +40,12 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     hooks = torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor)
     with _dispatch.explaining() as ran, hooks, torch.random.fork_rng(devices=[]):
         fn(*args, **kwargs)
-    choice = next((choice for choice in ran if choice.operation not in _AUXILIARY), None)
+    choice = next((choice for choice in ran if choice.operation.purpose is not Purpose.AUXILIARY), None)
     if choice is None:
         name = getattr(fn, "__name__", type(fn).__name__)
         raise ValueError(
-            f"explain: fn is {name}, but the call must pool a tensor with data through flashpool"
+            f"explain: {name} ran no pooling through flashpool, so there is nothing to explain. "
+            "PyTorch's own pooling reaches flashpool only under enable(), on inputs that are large enough to "
+            "gain, or after convert(model). Meta tensors run no kernel."
         )
     return Explanation(choice.backend, choice.kernel, dict(choice.declined), sum(saved))

@@ -1,16 +1,20 @@
 """What `flashpool.ops` does, for any rank: forward and backward as separate calls, with `out=`."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flashpool import _ascend_mask, _calls, _out, _private
-from flashpool._arguments import Pooling, Reader
+from flashpool import _ascend_mask, _calls, _families, _out, _private, _windows
+from flashpool._arguments import Reader
+from flashpool._geometry import Kind
+from flashpool._operations import LOCATED, MASK, POOLED, Operation
 from flashpool._operators import apply
-from flashpool._problem import Operation, Problem, Slot
-from flashpool._validation import bind, check_dense, check_operand, check_rank, resolve
+from flashpool._pooling import Pooling
+from flashpool._problem import Problem
+from flashpool._reductions import Reduction
+from flashpool._tensors import check_dense, check_operand, check_rank
+from flashpool._validation import bind, resolve
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 
@@ -22,18 +26,24 @@ def _reader(function: str, rank: int, input: Tensor) -> Reader:
 
 
 def sliding(function: str, rank: int, input: Tensor, *window: Any) -> Pooling:
-    return bind(_reader(function, rank, input).sliding("max", *window), input)
+    return bind(_families.sliding(_reader(function, rank, input), Reduction.MAX, *window), input)
 
 
 def average(function: str, rank: int, input: Tensor, *window: Any) -> Pooling:
-    return bind(_reader(function, rank, input).average(*window, 1), input)  # type: ignore[call-arg]
+    reading = _families.AverageArguments(*window).read(_reader(function, rank, input), Reduction.MEAN)
+    return bind(reading.pooling, input)
 
 
-def adaptive(function: str, rank: int, input: Tensor, output_size: Any, reduction: str = "max") -> Pooling:
-    return bind(_reader(function, rank, input).adaptive(reduction, output_size), input)
+def adaptive(
+    function: str, rank: int, input: Tensor, output_size: Any, reduction: Reduction = Reduction.MAX
+) -> Pooling:
+    reading = _families.AdaptiveArguments(output_size).read(_reader(function, rank, input), reduction)
+    return bind(reading.pooling, input)
 
 
-def adaptive_of(function: str, rank: int, input: Tensor, gradient: Tensor, reduction: str = "max") -> Pooling:
+def adaptive_of(
+    function: str, rank: int, input: Tensor, gradient: Tensor, reduction: Reduction = Reduction.MAX
+) -> Pooling:
     """The adaptive pooling whose output has the gradient's sizes."""
     check_dense(function, "grad_output", gradient)
     if gradient.dim() < rank:
@@ -43,7 +53,7 @@ def adaptive_of(function: str, rank: int, input: Tensor, gradient: Tensor, reduc
 
 
 def _problem(operation: Operation, pooling: Pooling, input: Tensor) -> Problem:
-    return resolve(operation, pooling, tuple(input.shape[: -len(pooling.sizes)]), input.dtype, input.device)
+    return resolve(operation, pooling, input.shape[: -pooling.rank], input.dtype, input.device)
 
 
 def with_indices(pooling: Pooling, input: Tensor, index_dtype: torch.dtype | None, out: Any) -> Any:
@@ -61,9 +71,9 @@ def with_indices(pooling: Pooling, input: Tensor, index_dtype: torch.dtype | Non
         values, indices = _as_public_call(pooling, input)
         return values, indices.to(index_dtype)
     if targets is None:
-        return _calls.pool(pooling, input, None, with_indices=True)
+        return _windows.pool(pooling, input, None, with_indices=True)
     problem = _problem(Operation.POOL_WITH_MASK, pooling, input)
-    slots = [problem.output_slot(problem.result_layout, dtype) for dtype in (input.dtype, index_dtype)]
+    slots = [problem.form(POOLED), problem.form(LOCATED)]
     _out.check(pooling.function, targets, slots, input=input)
     values, mask = _out.apply_into([targets[0], None], Operation.POOL_WITH_MASK, pooling, input, None)
     return values, *_out.apply_into([targets[1]], Operation.LOCATE, pooling, mask, None)
@@ -71,8 +81,8 @@ def with_indices(pooling: Pooling, input: Tensor, index_dtype: torch.dtype | Non
 
 def _as_public_call(pooling: Pooling, input: Tensor) -> Any:
     """For a saved graph, which the public functions fill with PyTorch's own operators."""
-    rank = len(pooling.sizes)
-    if pooling.kind == "adaptive":
+    rank = pooling.rank
+    if pooling.kind is Kind.ADAPTIVE:
         return _calls.call(f"adaptive_max_pool{rank}d", input, (pooling.outputs, True))
     pairs = tuple(zip(pooling.padding[::2], pooling.padding[1::2], strict=True))
     window = pooling.kernel, pooling.stride, pairs, pooling.dilation, pooling.ceil_mode
@@ -109,11 +119,11 @@ def _as_mask(pooling: Pooling, problem: Problem, indices: Tensor, gradient: Tens
     function, device = pooling.function, gradient.device
     check_dense(function, "indices", indices)
     allowed: tuple[torch.dtype, ...] = INDEX_DTYPES
-    if pooling.kind == "sliding":
+    if pooling.kind is Kind.SLIDING:
         allowed += (torch.uint8, torch.int8) if problem.rank == 2 else (torch.uint8,)
     check_operand(function, "indices", indices, indices.shape, allowed, device)
     if indices.dtype == torch.uint8:
-        check_operand(function, "indices", indices, problem.mask_slot.shape, allowed, device)
+        check_operand(function, "indices", indices, problem.form(MASK).shape, allowed, device)
         return apply(Operation.CHECK_MASK, pooling, indices)
     if indices.dtype == torch.int8:
         indices = _ascend_mask.read(function, "indices", indices, gradient.shape, problem.taps)
@@ -124,14 +134,10 @@ def _as_mask(pooling: Pooling, problem: Problem, indices: Tensor, gradient: Tens
 def adaptive_average_backward(function: str, rank: int, gradient: Tensor, input: Tensor, out: Any) -> Any:
     check_dense(function, "input", input)
     check_dense(function, "grad_output", gradient)
-    shape = input.shape
-    if input.dim() in (rank + 1, rank + 2) or gradient.shape != (*shape[:-rank], *[1] * rank):
-        return backward(adaptive_of(function, rank, input, gradient, "mean"), gradient, input, None, out)
-    # A global average takes any number of leading dimensions, which are all one batch to a kernel.
-    planes = math.prod(shape[:-rank])
-    form = input.new_empty((planes, *shape[-rank:]), device="meta")
-    if out is not None:
-        slot = Slot(tuple(shape), form.view(shape).stride(), input.dtype)
-        _out.check(function, _out.unpack(function, out, 1), [slot], grad_output=gradient, input=input)
-    result = adaptive_average_backward(function, rank, gradient.reshape(planes, *[1] * rank), form, None)
-    return _out.deliver(out, result.view(shape))
+    if input.dim() < rank or gradient.shape != (*input.shape[:-rank], *[1] * rank):
+        return backward(
+            adaptive_of(function, rank, input, gradient, Reduction.MEAN), gradient, input, None, out
+        )
+    # A global average takes any number of leading dimensions.
+    reading = _families.AdaptiveArguments(1).read(Reader(function, input.shape[-rank:]), Reduction.MEAN)
+    return backward(bind(reading.pooling, input), gradient, input, None, out)

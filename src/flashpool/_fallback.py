@@ -3,16 +3,23 @@
 Pooling itself is the composition that saved graphs hold. The rest is arithmetic on tensors of indices.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from flashpool._contract import Declined, Plan
 from flashpool._export import pools
 from flashpool._export.windows import Window
 from flashpool._geometry import Axis, Kind, sliding
-from flashpool._problem import Operation, Plan, Problem, Reduction
+from flashpool._mask import MaskFormat, plane_indices
+from flashpool._operations import Operation
+from flashpool._problem import Problem
+from flashpool._reductions import HALVES, Reduction
+
+Found: TypeAlias = tuple[Tensor, Tensor | None]
 
 
 def describe() -> dict[str, str]:
@@ -20,6 +27,8 @@ def describe() -> dict[str, str]:
 
 
 def plan(operation: Operation, problem: Problem) -> Plan:
+    if problem.reduction not in _COMPOSITIONS:
+        raise Declined(f"there is no composition for the reduction {problem.reduction.value}")
     count = len(problem.slots(operation)[0])
     compute = partial(_OPERATIONS[operation], problem)
     checked = operation in (Operation.CHECK_MASK, Operation.ENCODE, Operation.UNPOOL)
@@ -35,6 +44,18 @@ def plan(operation: Operation, problem: Problem) -> Plan:
     return Plan(f"aten.{problem.reduction.value}.{operation.value}", run)
 
 
+def objection(function: str, operation: Operation, problem: Problem, operands: Sequence[Tensor]) -> Exception:
+    """The error for operands that any back end's plan has objected to."""
+    entries, wrong = wrong_entries(operation, problem, operands[-1].cpu())
+    place = tuple(wrong.nonzero()[0].tolist())
+    rule = {
+        Operation.CHECK_MASK: "a mask entry must point at a real element of its window",
+        Operation.ENCODE: "an index must lie in its own window",
+        Operation.UNPOOL: f"an index must lie in the plane of {problem.input_plane} elements",
+    }[operation]
+    return RuntimeError(f"{function}: indices holds {int(entries[place])} at {place}, but {rule}")
+
+
 # Windows. From here on a tensor is (batch, channels, *spatial), with the problem's own rank.
 
 
@@ -43,7 +64,7 @@ def _axes(problem: Problem) -> tuple[Axis, ...]:
 
 
 def _batched(problem: Problem, tensor: Tensor) -> Tensor:
-    return tensor if problem.batched else tensor[None]
+    return tensor.reshape(problem.batch, problem.channels, *tensor.shape[len(problem.planes) :])
 
 
 def _window(problem: Problem) -> Window:
@@ -67,7 +88,7 @@ def _starts(problem: Problem, device: torch.device, starts: Tensor | None) -> li
     numbered = zip(_axes(problem), _numbers(problem, device), strict=True)
     if starts is None:
         return [axis.start(numbers) for axis, numbers in numbered]
-    parts = starts.split([axis.outputs for axis in problem.axes], -1)[-problem.rank :]
+    parts = _batched(problem, starts).split([axis.outputs for axis in problem.axes], -1)[-problem.rank :]
     return [
         part.clamp(0, axis.size - axis.kernel).view(
             *part.shape[:2], *[1] * (problem.rank - numbers.dim()), *numbers.shape
@@ -76,46 +97,27 @@ def _starts(problem: Problem, device: torch.device, starts: Tensor | None) -> li
     ]
 
 
-def _digits(number: Tensor, bases: list[int]) -> list[Tensor]:
-    """Undoes row-major counting. The first digit takes whatever is out of range."""
-    digits: list[Tensor] = []
-    for base in reversed(bases[1:]):
-        number, digits = number // base, [number % base, *digits]
-    return [number, *digits]
-
-
-def _number(digits: list[Tensor], bases: list[int]) -> Tensor:
-    number = digits[0]
-    for digit, base in zip(digits[1:], bases[1:], strict=True):
-        number = number * base + digit
-    return number
-
-
 # Masks and indices
 
 
-def _offsets(problem: Problem, entries: Tensor, are_taps: bool, starts: list[Tensor]) -> list[Tensor]:
+def _format(problem: Problem) -> MaskFormat:
+    return problem.mask._replace(axes=_axes(problem))
+
+
+def _offsets(form: MaskFormat, entries: Tensor, starts: list[Tensor]) -> list[Tensor]:
     """How far each entry lies from its window's start, along each axis."""
-    axes = _axes(problem)
-    if are_taps:
-        taps = _digits(entries, [axis.kernel for axis in axes])
-        return [tap * axis.dilation for tap, axis in zip(taps, axes, strict=True)]
-    positions = _digits(entries, [axis.size for axis in axes])
-    return [position - start for position, start in zip(positions, starts, strict=True)]
-
-
-def _entries(problem: Problem, mask: Tensor) -> Tensor:
-    return mask.flatten().view(problem.mask_dtype).view(mask.shape[:-1]).long()
+    along = zip(form.digits(entries), form.axes, starts, strict=True)
+    return [digit * axis.dilation if form.by_tap else digit - start for digit, axis, start in along]
 
 
 def wrong_entries(operation: Operation, problem: Problem, operand: Tensor) -> tuple[Tensor, Tensor]:
     """The entries of a caller's mask or indices, and which of them the operation objects to."""
     is_mask = operation is Operation.CHECK_MASK
-    entries = _entries(problem, operand) if is_mask else operand.long()
+    entries = problem.mask.unpack(operand) if is_mask else operand.long()
     if operation is Operation.UNPOOL:
         return entries, (entries < 0) | (entries >= problem.input_plane)
-    are_taps = is_mask and problem.mask_dtype is torch.uint8
-    offsets = _offsets(problem, entries, are_taps, _starts(problem, entries.device, None))
+    form = _format(problem) if is_mask else plane_indices(_axes(problem))
+    offsets = _offsets(form, entries, _starts(problem, entries.device, None))
     wrong = torch.zeros_like(entries, dtype=torch.bool)
     for axis, numbers, offset in zip(_axes(problem), _numbers(problem, entries.device), offsets, strict=True):
         first, end = axis.real_taps(numbers)
@@ -126,21 +128,21 @@ def wrong_entries(operation: Operation, problem: Problem, operand: Tensor) -> tu
 
 def _encode(problem: Problem, indices: Tensor, starts: Tensor | None = None) -> tuple[Tensor]:
     entries, axes = indices.long(), _axes(problem)
-    if problem.mask_dtype is torch.uint8:
-        offsets = _offsets(problem, entries, False, _starts(problem, indices.device, starts))
+    if problem.mask.by_tap:
+        offsets = _offsets(plane_indices(axes), entries, _starts(problem, indices.device, starts))
         taps = [offset // axis.dilation for offset, axis in zip(offsets, axes, strict=True)]
-        entries = _number(taps, [axis.kernel for axis in axes])
-    return (entries.to(problem.mask_dtype).flatten().view(torch.uint8),)
+        entries = _format(problem).entry(taps)
+    return (problem.mask.pack(entries),)
 
 
 def _locate(problem: Problem, mask: Tensor, starts: Tensor | None = None) -> tuple[Tensor]:
-    entries = _entries(problem, _batched(problem, mask))
-    if problem.mask_dtype is not torch.uint8:
+    entries = problem.mask.unpack(_batched(problem, mask))
+    if not problem.mask.by_tap:
         return (entries,)
     firsts = _starts(problem, mask.device, starts)
-    offsets = _offsets(problem, entries, True, firsts)
+    offsets = _offsets(_format(problem), entries, firsts)
     positions = [first + offset for first, offset in zip(firsts, offsets, strict=True)]
-    return (_number(positions, [axis.size for axis in _axes(problem)]),)
+    return (plane_indices(_axes(problem)).entry(positions),)
 
 
 def _planes(problem: Problem, tensor: Tensor) -> Tensor:
@@ -167,28 +169,24 @@ def _unpool(problem: Problem, values: Tensor, indices: Tensor) -> tuple[Tensor]:
 
 def _fractional_maximum(problem: Problem, input: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
     axes = _axes(problem)
-    taps = _digits(torch.arange(problem.taps, device=input.device), [axis.kernel for axis in axes])
+    taps = MaskFormat(axes, by_tap=True).digits(torch.arange(problem.taps, device=input.device))
     firsts = _starts(problem, input.device, starts)
     positions = [first[..., None] + tap for first, tap in zip(firsts, taps, strict=True)]
-    indices = _number(positions, [axis.size for axis in axes])
+    indices = plane_indices(axes).entry(positions)
     windows = _planes(problem, input).gather(2, indices.flatten(2))
     values, winners = torch.max_pool1d_with_indices(windows, [problem.taps])
     return values, indices.flatten(2).gather(2, winners).view(indices.shape[:-1])
 
 
-def _select(problem: Problem, input: Tensor, starts: Tensor | None, with_indices: bool) -> tuple[Tensor, ...]:
+def _extreme(problem: Problem, input: Tensor, starts: Tensor | None, with_indices: bool) -> Found:
     # PyTorch's channels-last kernels give wrong indices in 3-D, and refuse narrow integers.
     # With one channel, `contiguous` would leave the strides that choose them.
-    input = _batched(problem, input)
     input = input.flatten().view(input.shape)
     if starts is not None:
-        found: tuple[Tensor, Tensor | None] = _fractional_maximum(problem, input, starts)
-    elif _is_adaptive(problem):
-        found = pools.adaptive_maximum(input, [axis.outputs for axis in _axes(problem)], with_indices)
-    else:
-        found = pools.extreme(input, _window(problem), problem.reduction is Reduction.MIN, with_indices)
-    values, indices = found
-    return (values, *_encode(problem, indices, starts)) if with_indices and indices is not None else (values,)
+        return _fractional_maximum(problem, input, starts)
+    if _is_adaptive(problem):
+        return pools.adaptive_maximum(input, [axis.outputs for axis in _axes(problem)], with_indices)
+    return pools.extreme(input, _window(problem), problem.reduction is Reduction.MIN, with_indices)
 
 
 def _mean(problem: Problem, input: Tensor) -> Tensor:
@@ -199,26 +197,33 @@ def _mean(problem: Problem, input: Tensor) -> Tensor:
     return pools.mean(input, _window(problem), problem.count_padding, problem.divisor)
 
 
-def _reduce(problem: Problem, input: Tensor) -> Tensor:
-    if problem.reduction is Reduction.MEAN:
-        return _mean(problem, input)
-    return pools.norm(input, _window(problem), problem.power)
+def _norm(problem: Problem, input: Tensor) -> Tensor:
+    return pools.norm(input.double(), _window(problem), problem.power)
+
+
+# A reduction that selects is given the starts and whether to find indices, and returns values and indices.
+_COMPOSITIONS: dict[Reduction, Callable[..., Any]] = {
+    Reduction.MAX: _extreme,
+    Reduction.MIN: _extreme,
+    Reduction.MEAN: _mean,
+    Reduction.NORM: _norm,
+}
 
 
 def _summed_as(problem: Problem) -> torch.dtype:
-    if problem.reduction is Reduction.NORM:
-        return torch.float64
-    return torch.float32 if problem.dtype in (torch.float16, torch.bfloat16) else problem.dtype
+    return torch.float32 if problem.dtype in HALVES else problem.dtype
 
 
 def _pool(problem: Problem, input: Tensor, starts: Tensor | None = None) -> tuple[Tensor, ...]:
+    compose, input = _COMPOSITIONS[problem.reduction], _batched(problem, input)
     if problem.reduction.selects:
-        return _select(problem, input, starts, with_indices=False)
-    return (_reduce(problem, _batched(problem, input).to(_summed_as(problem))),)
+        return (compose(problem, input, starts, False)[0],)
+    return (compose(problem, input.to(_summed_as(problem))),)
 
 
 def _pool_with_mask(problem: Problem, input: Tensor, starts: Tensor | None = None) -> tuple[Tensor, ...]:
-    return _select(problem, input, starts, with_indices=True)
+    values, indices = _COMPOSITIONS[problem.reduction](problem, _batched(problem, input), starts, True)
+    return values, *_encode(problem, indices, starts)
 
 
 def _backward(
@@ -232,8 +237,8 @@ def _backward(
     # Leaving inference mode also turns autograd back on inside an operator, where it is off.
     with torch.inference_mode(False), torch.enable_grad():
         input = torch.zeros(shape, dtype=_summed_as(problem), device=gradient.device)
-        input = (input if saved is None else input.copy_(saved)).requires_grad_()
-        output = _reduce(problem, input)
+        input = (input if saved is None else input.copy_(_batched(problem, saved))).requires_grad_()
+        output = _COMPOSITIONS[problem.reduction](problem, input)
         (result,) = torch.autograd.grad(output, input, gradient.reshape(output.shape).to(output.dtype))
         if saved is None:
             return (result,)

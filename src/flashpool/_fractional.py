@@ -5,14 +5,16 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from flashpool._arguments import Pooling, surely
+from flashpool._arguments import surely
 from flashpool._geometry import larger
-from flashpool._validation import HALVES, check_dense, check_operand
+from flashpool._pooling import Pooling
+from flashpool._reductions import HALVES
+from flashpool._tensors import check_dense, check_operand
 
 
 def samples_for(pooling: Pooling, input: Tensor, given: Tensor | None) -> Tensor:
     """The caller's numbers in [0, 1), checked, or new ones, drawn as PyTorch draws them."""
-    rank = len(pooling.sizes)
+    rank = pooling.rank
     shape = (1, *input.shape[:-rank], rank)[-3:]
     if given is None:
         return torch.rand(shape, dtype=input.dtype, device=input.device)
@@ -21,6 +23,11 @@ def samples_for(pooling: Pooling, input: Tensor, given: Tensor | None) -> Tensor
     given = given[: shape[0]] if given.dim() == 3 and not surely(given.shape[0] == shape[0]) else given
     check_operand(pooling.function, "_random_samples", given, shape, [input.dtype], input.device)
     return given.detach()
+
+
+def without_batch(starts: Tensor, pooling: Pooling, input: Tensor) -> Tensor:
+    """Samples always have a batch, but starts have one only if the input does."""
+    return starts if input.dim() == pooling.rank + 2 else starts[0]
 
 
 class Spacing(NamedTuple):

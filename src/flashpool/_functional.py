@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from flashpool._calls import call, call_fractional, call_unpool
+from flashpool._calls import call
 
 Sizes: TypeAlias = int | Sequence[int]
 Margins: TypeAlias = int | Sequence[int | Sequence[int]]
@@ -220,8 +220,8 @@ def fractional_max_pool2d(
     _random_samples: Tensor | None = None,
 ) -> ValuesOrPair:
     """The maxima of windows at random steps along (N, C, H, W) or (C, H, W)."""
-    arguments = kernel_size, output_size, output_ratio, return_indices, _random_samples
-    return call_fractional("fractional_max_pool2d", input, arguments)
+    arguments = kernel_size, output_size, output_ratio, return_indices
+    return call("fractional_max_pool2d", input, arguments, _random_samples)
 
 
 def fractional_max_pool3d(
@@ -233,8 +233,8 @@ def fractional_max_pool3d(
     _random_samples: Tensor | None = None,
 ) -> ValuesOrPair:
     """The maxima of windows at random steps along (N, C, D, H, W) or (C, D, H, W)."""
-    arguments = kernel_size, output_size, output_ratio, return_indices, _random_samples
-    return call_fractional("fractional_max_pool3d", input, arguments)
+    arguments = kernel_size, output_size, output_ratio, return_indices
+    return call("fractional_max_pool3d", input, arguments, _random_samples)
 
 
 def max_unpool1d(
@@ -248,8 +248,8 @@ def max_unpool1d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """Puts each element of (N, C, L) or (C, L) at its index, among zeros."""
-    arguments = indices, kernel_size, stride, padding, output_size, dilation
-    return call_unpool("max_unpool1d", input, arguments)
+    arguments = kernel_size, stride, padding, output_size, dilation
+    return call("max_unpool1d", input, arguments, indices)
 
 
 def max_unpool2d(
@@ -263,8 +263,8 @@ def max_unpool2d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """Puts each element of (N, C, H, W) or (C, H, W) at its index, among zeros."""
-    arguments = indices, kernel_size, stride, padding, output_size, dilation
-    return call_unpool("max_unpool2d", input, arguments)
+    arguments = kernel_size, stride, padding, output_size, dilation
+    return call("max_unpool2d", input, arguments, indices)
 
 
 def max_unpool3d(
@@ -278,5 +278,5 @@ def max_unpool3d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """Puts each element of (N, C, D, H, W) or (C, D, H, W) at its index, among zeros."""
-    arguments = indices, kernel_size, stride, padding, output_size, dilation
-    return call_unpool("max_unpool3d", input, arguments)
+    arguments = kernel_size, stride, padding, output_size, dilation
+    return call("max_unpool3d", input, arguments, indices)

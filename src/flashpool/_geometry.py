@@ -4,7 +4,6 @@ The formulas use integer arithmetic and `clamp` alone, and never divide a negati
 definition serves Python integers, tensors of positions, and the values of a kernel being generated.
 """
 
-import math
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -38,13 +37,14 @@ class Kind(Enum):
     SLIDING = "sliding"
     ADAPTIVE = "adaptive"
     FRACTIONAL = "fractional"
+    INDEXED = "unpool"  # no windows at all: a tensor of indices says where each output lies
 
 
 class Axis(NamedTuple):
     """`outputs` windows over `size` elements. A window's taps are `start + tap * dilation`.
 
     An adaptive axis has its longest window in `kernel`. A fractional one has starts that differ from
-    plane to plane: see `_fractional`.
+    plane to plane: see `Spacing`.
     """
 
     kind: Kind
@@ -117,12 +117,21 @@ def sliding(
     return Axis(Kind.SLIDING, size, outputs, kernel, stride, before, after, dilation)
 
 
+def same_padding(size: int, extent: int, stride: int) -> int:
+    """The padding, both sides together, that leaves `ceil(size / stride)` windows."""
+    return larger(extent - 1 - (size - 1) % stride, 0)  # type: ignore[no-any-return]
+
+
 def adaptive(size: int, outputs: int) -> Axis:
-    """An adaptive axis, which is a sliding one when the sizes divide evenly."""
-    if size == 0 or outputs == 0:
-        return Axis(Kind.ADAPTIVE, size, outputs, kernel=1)
-    whole, remainder = divmod(size, outputs)
-    if remainder == 0:
+    """An adaptive axis, which is a sliding one when the sizes are known to divide evenly.
+
+    It does not branch on a symbol, so one compiled graph serves every size.
+    """
+    count = larger(outputs, 1)
+    whole, remainder = size // count, size % count
+    known = not torch.compiler.is_dynamo_compiling() and isinstance(size, int) and isinstance(outputs, int)
+    if known and size and outputs and not remainder:
         return Axis(Kind.SLIDING, size, outputs, kernel=whole, stride=whole)
-    # A window straddles two boundaries only if its ends can both be fractional.
-    return Axis(Kind.ADAPTIVE, size, outputs, whole + (1 if remainder == math.gcd(size, outputs) else 2))
+    # A window straddles two boundaries only if both its ends can be fractional.
+    straddles = smaller(count % larger(remainder, 1), 1)
+    return Axis(Kind.ADAPTIVE, size, outputs, whole + smaller(remainder, 1) + straddles)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from flashpool import _operators
-from flashpool._arguments import Pooling, describe
-from flashpool._dispatch import fits
-from flashpool._private import is_plain
-from flashpool._problem import Operation, Slot
-from flashpool._validation import check_dense, check_storage
+from flashpool._arguments import describe
+from flashpool._contract import Slot
+from flashpool._launcher import fits
+from flashpool._operations import Operation
+from flashpool._pooling import Pooling
+from flashpool._private import is_plain, storage_address
+from flashpool._tensors import check_dense, check_storage
 
 
 class Footprint(NamedTuple):
@@ -27,7 +29,7 @@ class Footprint(NamedTuple):
         shape, strides = (tensor.shape, tensor.stride()) if resized is None else resized[:2]
         width = tensor.element_size()
         # An empty tensor has no address of its own, but would grow from its place in its storage.
-        address = tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * width
+        address = storage_address(tensor) + int(tensor.storage_offset()) * width
         return cls(address, (*shape, width), (*(stride * width for stride in strides), 1))
 
     @property
@@ -92,11 +94,13 @@ def _footprint(function: str, target: Tensor, slot: Slot) -> Footprint:
     """What writing a result would change, if the target can take it."""
     if target.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{function}: out is an inference tensor, but inference mode is off")
+    storage = target.untyped_storage()
+    start = storage.data_ptr()  # This also gives a copy-on-write target memory of its own.
     if target.shape == slot.shape:
         check_storage(function, "out", target)
         return Footprint.of(target)
-    footprint, storage = Footprint.of(target, slot), target.untyped_storage()
-    if footprint.end > storage.data_ptr() + storage.nbytes() and not storage.resizable():
+    footprint = Footprint.of(target, slot)
+    if footprint.end > start + storage.nbytes() and not storage.resizable():
         raise RuntimeError(
             f"{function}: out has shape {tuple(target.shape)}, but it must be {slot.shape}, "
             "as its storage cannot grow"
@@ -128,10 +132,9 @@ def _check_overlap(
 
 def _share_storage(left: Tensor, right: Tensor) -> bool:
     first, second = left.untyped_storage(), right.untyped_storage()
-    ends = (storage.data_ptr() + storage.nbytes() for storage in (first, second))
-    return first is second or (
-        left.device == right.device and max(first.data_ptr(), second.data_ptr()) < min(ends)
-    )
+    starts = storage_address(left), storage_address(right)
+    end = min(starts[0] + first.nbytes(), starts[1] + second.nbytes())
+    return first is second or (left.device == right.device and max(starts) < end)
 
 
 def apply_into(
@@ -142,7 +145,7 @@ def apply_into(
     if not all(tensor is None or is_plain(tensor) for tensor in (*present, *targets)):
         results = _operators.apply(operation, pooling, *operands)
         return list(map(deliver, targets, results if len(targets) > 1 else [results]))
-    launcher = _operators.launcher(operation, pooling, operands[0])
+    launcher = _operators.launcher_for(operation, pooling, operands)
     places = []
     for target, slot, allocate in zip(targets, launcher.result_slots, launcher.allocators, strict=True):
         if target is not None and target.shape != slot.shape:

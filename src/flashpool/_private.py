@@ -5,7 +5,7 @@ If PyTorch lacks one, `MISSING` says which, no tensor counts as plain, and calls
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial, reduce
 from typing import Any
 
@@ -38,6 +38,12 @@ set_forward_grad = _find("autograd.forward_ad._set_fwd_grad_enabled")
 is_forward_grad_enabled = _find("_C._is_fwd_grad_enabled")
 empty_on_cpu = _find("_C._dynamo.guards._empty_strided_cpu")
 """Takes a shape, strides and a dtype, in well under half the time of `torch.empty_strided`."""
+is_profiling = _find("_C._autograd._profiler_enabled", bool)
+profiler_range = _find("_C._profiler._RecordFunctionFast", nullcontext)
+storage_address = _find("_C._data_address")
+"""Unlike the storage's own `data_ptr`, it leaves a copy-on-write tensor shared."""
+address_to_read = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
+"""Likewise for the first element, in the versions of PyTorch that can."""
 
 _below_autograd = _find("_C._AutoDispatchBelowAutograd")
 _after_autograd = _find("_C._after_autograd_keyset")

@@ -13,22 +13,20 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication, register_sharding
 
 from flashpool import _private
-from flashpool._arguments import Pooling
-from flashpool._operators import OPERATORS
-from flashpool._problem import Operation
+from flashpool._contract import AnyOperation
+from flashpool._groups import GROUPS, OPERATORS, SCHEMAS
 
 Rule = tuple[list[Placement], list[Placement | None]]
 
 
-def _rules(operation: Operation, *arguments: Any) -> list[Rule]:
-    """Every operand and result begins with the input's batch and channels, so all are placed alike."""
-    count = len(Pooling._fields)
-    operands, pooling = arguments[:-count], Pooling(*arguments[-count:])
-    # A mask has one more dimension, for the bytes of an entry.
-    leading = operands[0].ndim - len(pooling.sizes) - (operation in (Operation.LOCATE, Operation.CHECK_MASK))
-    results = 2 if operation is Operation.POOL_WITH_MASK else 1
+def _rules(operation: AnyOperation, *arguments: Any) -> list[Rule]:
+    """Every operand and result begins with the same independent dimensions, so all are placed alike."""
+    settings, operands = SCHEMAS[operation].split(arguments)
+    leading = GROUPS[operation].independent_dimensions(operation, settings, operands)
+    tensors = [argument for argument in arguments if any(argument is operand for operand in operands)]
+    results = max(len(operation.results), 1)
     return [
-        ([placement] * results, [None if operand is None else placement for operand in operands])
+        ([placement] * results, [None if tensor is None else placement for tensor in tensors])
         for placement in (Replicate(), *map(Shard, range(leading)))
     ]
 

@@ -1,96 +1,30 @@
 """Checks a `Pooling` against its tensors, and turns it into the `Problem` that a back end is given."""
 
 import math
-import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from flashpool import _geometry
-from flashpool._arguments import LARGEST_ARGUMENT, Pooling, axis_name, describe, surely
+from flashpool._arguments import LARGEST_ARGUMENT, axis_name, surely
 from flashpool._geometry import UNIT, Axis, Kind
-from flashpool._private import is_plain
-from flashpool._problem import Layout, Operation, Problem, Reduction
+from flashpool._operations import Operation
+from flashpool._pooling import Pooling
+from flashpool._problem import Layout, Problem
+from flashpool._reductions import FLOATS, INTEGERS, Reduction
 
 LARGEST_PRODUCT = 2**62 - 1
 """Bounds each product of sizes, so that no sum of two of them wraps in 64 bits."""
-
-HALVES = (torch.float16, torch.bfloat16)
-FLOATS = (torch.float32, torch.float64, *HALVES)
-INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class EmptyWindow(RuntimeError):
     """A window holds nothing but padding."""
 
 
-def check_tensor(function: str, name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{function}: {name} is {describe(value)}, but it must be a tensor")
-
-
-def check_dense(function: str, name: str, value: Tensor) -> None:
-    check_tensor(function, name, value)
-    if not is_dense(value):
-        form = "nested" if value.is_nested else "quantized" if value.is_quantized else f"of {value.layout}"
-        raise NotImplementedError(f"{function}: {name} is {form}, but it must be an ordinary dense tensor")
-
-
-def is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
-
-
-def check_storage(function: str, name: str, tensor: Tensor) -> None:
-    """A storage can be shrunk or freed under its tensors, as sharded training does between uses."""
-    if not is_plain(tensor):
-        return
-    needed, held = tensor.nbytes, tensor.untyped_storage().nbytes()
-    if needed and not tensor.is_contiguous():
-        needed = span(tensor)
-    if needed and (needed := needed + int(tensor.storage_offset()) * tensor.itemsize) > held:
-        raise RuntimeError(
-            f"{function}: {name} has a storage of {held} bytes, but its elements reach to {needed}; "
-            "was it freed or resized?"
-        )
-
-
-def span(tensor: Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    strides = tensor.stride()
-    return (sum(map(operator.mul, tensor.shape, strides)) - sum(strides) + 1) * tensor.itemsize
-
-
-def check_rank(
-    function: str, input: Tensor, rank: int, error: type[Exception] = RuntimeError, name: str = "input"
-) -> None:
-    if input.dim() not in (rank + 1, rank + 2):
-        raise error(
-            f"{function}: {name} has shape {tuple(input.shape)}, but it must have {rank + 2} dimensions, "
-            f"or {rank + 1} without a batch"
-        )
-
-
-def check_operand(
-    function: str, name: str, tensor: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: Any
-) -> None:
-    check_dense(function, name, tensor)
-    if tensor.dtype not in dtypes:
-        allowed = " or ".join(map(str, dtypes))
-        raise RuntimeError(f"{function}: {name} has dtype {tensor.dtype}, but it must be {allowed}")
-    if tuple(tensor.shape) != tuple(shape):
-        raise RuntimeError(
-            f"{function}: {name} has shape {tuple(tensor.shape)}, but it must be {tuple(shape)}"
-        )
-    if tensor.device != device:
-        raise RuntimeError(f"{function}: {name} is on {tensor.device}, but it must be on {device}")
-    check_storage(function, name, tensor)
-
-
 def is_global_mean(pooling: Pooling) -> bool:
     ones = all(surely(count == 1) for count in pooling.outputs)
-    return pooling.kind == "adaptive" and pooling.reduction == "mean" and ones
+    return pooling.kind is Kind.ADAPTIVE and pooling.reduction is Reduction.MEAN and ones
 
 
 def is_channels_last(tensor: Tensor, pooling: Pooling) -> bool:
@@ -99,11 +33,11 @@ def is_channels_last(tensor: Tensor, pooling: Pooling) -> bool:
     So a slice of such a tensor counts, and where sizes of 1 leave a doubt the default layout wins.
     """
     shape, strides = tensor.shape, tensor.stride()
-    channels = tensor.dim() - len(pooling.sizes) - 1
-    if strides[channels] == 0:
+    channels = tensor.dim() - pooling.rank - 1
+    if channels not in (0, 1) or strides[channels] == 0:
         return False
     # PyTorch's Lp pooling starts by making a dense tensor, which forgets strides that are never taken.
-    forgets = pooling.reduction == "norm" and len(pooling.sizes) == 2
+    forgets = pooling.reduction is Reduction.NORM and pooling.rank == 2
     reach = 0
     for dimension in (channels, *range(tensor.dim() - 1, channels, -1)):
         if forgets and dimension != channels and shape[dimension] == 1:
@@ -115,7 +49,7 @@ def is_channels_last(tensor: Tensor, pooling: Pooling) -> bool:
         return False
     if channels == 0 or strides[0] >= reach:
         return True
-    return pooling.reduction == "norm" and (strides[0] == 0 or (forgets and shape[0] == 1))
+    return pooling.reduction is Reduction.NORM and (strides[0] == 0 or (forgets and shape[0] == 1))
 
 
 def bind(pooling: Pooling, input: Tensor) -> Pooling:
@@ -125,8 +59,8 @@ def bind(pooling: Pooling, input: Tensor) -> Pooling:
 def resolve(
     operation: Operation, pooling: Pooling, planes: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Problem:
-    """`planes` is (batch, channels), or (channels,)."""
-    rank, batched = len(pooling.sizes), len(planes) == 2
+    """`planes` is the shape in front of the pooled axes."""
+    rank = pooling.rank
     check_dtype(operation, pooling, dtype)
     _check_emptiness(operation, pooling, planes)
     axes = [_axis(pooling, axis) for axis in range(rank)]
@@ -134,12 +68,10 @@ def resolve(
     stays = pooling.channels_last and _keeps_layout(operation, pooling, axes, planes, device)
     depth, height, width = [UNIT] * (3 - rank) + axes
     return Problem(
-        Reduction(pooling.reduction),
+        pooling.reduction,
         (depth, height, width),
         rank,
-        batched,
-        planes[0] if batched else 1,
-        planes[-1],
+        tuple(planes),
         dtype,
         device,
         Layout.CHANNELS_LAST if pooling.channels_last else Layout.DEFAULT,
@@ -148,6 +80,9 @@ def resolve(
         pooling.divisor,
         pooling.power,
         pooling.index_dtype,
+        pooling.result_dtype,
+        pooling.correction,
+        pooling.value_if_empty,
     )
 
 
@@ -155,16 +90,16 @@ def _keeps_layout(
     operation: Operation, pooling: Pooling, axes: Sequence[Axis], planes: Sequence[int], device: torch.device
 ) -> bool:
     """Whether PyTorch answers channels-last input with a channels-last result."""
-    rank, extreme = len(axes), pooling.kind == "sliding" and pooling.reduction in ("max", "min")
+    rank, extreme = len(axes), pooling.kind is Kind.SLIDING and pooling.reduction.selects
     if rank == 3 and extreme:
         return True
-    if len(planes) == 1 or pooling.kind == "fractional":
+    if len(planes) == 1 or pooling.kind is Kind.FRACTIONAL:
         return False
-    if pooling.kind == "unpool":
+    if pooling.kind is Kind.INDEXED:
         return rank == 2
     if rank == 3:
         return is_global_mean(pooling)
-    if pooling.reduction == "norm":
+    if pooling.reduction is Reduction.NORM:
         # It ends with elementwise operators, which prefer the default strides where both describe a tensor.
         return not surely(planes[1] == 1) and not all(surely(axis.outputs == 1) for axis in axes)
     return not (rank == 1 and extreme and operation is Operation.POOL and device.type == "cpu")
@@ -174,10 +109,10 @@ def check_dtype(operation: Operation, pooling: Pooling, dtype: torch.dtype) -> N
     allowed: tuple[torch.dtype, ...] = FLOATS
     if is_global_mean(pooling):
         allowed += (torch.complex64, torch.complex128)
-    elif operation is not Operation.BACKWARD and pooling.kind != "fractional":
-        if pooling.reduction in ("max", "min"):
+    elif operation is not Operation.BACKWARD and pooling.kind is not Kind.FRACTIONAL:
+        if pooling.reduction.selects or pooling.result_dtype is not None:
             allowed += INTEGERS
-        elif pooling.reduction == "mean" and pooling.kind == "sliding":
+        elif pooling.reduction.is_linear and pooling.kind is Kind.SLIDING:
             allowed += (torch.int64,)
     if dtype not in allowed:
         names = ", ".join(str(name).removeprefix("torch.") for name in allowed)
@@ -190,12 +125,12 @@ def _check_emptiness(operation: Operation, pooling: Pooling, planes: Sequence[in
     """A batch may always be empty. The other dimensions may where PyTorch lets them."""
     if is_global_mean(pooling):
         return
-    adaptive, backward = pooling.kind == "adaptive", operation is Operation.BACKWARD
-    sizes = pooling.outputs if pooling.kind == "unpool" else pooling.sizes
+    adaptive, backward = pooling.kind is Kind.ADAPTIVE, operation is Operation.BACKWARD
+    sizes = pooling.outputs if pooling.kind is Kind.INDEXED else pooling.sizes
     if len(planes) == 1:
-        needs_channels = pooling.kind == "sliding"
+        needs_channels = pooling.kind is Kind.SLIDING
     else:
-        needs_channels = backward or not (adaptive and pooling.reduction == "mean" and len(sizes) < 3)
+        needs_channels = backward or not (adaptive and pooling.reduction is Reduction.MEAN and len(sizes) < 3)
     if any(surely(size == 0) for size in sizes) or (needs_channels and surely(planes[-1] == 0)):
         shape = (*planes, *sizes)
         raise RuntimeError(f"{pooling.function}: input has shape {shape}, but only the batch may be empty")
@@ -226,29 +161,21 @@ def _check_limits(pooling: Pooling, axes: Sequence[Axis], planes: Sequence[int])
 
 
 def _axis(pooling: Pooling, axis: int) -> Axis:
-    if pooling.kind == "sliding":
+    if pooling.kind is Kind.SLIDING:
         return _sliding_axis(pooling, axis)
     size, outputs = pooling.sizes[axis], pooling.outputs[axis]
-    if pooling.kind != "fractional":
-        return _adaptive_axis(size, outputs)
+    if pooling.kind is Kind.ADAPTIVE:
+        return _geometry.adaptive(size, outputs)
+    if pooling.kind is Kind.INDEXED:
+        return Axis(Kind.INDEXED, size, outputs, kernel=1)
     kernel = pooling.kernel[axis]
     if surely(outputs + kernel - 1 > size):
         raise RuntimeError(
             f"{pooling.function}: output_size is {tuple(pooling.outputs)} and kernel_size "
-            f"{tuple(pooling.kernel)}, but the {axis_name(axis, len(pooling.sizes))} of {size} has room for "
+            f"{tuple(pooling.kernel)}, but the {axis_name(axis, pooling.rank)} of {size} has room for "
             f"only {max(size - kernel + 1, 0)} such windows"
         )
     return Axis(Kind.FRACTIONAL, size, outputs, kernel)
-
-
-def _adaptive_axis(size: int, outputs: int) -> Axis:
-    if not torch.compiler.is_dynamo_compiling() and isinstance(size, int) and isinstance(outputs, int):
-        return _geometry.adaptive(size, outputs)
-    # The same longest window without a branch, so that one compiled graph serves every size.
-    count = _geometry.larger(outputs, 1)
-    remainder = size % count
-    straddles = _geometry.smaller(count % _geometry.larger(remainder, 1), 1)
-    return Axis(Kind.ADAPTIVE, size, outputs, size // count + _geometry.smaller(remainder, 1) + straddles)
 
 
 def _sliding_axis(pooling: Pooling, axis: int) -> Axis:
@@ -260,7 +187,7 @@ def _sliding_axis(pooling: Pooling, axis: int) -> Axis:
 
     def complaint(rule: str) -> str:
         return (
-            f"{pooling.function}: along the {axis_name(axis, len(pooling.sizes))} of {size}, kernel_size is "
+            f"{pooling.function}: along the {axis_name(axis, pooling.rank)} of {size}, kernel_size is "
             f"{kernel}, stride {stride}, padding {(before, after)} and dilation {windows.dilation}, "
             f"but {rule}"
         )

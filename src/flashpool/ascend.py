@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashpool import _arguments, _ascend_mask, _functional, _validation
+from flashpool import _arguments, _ascend_mask, _functional, _tensors
 
 __all__ = ["indices_to_mask", "mask_to_indices", "npu_max_pool2d"]
 
@@ -21,7 +21,7 @@ def indices_to_mask(indices: Tensor, kernel_size: int | Sequence[int]) -> Tensor
     function = "indices_to_mask"
     height, width = _reader(function, "indices", indices).positive("kernel_size", kernel_size)
     dtypes = torch.int64, torch.int32
-    _validation.check_operand(function, "indices", indices, indices.shape, dtypes, indices.device)
+    _tensors.check_operand(function, "indices", indices, indices.shape, dtypes, indices.device)
     unfit = (indices < 0) | (indices > torch.iinfo(torch.int32).max)
     if not indices.is_meta and len(wrong := indices[unfit]):
         raise RuntimeError(f"{function}: indices holds {int(wrong[0])}, but each must be from 0 to 2^31 - 1")
@@ -37,6 +37,6 @@ def mask_to_indices(mask: Tensor, output_size: int | Sequence[int]) -> Tensor:
 
 
 def _reader(function: str, name: str, tensor: Tensor) -> _arguments.Reader:
-    _validation.check_dense(function, name, tensor)
-    _validation.check_rank(function, tensor, 2, name=name)
+    _tensors.check_dense(function, name, tensor)
+    _tensors.check_rank(function, tensor, 2, name=name)
     return _arguments.Reader(function, tensor.shape[-2:])

@@ -14,10 +14,10 @@ from catalogue import CATALOGUE
 from contract import check
 
 from flashpool import _cpu
-from flashpool._cpu import kernels, planning
+from flashpool._cpu import kernels, recipes
 from flashpool._cpu.jit import launch
 from flashpool._cpu.jit.instruction_sets import sets_of_host
-from flashpool._cpu.recipes import recipe
+from flashpool._cpu.windows import recipe
 
 protect = ctypes.CDLL(None).mprotect
 protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -59,7 +59,7 @@ def test_kernel_stays_inside_its_memory(entry, isa, tuned, monkeypatch):
                 return (ctypes.c_char * count).from_address(take(count).data_ptr())
 
             monkeypatch.setattr(launch._Scratch, "take", scratch)
-            monkeypatch.setattr(planning, "_temporary", take)
+            monkeypatch.setattr(recipes, "_temporary", take)
             check(plan, entry.operation, problem, size, allocate, special=at_end and size % 2 == 1)
             blocks.clear()
 
@@ -68,7 +68,7 @@ def test_catalogue_reaches_every_strategy(tuned):
 
     modules = {f"{kernels.__name__}.{module.name}" for module in pkgutil.iter_modules(kernels.__path__)}
     launchers = {name for name in modules if hasattr(pkgutil.resolve_name(name), "launch")}
-    recipes = [
+    found = [
         recipe(entry.operation, entry.problem(300, entry.dtype), sets_of_host()[0]) for entry in CATALOGUE
     ]
-    assert {step.choice.launch.generator.__module__ for each in recipes for step in each.steps} == launchers
+    assert {step.launch.generator.__module__ for each in found for step in each.steps} == launchers

@@ -6,7 +6,7 @@ import pytest
 from catalogue import CATALOGUE
 
 from flashpool._cpu.jit import compiler, instruction_sets, launch
-from flashpool._cpu.recipes import recipe
+from flashpool._cpu.windows import recipe
 
 if instruction_sets.sets_of_host()[0].is_arm:
     FOREIGN = instruction_sets.sets_for("x86_64-unknown-linux-gnu", instruction_sets._LEVEL_4)
@@ -32,9 +32,9 @@ def innermost_loops(assembly):
 @pytest.mark.parametrize("entry", CATALOGUE, ids=str)
 def test_inner_loop_is_vector_code(entry, foreign, tuned):
     steps = recipe(entry.operation, entry.problem(300, entry.dtype), foreign).steps
-    assert "+".join(step.choice.strategy for step in steps) == entry.kernel
+    assert "+".join(step.strategy for step in steps) == entry.kernel
     for step in steps:
-        assembly = compiler.assembly(launch.text_of(step.choice.launch, foreign), foreign)
+        assembly = compiler.assembly(launch.text_of(step.launch, foreign), foreign)
         assert any(VECTOR_INSTRUCTION.search(loop) for loop in innermost_loops(assembly))
         # Generated code is linked against nothing.
         named = set(

@@ -8,7 +8,7 @@ from contract import check
 from problems import make_problem, operations, random_problem
 
 from flashpool import _cpu
-from flashpool._cpu import job, planning, recipes
+from flashpool._cpu import job, recipes, windows
 from flashpool._cpu.jit import threads
 from flashpool._cpu.kernels import (
     broadcast,
@@ -21,7 +21,7 @@ from flashpool._cpu.kernels import (
     separable_channels,
     strips,
 )
-from flashpool._problem import Operation
+from flashpool._operations import Operation
 
 
 def check_operations(problem, seed, wanted=None):
@@ -46,7 +46,7 @@ def small_tiles(monkeypatch, tuned):
         broadcast: {"ELEMENTS_PER_TASK": 40},
         outputs: {"OUTPUTS_PER_TASK": 50},
         scatter: {"TILE_ELEMENTS": 70, "LARGEST_STAGED_TILE": 150, "CHUNK": 64},
-        recipes: {"PART_ELEMENTS": 80},
+        windows: {"PART_ELEMENTS": 80},
         threads: {"WORK_PER_THREAD": 1, "WORK_PER_PIECE": 1},
     }
     for module, constants in limits.items():
@@ -80,10 +80,10 @@ def test_scans_cross_tiles(window, reduction, layout, small_tiles):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_positions_in_64_bits(seed, tuned, monkeypatch):
-    for module in (job, recipes):
+    for module in (job, windows):
         monkeypatch.setattr(module, "position_dtype", lambda problem: torch.int64)
     problem = random_problem(random.Random(f"wide {seed}"), "max" if seed % 3 else "mean")
-    assert job.make_job(problem, recipes.Reducer(problem.dtype, problem.dtype)).position is torch.int64
+    assert job.make_job(problem, windows.Reducer(problem.dtype, problem.dtype)).position is torch.int64
     check_operations(problem, seed)
 
 
@@ -133,8 +133,8 @@ def test_long_sums_stay_accurate(window, layout):
 
 
 def test_temporaries_do_not_grow_with_the_batch(monkeypatch):
-    sizes, temporary = [], planning._temporary
-    monkeypatch.setattr(planning, "TEMPORARY_BYTES", 4000)
-    monkeypatch.setattr(planning, "_temporary", lambda size: sizes.append(size) or temporary(size))
+    sizes, temporary = [], recipes._temporary
+    monkeypatch.setattr(windows, "TEMPORARY_BYTES", 4000)
+    monkeypatch.setattr(recipes, "_temporary", lambda size: sizes.append(size) or temporary(size))
     check_operations(make_problem("norm", (7, 3, 16, 16), 2), 0, [Operation.BACKWARD])
     assert sizes == [3072, 3072, 3072, 1536]

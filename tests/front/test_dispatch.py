@@ -15,7 +15,8 @@ from problems import operations, random_problem
 
 import flashpool
 from flashpool import FallbackWarning, _cpu, _dispatch, _fallback, explain
-from flashpool._problem import Declined, Operation, Plan
+from flashpool._contract import Declined, Plan
+from flashpool._operations import Operation
 
 
 @pytest.fixture
@@ -110,8 +111,10 @@ def test_a_device_that_lacks_an_operator_makes_a_round_trip(image, monkeypatch):
             return super().__torch_function__(function, types, arguments, keywords)
 
     monkeypatch.setenv("FLASHPOOL_BACKEND", "torch")
-    problem = flashpool._calls.prepare("adaptive_max_pool2d", image, (4, False)).problem
-    launcher = _dispatch.Launcher("pool", Operation.POOL, problem._replace(device=torch.device("xla")))
+    problem = flashpool._prepared.find("adaptive_max_pool2d", image, (4, False)).problem
+    launcher = flashpool._launcher.Launcher(
+        "pool", Operation.POOL, problem._replace(device=torch.device("xla"))
+    )
     result = torch.empty(2, 3, 4, 4)
     with pytest.warns(FallbackWarning, match="xla: it lacks an operator"):
         launcher.run(image.as_subclass(Remote), result.as_subclass(Remote))

@@ -83,7 +83,7 @@ def usage_of(kernel):
 def workload_kernels(name, dtype, layout):
     """The kernels of inference and training, at a batch that fills a GPU."""
     case = WORKLOADS[name]
-    with mock.patch.object(_dispatch, "_choose", wraps=_dispatch._choose) as choose:
+    with mock.patch.object(_dispatch, "choose", wraps=_dispatch.choose) as choose:
         _dispatch.forget()
         input = torch.zeros(1, *case.shape[1:], dtype=dtype)
         input = input if layout == "default" else input.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -96,7 +96,9 @@ def workload_kernels(name, dtype, layout):
     batch = -(-200 * 2**20 // input.nbytes)
     for _, operation, problem in dict.fromkeys(call.args for call in choose.call_args_list):
         # A long grid launches one kernel several times.
-        for kernel in dict.fromkeys(compile_plan("sm_90", operation, problem._replace(batch=batch))):
+        for kernel in dict.fromkeys(
+            compile_plan("sm_90", operation, problem._replace(planes=(batch, problem.channels)))
+        ):
             yield operation, kernel
 
 

@@ -13,7 +13,7 @@ from isolation import isolated
 from problems import make_problem
 
 from flashpool._gpu import kernels
-from flashpool._problem import Operation
+from flashpool._operations import Operation
 
 POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD
 LAST = {"layout": "channels_last"}

@@ -11,7 +11,8 @@ from problems import make_problem, operations, random_problem
 
 from flashpool import _gpu
 from flashpool._gpu import launch
-from flashpool._problem import Operation, Reduction
+from flashpool._operations import Operation
+from flashpool._reductions import Reduction
 
 POOLING = (Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD)
 LAST = {"layout": "channels_last"}

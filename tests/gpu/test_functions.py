@@ -15,8 +15,9 @@ from problems import make_problem
 
 import flashpool
 from flashpool import _gpu, ops
+from flashpool._contract import Declined
 from flashpool._gpu import launch
-from flashpool._problem import Declined, Operation
+from flashpool._operations import Operation
 
 raises = TestCase().assertRaisesRegex
 

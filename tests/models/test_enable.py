@@ -244,7 +244,7 @@ def test_the_override_is_not_compiled_when_it_runs_between_graphs():
 
 def test_switching_never_changes_the_dispatcher_again():
     def tables():
-        return [torch._C._dispatch_dump(f"aten::{name}") for name in _enable.TARGETS]
+        return [torch._C._dispatch_dump(f"aten::{name}") for name in _enable.OVERRIDES]
 
     flashpool.enable()
     before = tables()

@@ -8,7 +8,7 @@ from torch import nn
 
 import flashpool
 from flashpool import _dispatch
-from flashpool._problem import Operation
+from flashpool._operations import Operation
 
 STEPS = 50
 

@@ -1,25 +1,21 @@
 """The CPU back end: kernels that Python writes and LLVM compiles. llvmlite loads with the first plan."""
 
 import functools
+import importlib
+from types import ModuleType
 
-import torch
-
+from flashpool._contract import AnyOperation, AnyProblem, Declined, Plan
 from flashpool._cpu.jit.aside import aside
-from flashpool._problem import Declined, Operation, Plan, Problem
-
-_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_DTYPES |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 @functools.cache
 @aside
 def _obstacle() -> str | None:
-    """Why no kernel can run in this process, if none can. It also imports all that planning needs."""
+    """Why no kernel can run in this process, if none can."""
     try:
-        from flashpool._cpu import planning  # noqa: F401
         from flashpool._cpu.jit import compiler, instruction_sets, threads
     except (ImportError, OSError) as error:
-        return f"the compiler does not load: {error}"
+        return f"llvmlite does not load: {error}"
     try:
         compiler.start()
         threads.parallel_for_address()
@@ -29,28 +25,31 @@ def _obstacle() -> str | None:
     return None
 
 
-def plan(operation: Operation, problem: Problem) -> Plan:
+@functools.cache
+@aside
+def _planner(groups: str) -> ModuleType:
+    """The module that plans a kind of group. An import must not be interrupted, so it runs aside."""
+    return importlib.import_module(f"{__name__}.{groups}")
+
+
+def plan(operation: AnyOperation, problem: AnyProblem) -> Plan:
     if problem.device.type != "cpu":
         raise Declined(f"the tensor is on {problem.device.type}")
-    if problem.dtype not in _DTYPES:
-        raise Declined(f"there is no kernel for {problem.dtype}")
     if obstacle := _obstacle():
         raise Declined(obstacle)
-    from flashpool._cpu import planning
-
-    return planning.plan(operation, problem)
+    return _planner(problem.groups).plan(operation, problem)
 
 
 def describe() -> dict[str, str]:
     if obstacle := _obstacle():
         return {"status": f"unusable: {obstacle}"}
-    from flashpool._cpu import planning
+    from flashpool._cpu import recipes
     from flashpool._cpu.jit import disk_cache
     from flashpool._cpu.jit.instruction_sets import sets_of_host
 
     return {
         "status": "usable",
-        "instruction set": planning.chosen_set().name,
+        "instruction set": recipes.chosen_set().name,
         "instruction sets of this processor": ", ".join(isa.name for isa in sets_of_host()),
         "kernel cache": disk_cache.describe(),
     }

@@ -5,11 +5,11 @@ from typing import NamedTuple, Self
 
 import torch
 
+from flashpool._cpu.axes import Congruence, Counting, Windows
 from flashpool._cpu.jit.launch import Fixed
 from flashpool._cpu.reducers import Reducer
-from flashpool._cpu.windows import Congruence, Counting, Windows
 from flashpool._geometry import UNIT, Axis, Index, Kind, sliding
-from flashpool._problem import Layout, Problem, Reduction
+from flashpool._problem import Layout, Problem
 
 SMALL_TENSOR = 4096
 """Below this many elements a compile would never pay for itself, so kernels take everything at run time."""
@@ -25,6 +25,10 @@ class Job(NamedTuple):
     planar: bool  # the first result is (images, channels, depth, height, width) instead
     position: torch.dtype  # holds any position in an image, and what geometry computes from one
     small: bool
+
+    @property
+    def geometry(self) -> list[Axis]:
+        return [windows.axis for windows in self.axes]
 
     @property
     def source_plane(self) -> Index:
@@ -124,19 +128,11 @@ def is_small(problem: Problem) -> bool:
     return problem.batch * problem.channels * max(problem.input_plane, problem.output_plane) < SMALL_TENSOR
 
 
-def radices(problem: Problem) -> list[int]:
-    """What a step along each axis adds to a mask's entry."""
-    _, height, width = (
-        axis.kernel if problem.mask_dtype is torch.uint8 else axis.size for axis in problem.axes
-    )
-    return [height * width, width, 1]
-
-
 def position_dtype(problem: Problem) -> torch.dtype:
     """32 bits if they hold every position, tag and product of geometry, with room for spare lanes."""
     channels = problem.channels if problem.layout is Layout.CHANNELS_LAST else 1
     bounds = [max(problem.input_plane, problem.output_plane) * channels]
-    for axis, radix in zip(problem.axes, radices(problem), strict=True):
+    for axis, radix in zip(problem.axes, problem.mask.weights, strict=True):
         padded = axis.before + axis.size + axis.after + axis.stride + axis.extent
         bounds += [padded * radix, axis.size * (axis.outputs + 1) if axis.kind is Kind.ADAPTIVE else 0]
     return torch.int32 if max(bounds) < 2**29 else torch.int64
@@ -145,7 +141,7 @@ def position_dtype(problem: Problem) -> torch.dtype:
 def _divisors(problem: Problem, small: bool) -> list[Counting | int]:
     if problem.divisor is not None:
         return [Fixed(1), Fixed(1), problem.divisor]
-    padded = problem.count_padding and problem.reduction is Reduction.MEAN
+    padded = problem.count_padding
 
     def is_uniform(axis: Axis) -> bool:
         ends = (axis.divisor(output, padded) for output in (0, axis.outputs - 1))
@@ -156,27 +152,19 @@ def _divisors(problem: Problem, small: bool) -> list[Counting | int]:
     return [Counting.PADDED if padded else Counting.REAL] * 3
 
 
-def make_job(
-    problem: Problem,
-    reducer: Reducer,
-    *,
-    backward: bool = False,
-    tagged: bool = False,
-    divided: bool = False,
-    reciprocal: bool = False,
-    planar: bool = False,
-) -> Job:
+def make_job(problem: Problem, reducer: Reducer, *, backward: bool = False, planar: bool = False) -> Job:
+    tagged, divided, reciprocal = reducer.needs
     small, position = is_small(problem), position_dtype(problem)
     adaptive = any(axis.kind is Kind.ADAPTIVE for axis in problem.axes)
     dilated = any(axis.dilation > 1 for axis in problem.axes)
     divisors = _divisors(problem, small) if divided else [Fixed(1)] * 3
     axes = []
-    for axis, radix, divisor in zip(problem.axes, radices(problem), divisors, strict=True):
+    for axis, radix, divisor in zip(problem.axes, problem.mask.weights, divisors, strict=True):
         if small and adaptive:
             axis = Axis(Kind.ADAPTIVE, axis.size, axis.outputs, axis.kernel)
         windows = Windows(axis, reducer.lane, backward, divisor=divisor, reciprocal=reciprocal)
         if tagged:
-            windows = windows._replace(radix=radix, by_tap=problem.mask_dtype is torch.uint8)
+            windows = windows._replace(radix=radix, by_tap=problem.mask.by_tap)
         if axis.dilation > 1 or (small and dilated):
             common = math.gcd(axis.stride, axis.dilation)
             period = axis.dilation // common

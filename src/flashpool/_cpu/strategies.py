@@ -1,10 +1,8 @@
 """Which strategy takes a job. The rules look at the layout and the windows, never at a particular shape."""
 
 import math
-from typing import NamedTuple
 
 from flashpool._cpu.jit.instruction_sets import InstructionSet
-from flashpool._cpu.jit.launch import Launch
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels import (
     broadcast,
@@ -18,6 +16,7 @@ from flashpool._cpu.kernels import (
     strips,
     strips_backward,
 )
+from flashpool._cpu.recipes import Step
 
 FEWEST_CHANNELS = 4
 """With fewer, lanes along the channels would leave most of a vector empty."""
@@ -31,20 +30,15 @@ SPARSE_WINNERS = 12
 """If no more than one element in this many wins, it costs less to zero them all and store the winners."""
 
 
-class Choice(NamedTuple):
-    strategy: str
-    launch: Launch
-
-    @property
-    def longest_chain(self) -> int:
-        """A bound on how many times any one source is combined, which bounds the error of a sum."""
-        tiling = self.launch.arguments
-        depth, height, width = (windows.longest for windows in tiling.job.axes)
-        if self.strategy == "runs":
-            return depth * height * (width // tiling.stride.total + tiling.stride.registers) + 8
-        if self.strategy.startswith("separable"):
-            return depth * tiling.down.longest_chain + tiling.across.longest_chain
-        return depth * height * width
+def longest_chain(step: Step) -> int:
+    """A bound on how many times any one source is combined, which bounds the error of a sum."""
+    tiling = step.launch.arguments
+    depth, height, width = (windows.longest for windows in tiling.job.axes)
+    if step.strategy == "runs":
+        return depth * height * (width // tiling.stride.total + tiling.stride.registers) + 8
+    if step.strategy.startswith("separable"):
+        return depth * tiling.down.longest_chain + tiling.across.longest_chain
+    return depth * height * width
 
 
 def _suits_channels(job: Job, lanes: int) -> bool:
@@ -55,35 +49,35 @@ def _suits_channels(job: Job, lanes: int) -> bool:
     return bool(job.channels >= max(FEWEST_CHANNELS, lanes if repeats_rows else 0))
 
 
-def _along_channels(job: Job, isa: InstructionSet) -> Choice:
+def _along_channels(job: Job, isa: InstructionSet) -> Step:
     reads = math.prod(windows.overlap for windows in job.axes)
     if not job.small and reads > SEPARATED_READS and (launch := separable_channels.launch(job, isa)):
-        return Choice("separable_channels", launch)
-    return Choice("channels", channels.launch(job.with_rows_joined(), isa))
+        return Step("separable_channels", launch)
+    return Step("channels", channels.launch(job.with_rows_joined(), isa))
 
 
-def _specialised(job: Job, isa: InstructionSet) -> Choice | None:
+def _specialised(job: Job, isa: InstructionSet) -> Step | None:
     """A strategy for the default layout that beats `separable` on the windows that it takes."""
     joined = job.with_rows_joined()
     depth, height, width = joined.axes
     is_one_run = depth.longest == height.longest == 1 and width.longest >= isa.lanes(job.reducer.lane)
     if is_one_run and width.overlap < 2 and runs.takes(joined):
-        return Choice("runs", runs.launch(joined, isa))
+        return Step("runs", runs.launch(joined, isa))
     if broadcast.takes(joined):
-        return Choice("broadcast", broadcast.launch(joined, isa))
+        return Step("broadcast", broadcast.launch(joined, isa))
     if strips_backward.takes(job):
-        return Choice("strips_backward", strips_backward.launch(job, isa))
+        return Step("strips_backward", strips_backward.launch(job, isa))
     if not job.backward and strips.takes(job):
-        return Choice("strips", strips.launch(job, isa))
+        return Step("strips", strips.launch(job, isa))
     if planes.takes(job, isa):
         inner = _along_channels(planes.stacked(job, isa), isa)
-        return Choice("planes", planes.launch(job, isa, inner.launch))
+        return Step("planes", planes.launch(job, isa, inner.launch))
     return None
 
 
-def choose(job: Job, isa: InstructionSet) -> Choice:
+def choose(job: Job, isa: InstructionSet) -> Step:
     if job.is_fractional:
-        return Choice("fractional", fractional.launch(job, isa))
+        return Step("fractional", fractional.launch(job, isa))
     lanes = isa.lanes(job.reducer.lane)
     if job.axes[-1].sources >= lanes:
         job = job.with_width_as_channels()
@@ -92,15 +86,15 @@ def choose(job: Job, isa: InstructionSet) -> Choice:
     if not job.small and (choice := _specialised(job, isa)):
         return choice
     if launch := separable.launch(job, isa):
-        return Choice("separable", launch)
+        return Step("separable", launch)
     # A window too wide for scratch memory is left to the strategies that need none.
     joined = job.with_rows_joined()
     if runs.takes(joined):
-        return Choice("runs", runs.launch(joined, isa))
-    return Choice("channels", channels.launch(joined, isa))
+        return Step("runs", runs.launch(joined, isa))
+    return Step("channels", channels.launch(joined, isa))
 
 
-def choose_gather(job: Job, isa: InstructionSet) -> Choice | None:
+def choose_gather(job: Job, isa: InstructionSet) -> Step | None:
     """A strategy in which each element asks its windows whether it won, if that beats scattering."""
     covering = math.prod(windows.longest for windows in job.axes)
     if job.small or job.is_fractional or covering > min(GATHERED_WINDOWS, 2 * isa.lanes(job.reducer.lane)):
@@ -108,7 +102,7 @@ def choose_gather(job: Job, isa: InstructionSet) -> Choice | None:
     if job.target_plane >= SPARSE_WINNERS * job.source_plane and not scatter.needs_staging(job):
         return None
     if job.channels >= FEWEST_CHANNELS:
-        return Choice("channels", channels.launch(job, isa))
+        return Step("channels", channels.launch(job, isa))
     if strips_backward.takes(job):
-        return Choice("strips_backward", strips_backward.launch(job, isa))
+        return Step("strips_backward", strips_backward.launch(job, isa))
     return None

@@ -1,205 +1,179 @@
-"""One axis as a kernel walks it: which sources each target reduces, and what is known of either.
+"""Plans an operation on windows: which reducer, under which strategy, in how many steps."""
 
-Forward, the sources are the input's elements and the targets are the windows. Backward they change places:
-each element gathers from the windows that cover it, so the same kernels serve both directions.
-"""
-
-import math
-from enum import Enum
-from typing import NamedTuple, Self
+import functools
 
 import torch
 
+from flashpool._contract import Declined, Plan
+from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Fixed
-from flashpool._cpu.jit.values import Value, integer_like, typed, where
-from flashpool._geometry import UNIT, Axis, Index, Kind, ceil_divide, larger, smaller
+from flashpool._cpu.jit.values import integer_like
+from flashpool._cpu.job import Job, is_small, make_job, position_dtype
+from flashpool._cpu.kernels import indices, scatter
+from flashpool._cpu.recipes import Recipe, Runner, Step, chosen_set, on_tensors, runner, sizes_in_bytes
+from flashpool._cpu.reducers import Reducer, Request, reducers_for
+from flashpool._cpu.reducers.stages import Stage
+from flashpool._cpu.strategies import choose, choose_gather, longest_chain
+from flashpool._geometry import Kind, ceil_divide, sliding
+from flashpool._operations import Operation
+from flashpool._problem import Problem
+from flashpool._reductions import FLOATS, INTEGERS
+
+LONGEST_FLOAT32_SUM = 160
+"""So many float32 additions in a chain err by under 1e-5 of the terms' magnitudes. More need float64."""
+FEWEST_PIECES = 16
+CHANNELS_PER_PIECE = 256
+PART_ELEMENTS = 32 * 1024
+MOST_PARTS = 128
+TEMPORARY_BYTES = 8 * 2**20
+
+_FORWARD = Operation.POOL, Operation.POOL_WITH_MASK
+_INDEX_KERNELS = {
+    Operation.LOCATE: indices.locate,
+    Operation.CHECK_MASK: indices.check_mask,
+    Operation.ENCODE: indices.encode,
+    Operation.TAKE: indices.take,
+}
 
 
-class Place(NamedTuple):
-    """What a reduction may need to know of an element or a window.
+def _reduction(job: Job, isa: InstructionSet) -> Recipe:
+    """A few large planes that each have one window are cut into parts for the threads, and finished apart.
 
-    Elements are numbered so that an element's `tag` less its window's is the mask's entry for it. That
-    numbering is a sum over the axes and a divisor is a product, so each axis can be applied by itself.
+    The cuts depend on the problem alone, so the result does not depend on the number of threads.
     """
+    joined, reducer = job.with_rows_joined(), job.reducer
+    depth, height, width = joined.axes
+    is_global = (
+        depth.is_unit
+        and height.is_unit
+        and width.slides
+        and width.whole
+        and width.axis.kernel == width.axis.size
+    )
+    pieces = job.images * ceil_divide(job.channels, CHANNELS_PER_PIECE)
+    part = max(ceil_divide(PART_ELEMENTS, job.channels), ceil_divide(width.sources, MOST_PARTS))
+    if job.backward or not is_global or width.by_tap or pieces >= FEWEST_PIECES or width.sources < 4 * part:
+        return Recipe((choose(job, isa),))
 
-    tag: Index = 0
-    first: Index = 0  # the tag of a window's first real element
-    divisor: Index = 1
+    def stage(is_first: bool, **changes: object) -> Step:
+        windows = width._replace(**changes).fixing("dilation")  # type: ignore[arg-type]
+        staged = Stage(reducer.dtype, reducer.lane, reducer, is_first)
+        return choose(joined._replace(reducer=staged, axes=(depth, height, windows)), isa)
 
-
-def join(*places: Place) -> Place:
-    tags, firsts, divisors = zip(*places, strict=True)
-    return Place(sum(tags), sum(firsts), math.prod(divisors))
-
-
-class Span(NamedTuple):
-    first: Index
-    length: Index
-    step: Index = 1
-
-
-class Counting(Enum):
-    """The taps that make up a divisor that differs from window to window."""
-
-    PADDED = "padded"
-    REAL = "real"
-
-
-class Congruence(NamedTuple):
-    """Dilated windows that hold one element come every `period`. The rest solves for the first of them."""
-
-    common: int  # the greatest common divisor of stride and dilation
-    period: int
-    inverse: int  # of stride / common, modulo period
+    parts = sliding(width.sources, part, part, 0, 0, 1, ceil_mode=True)
+    first = stage(True, axis=parts, whole=False, divisor=Fixed(1))
+    second = stage(False, axis=sliding(parts.outputs, parts.outputs, 1, 0, 0, 1, ceil_mode=False))
+    source, *results = range(job.tensors)
+    states = range(job.tensors, job.tensors + len(reducer.members))
+    sizes = tuple(job.images * job.channels * parts.outputs * member.itemsize for member in reducer.members)
+    return Recipe((first.on(source, *states), second.on(*states, *results)), sizes)
 
 
-class Steady(NamedTuple):
-    """Targets that no edge affects. Each is like the one `period` before, with sources `advance` on."""
+def _two_passes(problem: Problem, weigh: Reducer, spread: Reducer, isa: InstructionSet) -> Recipe:
+    """The gradient of a reduction that saves its input. A state for each window waits between the passes."""
+    members = weigh.signature.results
+    gradient, source, result, *states = range(3 + len(members))
+    first = choose(make_job(problem, weigh), isa).on(source, gradient, *states)
+    second = choose(make_job(problem, spread, backward=True), isa).on(*states, source, result)
+    outputs = problem.batch * problem.channels * problem.output_plane
+    return Recipe((first, second), tuple(outputs * member.itemsize for member in members))
 
-    first: Index
-    end: Index
-    period: Index
-    advance: Index
+
+def _routing(problem: Problem, route: Reducer, isa: InstructionSet) -> Step:
+    """The gradient of a reduction that selects."""
+    gathers = position_dtype(problem) is torch.int32
+    if gathers and (step := choose_gather(make_job(problem, route, backward=True), isa)):
+        return step
+    job = make_job(problem, Reducer(route.dtype, route.lane))
+    return Step("scatter", scatter.launch(job, isa, problem.mask.dtype, unpools=False))
 
 
-class Windows(NamedTuple):
-    axis: Axis
-    lane: torch.dtype
-    backward: bool = False
-    whole: bool = False  # every tap of every window is real
-    radix: Index = Fixed(0)  # what one step along this axis adds to a tag
-    by_tap: bool = False  # the mask counts taps of a window, not elements of a plane
-    divisor: Counting | Index = Fixed(1)
-    reciprocal: bool = False  # places hold 1 / divisor
-    congruence: Congruence | None = None
+def _by_index(operation: Operation, problem: Problem, planar: bool, isa: InstructionSet) -> Step:
+    """These only move bits, so one kernel serves every dtype of a size."""
+    bits = integer_like(problem.dtype) if operation in (Operation.UNPOOL, Operation.TAKE) else torch.int32
+    job = make_job(problem, Reducer(bits, bits))
+    job = job._replace(planar=planar and job.channels > 1)
+    if operation is Operation.UNPOOL:
+        return Step("unpool", scatter.launch(job, isa, problem.index_dtype, unpools=True))
+    tensors, kernel = sum(map(len, problem.slots(operation))), _INDEX_KERNELS[operation]
+    dtypes = problem.mask.dtype, problem.index_dtype
+    return Step(operation.value, indices.launch(kernel, job, isa, tensors, *dtypes))
 
-    @property
-    def sources(self) -> Index:
-        return self.axis.outputs if self.backward else self.axis.size
 
-    @property
-    def targets(self) -> Index:
-        return self.axis.size if self.backward else self.axis.outputs
+def _request(operation: Operation, problem: Problem, exact: bool) -> Request:
+    has_mask = problem.reduction.selects and operation is not Operation.POOL
+    overlaps = any(axis.kind is Kind.SLIDING and axis.kernel > axis.stride for axis in problem.axes)
+    return Request(
+        problem.dtype,
+        problem.result_dtype or problem.dtype,
+        backward=operation is Operation.BACKWARD,
+        wide=has_mask and position_dtype(problem) is torch.int64,
+        exact=exact,
+        mask=problem.mask.dtype if has_mask else None,
+        overlapping=overlaps and not is_small(problem),
+        taps=problem.taps,
+        power=problem.power,
+        correction=problem.correction,
+        empty=problem.empty,
+    )
 
-    @property
-    def most(self) -> Index:
-        """A bound on the sources of one target. Far from the ends of a sliding axis it is met."""
-        axis = self.axis
-        if not self.backward:
-            return axis.kernel
-        if axis.kind is Kind.ADAPTIVE:
-            return ceil_divide(axis.outputs, axis.size) + 1
-        return axis.kernel if self.congruence else ceil_divide(axis.kernel, axis.stride)
 
-    # On the host
+def recipe(operation: Operation, problem: Problem, isa: InstructionSet, exact: bool = False) -> Recipe:
+    """`exact` asks for kernels that handle NaN, in place of those that report it."""
+    if problem.dtype is torch.bool:
+        problem = problem._replace(dtype=torch.uint8)
+    backward = operation is Operation.BACKWARD
+    planar = problem.result_layout is not problem.layout and not backward
+    if operation not in (*_FORWARD, Operation.BACKWARD):
+        return Recipe((_by_index(operation, problem, planar, isa),))
 
-    @property
-    def is_unit(self) -> bool:
-        return self.axis == UNIT
+    def steps(*reducers: Reducer) -> Recipe:
+        if len(reducers) == 2:
+            return _two_passes(problem, *reducers, isa)
+        if backward and problem.reduction.selects:
+            return Recipe((_routing(problem, reducers[0], isa),))
+        return _reduction(make_job(problem, reducers[0], backward=backward, planar=planar), isa)
 
-    @property
-    def slides(self) -> bool:
-        return self.axis.kind is Kind.SLIDING
+    # Arm's own maximum keeps NaN, so there it is never worth a second run.
+    request = _request(operation, problem, exact or (isa.is_arm and operation is Operation.POOL))
+    reducers = reducers_for(problem.reduction, request)
+    narrow = steps(*reducers)
+    if reducers[0].rounds and sum(map(longest_chain, narrow.steps)) > LONGEST_FLOAT32_SUM:
+        return steps(*reducers_for(problem.reduction, request._replace(wide=True)))
+    return narrow
 
-    @property
-    def longest(self) -> int:
-        """As `most`, but never more than there are."""
-        return int(min(self.most, self.sources))
 
-    @property
-    def overlap(self) -> float:
-        """The reads of a direct reduction, for each element on the larger side."""
-        return self.longest * self.targets / max(self.sources, self.targets)
+def _runner(operation: Operation, problem: Problem, isa: InstructionSet, exact: bool) -> tuple[str, Runner]:
+    """A batch goes in pieces if its temporaries would be large."""
+    whole, batch = recipe(operation, problem, isa, exact), problem.batch
+    piece = max(batch * TEMPORARY_BYTES // (sum(whole.temporaries) or 1), 1)
+    if piece >= batch:
+        return whole.name, runner(whole, isa)
+    sizes = sizes_in_bytes(problem.slots(operation))
+    runs = {
+        count: runner(recipe(operation, problem._replace(planes=(count, problem.channels)), isa, exact), isa)
+        for count in {piece, batch % piece} - {0}
+    }
 
-    def reach(self, targets: int) -> int:
-        """A bound on the length of the hull of this many targets."""
-        axis = self.axis
-        if axis.kind is Kind.ADAPTIVE:
-            bound = ceil_divide(targets * self.sources, self.targets) + 2
-        elif self.backward:
-            bound = (targets + axis.extent) // axis.stride + 1
-        else:
-            bound = (targets - 1) * axis.stride + axis.extent
-        return int(min(bound, self.sources))
+    def run(*addresses: int) -> bool:
+        reported = False
+        for first in range(0, batch, piece):
+            starts = (address + size // batch * first for address, size in zip(addresses, sizes, strict=True))
+            reported |= runs[min(piece, batch - first)](*starts)
+        return reported
 
-    @property
-    def steady(self) -> Steady:
-        axis = self.axis
-        if not self.slides or (self.radix and not self.by_tap):
-            return Steady(Fixed(0), Fixed(0), Fixed(1), Fixed(0))
-        first, end = (
-            ceil_divide(axis.before, axis.stride),
-            (axis.size + axis.before - axis.extent) // axis.stride + 1,
-        )
-        if not self.backward:
-            return Steady(max(first, 1), max(end, 1), Fixed(1), axis.stride)
-        first, end = (first - 1) * axis.stride + axis.extent - axis.before, end * axis.stride - axis.before
-        return Steady(max(first, 0), max(end, 0), axis.stride, Fixed(1))
+    return whole.name, run
 
-    def fixing(self, *names: str) -> Self:
-        """With these fields of the axis compiled into the kernel."""
-        fixed: dict[str, Index] = {name: Fixed(getattr(self.axis, name)) for name in names}
-        return self._replace(axis=self.axis._replace(**fixed))
 
-    # In a kernel
-
-    def span(self, target: Index) -> Span:
-        axis = self.axis
-        if all(isinstance(field, int) and field == 1 for field in (axis.kernel, axis.stride)) and self.whole:
-            return Span(target, 1)
-        if not self.backward:
-            if self.whole:
-                return Span(axis.start(target), axis.kernel, axis.dilation)
-            if axis.kind is Kind.SLIDING and isinstance(axis.dilation, int) and axis.dilation == 1:
-                low, high = self.hull(target, target + 1)
-                return Span(low, high - low)
-            first, end = axis.real_taps(target)
-            return Span(axis.start(target) + first * axis.dilation, end - first, axis.dilation)
-        first, end = axis.covering(target)
-        if self.congruence is None:
-            first = smaller(first, end)
-            return Span(first, end - first)
-        common, period, inverse = self.congruence
-        padded = typed(target + axis.before)
-        first += (padded // common % period * inverse + period - first % period) % period
-        count = ceil_divide(larger(end - first, 0), period)
-        return Span(first, where(padded % common == 0, count, 0), period)
-
-    def hull(self, first: Index, end: Index) -> tuple[Index, Index]:
-        """A half-open range that holds every source of the targets from `first` up to `end`."""
-        axis = self.axis
-        if self.backward:
-            high = axis.covering(end - 1)[1]
-            return smaller(axis.covering(first)[0], high), high
-        return larger(axis.start(first), 0), smaller(axis.start(end - 1) + axis.extent, axis.size)
-
-    def next_change(self, target: Index) -> Index:
-        """Backward, the next element whose windows are not those of this one, if they are not dilated."""
-        axis, (first, end) = self.axis, self.axis.covering(target)
-        opens = where(end < axis.outputs, axis.start(end), axis.size)
-        return where(first < end, smaller(opens, axis.start(first) + axis.real_taps(first)[1]), opens)
-
-    def source_place(self, source: Index) -> Place:
-        return self._window(source) if self.backward else Place(self._tag(source))
-
-    def target_place(self, target: Index) -> Place:
-        return Place(self._tag(target)) if self.backward else self._window(target)
-
-    def _tag(self, position: Index) -> Index:
-        if isinstance(self.radix, int) and self.radix == 0:
-            return 0
-        number = (position + self.axis.before) // self.axis.dilation if self.by_tap else position
-        if isinstance(number, Value):
-            number = number.to(integer_like(self.lane))
-        return typed(number * self.radix, integer_like(self.lane))
-
-    def _window(self, output: Index) -> Place:
-        axis, divisor = self.axis, self.divisor
-        if isinstance(divisor, Counting):
-            divisor = axis.divisor(output, count_padding=divisor is Counting.PADDED)
-        if isinstance(divisor, Value) or divisor != 1:
-            divisor = typed(divisor, self.lane)
-            divisor = 1.0 / divisor if self.reciprocal else divisor
-        start = axis.start(output)
-        first = start if self.whole else start + axis.real_taps(output)[0] * axis.dilation
-        return Place(self._tag(start) if self.by_tap else 0, self._tag(first), divisor)
+def plan(operation: Operation, problem: Problem) -> Plan:
+    if problem.dtype not in (*FLOATS, *INTEGERS):
+        kind = "complex numbers" if problem.dtype.is_complex else problem.dtype
+        raise Declined(f"there is no kernel for {kind}")
+    isa, problem = chosen_set(), problem.in_simplest_layout()
+    slots = problem.slots(operation)
+    name, fast = _runner(operation, problem, isa, exact=False)
+    if operation not in _FORWARD or not problem.reduction.selects:
+        return Plan(name, on_tensors(fast, slots))
+    exact = functools.cache(lambda: _runner(operation, problem, isa, exact=True)[1])
+    # What a forward kernel reports is a NaN that it may have dropped.
+    return Plan(name, on_tensors(lambda *addresses: fast(*addresses) and exact()(*addresses), slots))

@@ -9,17 +9,29 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from flashpool import _private
 from flashpool._export.calls import TWINS
+from flashpool._families import Function
 
 
-def record(name: str, input: Tensor, arguments: tuple[Any, ...]) -> Any:
+def record(function: Function, input: Tensor, arguments: Any, operand: Any) -> Any:
     """Runs a public function's call in PyTorch's operators."""
-    twins = TWINS[name]
-    if twins.with_indices is not None and arguments[twins.flag - 1]:
-        return twins.with_indices(input, *arguments)
-    return twins.values(input, *arguments)
+    twins, keywords = TWINS[function.name], _keywords(function, arguments, operand)
+    return (twins.with_indices if keywords.get("return_indices") else twins.values)(input, **keywords)  # type: ignore[misc]
+
+
+def call_pytorch(function: Function, input: Tensor, arguments: Any, operand: Any) -> Any:
+    """Calls the function of the same name in `torch.nn.functional`."""
+    keywords = _keywords(function, arguments, operand)
+    standard = {name: value for name, value in keywords.items() if name not in function.added}
+    return getattr(functional, function.name)(input, *standard.values())
+
+
+def _keywords(function: Function, arguments: Any, operand: Any) -> dict[str, Any]:
+    keywords = dict(zip(arguments._fields, arguments, strict=True))
+    return keywords if function.family.operand is None else {**keywords, function.family.operand: operand}
 
 
 def make_scriptable(functions: ModuleType) -> None:

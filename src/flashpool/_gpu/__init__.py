@@ -6,19 +6,29 @@ from types import ModuleType
 
 import torch
 
-from flashpool._problem import Declined, Operation, Plan, Problem
+from flashpool._contract import AnyOperation, AnyProblem, Declined, Plan
+from flashpool._operations import Operation
+from flashpool._problem import Problem
+from flashpool._reductions import FLOATS, INTEGERS, Reduction
 
 # AMD's GPUs are "cuda" devices to PyTorch.
 DEVICE_TYPES = ("cuda", "npu")
 OLDEST_TRITON = "3.6"
+REDUCTIONS = (Reduction.MAX, Reduction.MIN, Reduction.MEAN, Reduction.NORM)
 
 
-def plan(operation: Operation, problem: Problem) -> Plan:
+def plan(operation: AnyOperation, problem: AnyProblem) -> Plan:
     device = problem.device.type
     if device == "cpu" and not _takes_cpu_tensors():
         raise Declined("CPU tensors are taken only with TRITON_INTERPRET=1 and FLASHPOOL_BACKEND=triton")
     if device not in (*DEVICE_TYPES, "cpu"):
         raise Declined(f"the Triton kernels do not run on {device} devices")
+    if not isinstance(problem, Problem) or not isinstance(operation, Operation):
+        raise Declined(f"there is no Triton kernel for {problem.groups}")
+    if problem.reduction not in REDUCTIONS:
+        raise Declined(f"there is no Triton kernel for the reduction {problem.reduction.value}")
+    if problem.dtype not in (*FLOATS, *INTEGERS) or problem.result_dtype not in (None, problem.dtype):
+        raise Declined(f"there is no Triton kernel for this reduction of {problem.dtype}")
     if device == "npu" and problem.dtype is torch.float64:
         raise Declined("Ascend's Triton has no float64")
     _import_triton()
@@ -26,7 +36,7 @@ def plan(operation: Operation, problem: Problem) -> Plan:
 
     if device == "cpu" and not planner.INTERPRETED:
         raise Declined("TRITON_INTERPRET=1 was set after Triton was imported")
-    return planner.plan(operation, problem)
+    return planner.plan(operation, problem.in_simplest_layout())
 
 
 def describe() -> dict[str, str]:

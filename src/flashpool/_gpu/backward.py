@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from flashpool._contract import Plan
 from flashpool._geometry import UNIT, Axis, Kind, ceil_divide
 from flashpool._gpu import forward
 from flashpool._gpu.forward import LONG_SUM, MOST_OVERLAP, Tensor
@@ -22,7 +23,8 @@ from flashpool._gpu.launch import (
     work_dtype,
 )
 from flashpool._gpu.schedules import backward_patch
-from flashpool._problem import Plan, Problem, Reduction
+from flashpool._problem import Problem
+from flashpool._reductions import Reduction
 
 STRIP_SUMS = 32  # in a thread
 
@@ -87,7 +89,7 @@ def _separable(
 
     def run(gradient: Tensor, mask: Tensor, _: Tensor, __: Tensor, result: Tensor) -> None:
         sums = volume.scratch(upper.sizes, work_dtype(problem.dtype))
-        columns = None if mask is None else volume.scratch(upper.sizes, problem.mask_dtype)
+        columns = None if mask is None else volume.scratch(upper.sizes, problem.mask.dtype)
         conflict = None if mask is None else volume.flag()
         first(gradient, mask, None, None, sums, columns, conflict)
         second(sums, columns, None, None, result)

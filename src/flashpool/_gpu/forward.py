@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import torch
 
+from flashpool._contract import Plan
 from flashpool._geometry import UNIT, Axis, Kind, ceil_divide
 from flashpool._gpu.kernels.patches import pool_patches
 from flashpool._gpu.kernels.windows import pool_windows
@@ -24,7 +25,8 @@ from flashpool._gpu.launch import (
     work_dtype,
 )
 from flashpool._gpu.schedules import forward_patch
-from flashpool._problem import Plan, Problem, Reduction
+from flashpool._problem import Problem
+from flashpool._reductions import Reduction
 
 # Enough threads to keep the memory of a large GPU busy. As a constant, it gives every GPU the same sums.
 FULL_DEVICE = 2**17
@@ -71,7 +73,7 @@ def plan(problem: Problem, with_mask: bool) -> Plan:
     steps = [_step(each, whole, volume, partial, patches=axes is None)[1] for each in passes[:-1]]
     strategy, finish = _step(passes[-1], whole, volume, last, patches=axes is None)
     value_dtype = problem.dtype if style.selects else work_dtype(problem.dtype)
-    tag_dtype = problem.mask_dtype if with_mask else value_dtype if style.scaled else None
+    tag_dtype = problem.mask.dtype if with_mask else value_dtype if style.scaled else None
 
     def run(source: Tensor, starts: Tensor, values: Tensor, mask: Tensor) -> None:
         tags = None

@@ -10,7 +10,9 @@ from flashpool._geometry import UNIT
 from flashpool._gpu.forward import Tensor
 from flashpool._gpu.kernels import indices as kernels
 from flashpool._gpu.launch import NARROW_LIMIT, THREADS, Grid, GridPass, Volume, hide, identity, style_of
-from flashpool._problem import Operation, Problem, Reduction
+from flashpool._operations import Operation
+from flashpool._problem import Problem
+from flashpool._reductions import Reduction
 
 LANES = 4 * THREADS
 

@@ -9,7 +9,8 @@ import torch
 import triton.language as tl
 
 from flashpool._geometry import UNIT, Axis, Kind
-from flashpool._problem import Layout, Problem, Reduction
+from flashpool._problem import Layout, Problem
+from flashpool._reductions import Reduction
 
 Axes: TypeAlias = tuple[Axis, Axis, Axis]
 Numbers: TypeAlias = tuple[Any, ...]
@@ -105,7 +106,7 @@ def style_of(problem: Problem) -> Style:
         power=float(problem.power) if reduction is Reduction.NORM else 1.0,
         divisor=problem.divisor if reduction is Reduction.MEAN else None,
         count_padding=problem.count_padding and reduction is Reduction.MEAN,
-        by_tap=problem.mask_dtype is torch.uint8 and reduction.selects,
+        by_tap=problem.mask.by_tap and reduction.selects,
     )
 
 

@@ -1,4 +1,4 @@
-"""Fits the strategies' plans to the contract of `flashpool._problem`."""
+"""Fits the strategies' plans to the contract of `flashpool._contract`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,46 +7,45 @@ import torch
 import triton
 import triton.language as tl
 
+from flashpool._contract import Operand, Plan
 from flashpool._gpu import backward, forward, indexing
 from flashpool._gpu.kernels.lanes import reveal
 from flashpool._gpu.launch import TRITON_TYPES
-from flashpool._problem import Operation, Plan, Problem, Reduction
+from flashpool._operations import GRADIENT, INPUT, INPUT_GRADIENT, LOCATED, MASK, POOLED, STARTS, Operation
+from flashpool._problem import Problem
 
 # Triton decides this for its own library when it is imported, and for ours when we are.
 INTERPRETED = not any(isinstance(function, triton.JITFunction) for function in (tl.sum, reveal))
 
 
 def plan(operation: Operation, problem: Problem) -> Plan:
-    # The tensors that a plan takes, each True if this problem has it.
-    starts, selects = problem.fractional, problem.reduction.selects
-    present: tuple[bool, ...]
+    # A strategy has a parameter for each tensor that any problem may have, and is given None for the rest.
+    parameters: tuple[Operand, ...] | None
     match operation:
         case Operation.POOL | Operation.POOL_WITH_MASK:
-            with_mask = operation is Operation.POOL_WITH_MASK
-            strategy, run = forward.plan(problem, with_mask)
-            present = True, starts, True, with_mask
+            strategy, run, _ = forward.plan(problem, operation is Operation.POOL_WITH_MASK)
+            parameters = INPUT, STARTS, POOLED, MASK
         case Operation.BACKWARD:
-            strategy, run = backward.plan(problem)
-            present = True, selects, problem.reduction is Reduction.NORM, starts, True
+            strategy, run, _ = backward.plan(problem)
+            parameters = GRADIENT, MASK, INPUT, STARTS, INPUT_GRADIENT
         case _:
             strategy, run = "indices", indexing.plan(operation, problem)
-            present = (True, starts, True) if operation is Operation.LOCATE else ()
-    return Plan(strategy, _adapt(run, present, operation, problem))
+            parameters = (MASK, STARTS, LOCATED) if operation is Operation.LOCATE else None
+    return Plan(strategy, _adapt(run, parameters or (), operation, problem))
 
 
 def _adapt(
-    run: Callable[..., bool | None], present: tuple[bool, ...], operation: Operation, problem: Problem
+    run: Callable[..., bool | None], parameters: tuple[Operand, ...], operation: Operation, problem: Problem
 ) -> Callable[..., bool | None]:
     operands, results = problem.slots(operation)
-    slots = (*operands, *results)
-    wide_mask = problem.mask_dtype is not torch.uint8 and problem.mask_slot in slots
-    mask_at = slots.index(problem.mask_slot) if wide_mask else None
-    absent = [place for place, there in enumerate(present) if not there]
+    given = [slot.operand for slot in operands + results]
+    mask_at = given.index(MASK) if MASK in given and not problem.mask.by_tap else None
+    absent = [place for place, parameter in enumerate(parameters) if parameter not in given]
 
     def adapted(*tensors: torch.Tensor) -> bool | None:
         arguments: list[Any] = list(tensors)
         if mask_at is not None:
-            arguments[mask_at] = triton.reinterpret(tensors[mask_at], TRITON_TYPES[problem.mask_dtype])
+            arguments[mask_at] = triton.reinterpret(tensors[mask_at], TRITON_TYPES[problem.mask.dtype])
         for place in absent:
             arguments.insert(place, None)
         # Triton launches on the current device, and on that device's current stream.

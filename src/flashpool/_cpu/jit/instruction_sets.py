@@ -7,7 +7,7 @@ import torch
 from llvmlite import binding as llvm
 
 from flashpool._cpu.jit.aside import aside
-from flashpool._problem import Declined
+from flashpool._contract import Declined
 
 
 class InstructionSet(NamedTuple):

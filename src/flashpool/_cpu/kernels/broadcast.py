@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from flashpool._cpu.axes import Counting
 from flashpool._cpu.jit.control import loop, unravel, when
 from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Launch, Worker
@@ -10,7 +11,7 @@ from flashpool._cpu.jit.values import Width
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import Blocks
-from flashpool._cpu.windows import Counting, Place
+from flashpool._cpu.reducers import Place
 
 ELEMENTS_PER_TASK = 16 * 1024
 SHORTEST_RUN = 8

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
+from flashpool._cpu.axes import Span, Steady, Windows
 from flashpool._cpu.jit.control import Variable, both, hopping, loop, stepping, unravel
 from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Fixed, Launch, Worker
@@ -19,8 +20,8 @@ from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.pixels import Channels, Pixels
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import Blocks, fold
-from flashpool._cpu.reducers import Route, State
-from flashpool._cpu.windows import Place, Span, Steady, Windows, join
+from flashpool._cpu.reducers import Place, State, join
+from flashpool._cpu.reducers.extremes import Route
 from flashpool._geometry import ceil_divide, smaller
 
 UNROLLED_TAPS = 27

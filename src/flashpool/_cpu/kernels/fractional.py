@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from flashpool._cpu.axes import Span
 from flashpool._cpu.jit.control import loop
 from flashpool._cpu.jit.floats import convert
 from flashpool._cpu.jit.instruction_sets import InstructionSet
@@ -12,8 +13,7 @@ from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.outputs import Outputs, task_size, vectors
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import Blocks, fold
-from flashpool._cpu.reducers import State
-from flashpool._cpu.windows import Place, Span, join
+from flashpool._cpu.reducers import Place, State, join
 
 MOST_LANES = 16
 """Each lane is a load of its own, so more would only lengthen the compile."""

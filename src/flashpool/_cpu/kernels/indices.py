@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flashpool._cpu.jit.control import loop, unravel
+from flashpool._cpu.jit.control import loop
 from flashpool._cpu.jit.instruction_sets import InstructionSet
 from flashpool._cpu.jit.launch import Fixed, Generator, Launch, Worker
 from flashpool._cpu.jit.memory import Buffer, Flag
@@ -15,6 +15,7 @@ from flashpool._cpu.jit.values import Value, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.outputs import Outputs, task_size, vectors
 from flashpool._cpu.kernels.walks import Blocks
+from flashpool._mask import MaskFormat, plane_indices
 
 TAKE_AHEAD = 1024
 """Indices that pooling made move steadily through the plane, so what lies this far on is prefetched."""
@@ -69,11 +70,11 @@ def in_plane(job: Job, index: Value) -> tuple[Value, Value]:
 
 def _find(outputs: Outputs, index: Value) -> tuple[Value, list[Any]]:
     """Whether each index is an element of its window, and which tap of it."""
-    axes = [windows.axis for windows in outputs.job.axes]
+    axes = outputs.job.geometry
     found, index = in_plane(outputs.job, index)
     taps = []
     for axis, coordinate, start in zip(
-        axes, unravel(index, axes[1].size, axes[2].size), outputs.starts(), strict=True
+        axes, plane_indices(axes).digits(index), outputs.starts(), strict=True
     ):
         distance = index * 0 + coordinate - start
         taps.append(distance.clamp(min=0) // axis.dilation)
@@ -93,15 +94,13 @@ def check_mask(tiling: Tiling, worker: Worker) -> Value:
 
 
 def encode(tiling: Tiling, worker: Worker) -> Value:
-    (indices, masks), (_, height, width) = worker.tensors, tiling.job.axes
+    (indices, masks), form = worker.tensors, MaskFormat.stored_as(tiling.job.geometry, tiling.mask)
     objection = Flag(tiling.lanes, tiling.job.position)
     for outputs in tiling.vectors(worker):
         entry = outputs.load(indices, tiling.indices)
-        valid, (level, row, column) = _find(outputs, entry)
+        valid, taps = _find(outputs, entry)
         objection.note(~valid & outputs.real)
-        if tiling.mask is torch.uint8:
-            entry = (level * height.axis.kernel + row) * width.axis.kernel + column
-        outputs.store(masks, entry.to(tiling.mask))
+        outputs.store(masks, (form.entry(taps) if form.by_tap else entry).to(tiling.mask))
     return objection.raised
 
 

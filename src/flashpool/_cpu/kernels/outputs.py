@@ -10,6 +10,7 @@ from flashpool._cpu.jit.memory import Buffer, Part, first_lanes
 from flashpool._cpu.jit.values import Value, Width, lane_numbers, typed
 from flashpool._cpu.job import Job
 from flashpool._geometry import Kind
+from flashpool._mask import MaskFormat, plane_indices
 
 OUTPUTS_PER_TASK = 2048
 
@@ -60,14 +61,13 @@ class Outputs(NamedTuple):
 
     def taps(self, mask: Value) -> list[Any]:
         """The tap on each axis that a mask of bytes names."""
-        depth, height, width = (windows.axis.kernel for windows in self.job.axes)
-        if isinstance(depth, int):
-            return [0, *unravel(mask.to(self.job.position), width)]
-        return unravel(mask.to(self.job.position), height, width)
+        axes, entry = self.job.geometry, mask.to(self.job.position)
+        if isinstance(axes[0].kernel, int):  # There is no depth, which saves a division.
+            return [0, *MaskFormat(axes[1:], by_tap=True).digits(entry)]
+        return MaskFormat(axes, by_tap=True).digits(entry)
 
     def plane_index(self, coordinates: list[Any]) -> Value:
-        _, height, width = self.job.axes
-        return (coordinates[0] * height.sources + coordinates[1]) * width.sources + coordinates[2]
+        return plane_indices(self.job.geometry).entry(coordinates)
 
     def decode(self, mask: Value, table: str | None = None) -> Value:
         """The index in its plane of the element that a mask names."""

@@ -4,16 +4,14 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-
+from flashpool._cpu.axes import Span, Windows
 from flashpool._cpu.jit.control import Variable, at_most_once, loop, when
 from flashpool._cpu.jit.launch import Fixed
 from flashpool._cpu.jit.memory import Buffer, Table
 from flashpool._cpu.jit.values import Operand, Value, Width
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.walks import fold
-from flashpool._cpu.reducers import Mean, Reducer, Spread, State
-from flashpool._cpu.windows import Place, Span, Windows, join
+from flashpool._cpu.reducers import Place, Reducer, State, join
 from flashpool._geometry import smaller
 
 SCRATCH_LIMIT = 8 * 2**20
@@ -36,9 +34,9 @@ class AxisPass(NamedTuple):
             return AxisPass(windows, Fixed(1))
         # The last window of a group starts no later than the first one ends.
         group = axis.kernel + 1 if windows.backward else axis.kernel // axis.stride + 1
-        rounds = isinstance(job.reducer, (Mean, Spread)) and job.reducer.lane is torch.float32
         windows = windows.fixing("stride") if axis.stride == 1 else windows
-        return AxisPass(windows, min(group, windows.targets), blocked=rounds and windows.longest > 2 * BLOCK)
+        blocked = job.reducer.rounds and windows.longest > 2 * BLOCK
+        return AxisPass(windows, min(group, windows.targets), blocked)
 
     @property
     def longest_chain(self) -> int:

@@ -12,8 +12,7 @@ from flashpool._cpu.jit.values import Operand, Value, Width, where
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import registers_for, round_up
-from flashpool._cpu.reducers import State
-from flashpool._cpu.windows import Place
+from flashpool._cpu.reducers import Place, State
 from flashpool._geometry import ceil_divide, smaller
 
 CHANNELS_PER_BLOCK = 2048

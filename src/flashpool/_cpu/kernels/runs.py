@@ -16,8 +16,7 @@ from flashpool._cpu.jit.values import Operand, Value, Width, integer_like, lane_
 from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import Blocks, positions
-from flashpool._cpu.reducers import Reducer, State
-from flashpool._cpu.windows import Place, join
+from flashpool._cpu.reducers import Place, Reducer, State, join
 
 ELEMENTS_PER_TASK = 64 * 1024
 PREFETCH_BYTES = 8192

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from flashpool._cpu.axes import Windows
 from flashpool._cpu.jit.control import Variable, loop, unravel, when
 from flashpool._cpu.jit.floats import convert
 from flashpool._cpu.jit.instruction_sets import InstructionSet
@@ -20,7 +21,6 @@ from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.indices import in_plane
 from flashpool._cpu.kernels.outputs import Outputs, vectors
 from flashpool._cpu.kernels.walks import Blocks
-from flashpool._cpu.windows import Windows
 from flashpool._geometry import ceil_divide, smaller
 
 TILE_ELEMENTS = 4096

@@ -7,6 +7,7 @@ is reduced with one row in each lane, by the same code, and then transposed back
 import functools
 from typing import NamedTuple
 
+from flashpool._cpu.axes import Span
 from flashpool._cpu.jit.control import loop, stepping, unravel
 from flashpool._cpu.jit.function import current
 from flashpool._cpu.jit.instruction_sets import InstructionSet
@@ -17,8 +18,7 @@ from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.passes import SCRATCH_LIMIT, AxisPass, Line, marked, regions, sweep, tables
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import Blocks, fold, round_up
-from flashpool._cpu.reducers import State
-from flashpool._cpu.windows import Place, Span, join
+from flashpool._cpu.reducers import Place, State, join
 from flashpool._geometry import ceil_divide, smaller
 
 ROW_ELEMENTS = 512

@@ -13,8 +13,7 @@ from flashpool._cpu.kernels.passes import SCRATCH_LIMIT, AxisPass, Line, marked,
 from flashpool._cpu.kernels.pixels import Channels, Pixels
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import Blocks
-from flashpool._cpu.reducers import State
-from flashpool._cpu.windows import Place, join
+from flashpool._cpu.reducers import Place, State, join
 
 COLUMNS_PER_TILE = 64
 ROWS_PER_TILE = 128

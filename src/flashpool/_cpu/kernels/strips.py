@@ -19,8 +19,7 @@ from flashpool._cpu.job import Job
 from flashpool._cpu.kernels.taps import Taps
 from flashpool._cpu.kernels.tensors import Tensors
 from flashpool._cpu.kernels.walks import Blocks, fold, lanes_for, registers_for
-from flashpool._cpu.reducers import State
-from flashpool._cpu.windows import Place, join
+from flashpool._cpu.reducers import Place, State, join
 from flashpool._geometry import Axis, ceil_divide, larger
 
 LONGEST_STRIDE = 4

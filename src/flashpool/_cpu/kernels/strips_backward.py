@@ -20,8 +20,8 @@ from flashpool._cpu.kernels import strips
 from flashpool._cpu.kernels.strips import Tiling
 from flashpool._cpu.kernels.taps import Taps
 from flashpool._cpu.kernels.tensors import Tensors
-from flashpool._cpu.reducers import Route, State
-from flashpool._cpu.windows import Place, join
+from flashpool._cpu.reducers import Place, State, join
+from flashpool._cpu.reducers.extremes import Route
 from flashpool._geometry import Axis, ceil_divide
 
 _Sums: TypeAlias = dict[tuple[int, int, int], State]

@@ -6,8 +6,7 @@ from flashpool._cpu.jit.floats import convert
 from flashpool._cpu.jit.memory import Buffer, Flag, Part
 from flashpool._cpu.jit.values import Operand, Value, Width, either_is_nan, integer_like
 from flashpool._cpu.job import Job
-from flashpool._cpu.reducers import State
-from flashpool._cpu.windows import Place
+from flashpool._cpu.reducers import Place, State
 
 
 class Tensors:

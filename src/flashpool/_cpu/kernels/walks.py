@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from flashpool._cpu.axes import Span
 from flashpool._cpu.jit.control import Variable, loop
 from flashpool._cpu.jit.values import Operand, Width
 from flashpool._cpu.reducers import Reducer, State
-from flashpool._cpu.windows import Span
 from flashpool._geometry import ceil_divide, smaller
 
 

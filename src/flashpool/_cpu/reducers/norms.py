@@ -12,8 +12,8 @@ import torch
 from flashpool._cpu.jit.floats import convert, power
 from flashpool._cpu.jit.launch import Fixed
 from flashpool._cpu.jit.values import Operand, Value, Width, constant, where
-from flashpool._cpu.reducers import Reducer, Signature, State
-from flashpool._cpu.windows import Place
+from flashpool._cpu.reducers.base import Needs, Place, Reducer, Request, Signature, State, implements
+from flashpool._reductions import Reduction
 
 _LIMITS = torch.finfo(torch.float64)
 _MULTIPLIED_POWERS = range(-4, 9)
@@ -70,6 +70,10 @@ class PowerSum(Reducer):
 class Norm(PowerSum):
     taps: Operand
 
+    @property
+    def needs(self) -> Needs:
+        return Needs(divisor=True)
+
     def enter(self, *values: Value) -> State:
         return self._term(convert(values[0], self.lane), self.exponent)
 
@@ -115,10 +119,12 @@ class SpreadWeights(PowerSum):
         return (where(state[0] == 0.0, 0.0, state[0] * slope),)
 
 
-def norm_reducers(dtype: torch.dtype, exponent: float, taps: int) -> tuple[Norm, Weigh, SpreadWeights]:
+@implements(Reduction.NORM)
+def _norm(request: Request) -> tuple[Reducer, ...]:
+    dtype, exponent = request.dtype, request.power
     # A float32 lies within 2^-149 and 2^128, and a float64's exponent reaches about 1000 either way.
     fits = 0 < exponent <= 1 or (dtype is not torch.float64 and max(abs(exponent), abs(1 - exponent)) <= 6)
     number = Fixed if exponent in _MULTIPLIED_POWERS else float
-    forward = (dtype, torch.float64, number(exponent), exponent > 0, not fits, float(taps))
+    forward = (dtype, torch.float64, number(exponent), exponent > 0, not fits, float(request.taps))
     spread = SpreadWeights(dtype, torch.float64, number(1 - exponent), exponent < 1, not fits)
-    return Norm(*forward), Weigh(*forward, spread.rising), spread
+    return (Weigh(*forward, spread.rising), spread) if request.backward else (Norm(*forward),)

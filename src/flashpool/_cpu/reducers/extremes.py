@@ -1,102 +1,25 @@
-"""Reductions, each an associative operation on states, so that a kernel may group its windows as it likes."""
+"""Max and min, with or without a record of the winner, and the gradient that follows that record."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from functools import partial
 
 import torch
 
-from flashpool._cpu.jit.floats import convert
+from flashpool._cpu.jit.floats import HALVES, convert
 from flashpool._cpu.jit.function import current
-from flashpool._cpu.jit.values import Operand, Value, Width, constant, integer_like, intrinsic, typed, where
-from flashpool._cpu.windows import Place
-
-State: TypeAlias = tuple[Value, ...]
-
-
-def choose(condition: Operand, chosen: State, other: State) -> State:
-    return tuple(where(condition, *pair) for pair in zip(chosen, other, strict=True))
-
-
-class Signature(NamedTuple):
-    """The dtypes of a kernel's tensors, in the order that it takes them."""
-
-    sources: tuple[torch.dtype, ...]
-    companions: tuple[torch.dtype, ...]  # read at each target
-    results: tuple[torch.dtype, ...]
-
-
-@dataclass(frozen=True)
-class Reducer:
-    """A source is entered and marked with its place, states combine, and the last leaves as results."""
-
-    dtype: torch.dtype
-    lane: torch.dtype  # what is computed in; every member of a state is this wide
-
-    @property
-    def signature(self) -> Signature:
-        return Signature((self.dtype,), (), (self.dtype,))
-
-    @property
-    def members(self) -> tuple[torch.dtype, ...]:
-        return (self.lane,)
-
-    @property
-    def misses_nan(self) -> bool:
-        """Whether the kernel must look out for NaN and report it, for a second run that is `exact`."""
-        return False
-
-    @property
-    def is_costly(self) -> bool:
-        """Whether its code is so long that unrolling would only lengthen the compile."""
-        return False
-
-    def identity(self, width: Width) -> State:
-        return (constant(0, self.lane, width),)
-
-    def enter(self, *values: Value) -> State:
-        return tuple(convert(value, self.lane) for value in values)
-
-    def keep(self, condition: Operand, state: State) -> State:
-        """An entered state whose other lanes count for nothing."""
-        return choose(condition, state, self.identity(state[0].width))
-
-    def mark(self, state: State, source: Place, target: Place) -> State:
-        return state
-
-    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
-        """`ordered` says that all of `earlier` precedes all of `later` in row-major order."""
-        return (earlier[0] + later[0],)
-
-    def absorb(self, total: State, entered: State, source: Place, target: Place) -> State:
-        """Marks a source and combines it with those before it."""
-        return self.combine(total, self.mark(entered, source, target))
-
-    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        return state
-
-
-@dataclass(frozen=True)
-class Mean(Reducer):
-    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        (total,), divisor = state, target.divisor
-        if self.lane.is_floating_point:
-            # Adding zero makes the mean of negative zeros positive.
-            return ((total + 0.0) / divisor,)
-        # These two divisors can trap, and lanes past the last window have any.
-        divisor = typed(divisor)
-        quotient = total / where((divisor == 0) | (divisor == -1), 1, divisor)
-        return (where(divisor == -1, -total, quotient),)
-
-
-@dataclass(frozen=True)
-class Spread(Reducer):
-    """The mean's gradient: each window gives every element its share."""
-
-    reciprocal: bool
-
-    def mark(self, state: State, source: Place, target: Place) -> State:
-        return (state[0] * source.divisor if self.reciprocal else state[0] / source.divisor,)
+from flashpool._cpu.jit.values import Operand, Value, Width, constant, integer_like, intrinsic, where
+from flashpool._cpu.reducers.base import (
+    Needs,
+    Place,
+    Reducer,
+    Request,
+    Signature,
+    State,
+    float_lane,
+    implements,
+)
+from flashpool._reductions import Reduction
 
 
 @dataclass(frozen=True)
@@ -104,6 +27,10 @@ class Route(Reducer):
     """The gradient of max and min: each window gives all to the element that its mask names."""
 
     mask: torch.dtype
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(tag=True)
 
     @property
     def signature(self) -> Signature:
@@ -204,6 +131,10 @@ class TaggedExtremum(Extremum):
     mask: torch.dtype
 
     @property
+    def needs(self) -> Needs:
+        return Needs(tag=True)
+
+    @property
     def signature(self) -> Signature:
         return Signature((self.dtype,), (), (self.dtype, self.mask))
 
@@ -239,42 +170,19 @@ class TaggedExtremum(Extremum):
         return convert(value, self.dtype, exact=True), tag - target.tag
 
 
-@dataclass(frozen=True)
-class Stage(Reducer):
-    """One of two kernels that share a reduction. The first hands its states to the second in tensors."""
+def _extreme(largest: bool, request: Request) -> tuple[Reducer, ...]:
+    dtype, mask = request.dtype, request.mask
+    if mask is None:
+        if dtype in HALVES:
+            return (HalfExtremum(dtype, torch.int16, largest),)
+        return (Extremum(dtype, dtype, largest, request.exact),)
+    if request.backward:
+        return (Route(dtype, float_lane(dtype), mask),)
+    # A value and its tag go in lanes of one size, so that one comparison selects both.
+    lane = torch.float64 if dtype.itemsize == 8 or request.wide else torch.float32
+    lane = lane if dtype.is_floating_point else integer_like(lane)
+    return (TaggedExtremum(dtype, lane, largest, request.exact, mask),)
 
-    whole: Reducer
-    is_first: bool
 
-    @property
-    def signature(self) -> Signature:
-        if self.is_first:
-            return Signature(self.whole.signature.sources, (), self.members)
-        return self.whole.signature._replace(sources=self.members)
-
-    @property
-    def members(self) -> tuple[torch.dtype, ...]:
-        return self.whole.members
-
-    @property
-    def misses_nan(self) -> bool:
-        return self.is_first and self.whole.misses_nan
-
-    @property
-    def is_costly(self) -> bool:
-        return self.whole.is_costly
-
-    def identity(self, width: Width) -> State:
-        return self.whole.identity(width)
-
-    def enter(self, *values: Value) -> State:
-        return self.whole.enter(*values) if self.is_first else values
-
-    def mark(self, state: State, source: Place, target: Place) -> State:
-        return self.whole.mark(state, source, target) if self.is_first else state
-
-    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
-        return self.whole.combine(earlier, later, ordered)
-
-    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        return state if self.is_first else self.whole.leave(state, target, *companions)
+implements(Reduction.MAX)(partial(_extreme, True))
+implements(Reduction.MIN)(partial(_extreme, False))

@@ -1,0 +1,68 @@
+"""The reductions: all that the layers above the kernels need to know of each.
+
+A back end keeps a table of the reductions that it implements, and declines any other.
+"""
+
+import math
+from enum import Enum
+from typing import Self, TypeVar
+
+import torch
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float64, *HALVES)
+INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+Kept = TypeVar("Kept")
+
+
+class Saves(Enum):
+    """What forward keeps for backward. The form of the derivatives follows from it."""
+
+    NOTHING = "nothing"  # the reduction is linear, so its gradient does not depend on the input
+    MASK = "mask"  # it selects one element of each group, which gets the whole gradient
+    INPUT = "input"  # any other
+
+    def pick(self, input: Kept, mask: Kept) -> Kept | None:
+        """The one rule for what is saved."""
+        return mask if self is Saves.MASK else input if self is Saves.INPUT else None
+
+
+class FromIntegers(Enum):
+    """The dtype of the result, if the input holds integers."""
+
+    SAME = "same"
+    INT64 = "int64"
+    DEFAULT_FLOAT = "default float"
+
+
+class Reduction(Enum):
+    """A member's value is its name in an operator's arguments."""
+
+    saves: Saves
+    from_integers: FromIntegers
+    of_nothing: float  # the result for a group without elements
+
+    def __new__(cls, name: str, saves: Saves, from_integers: FromIntegers, of_nothing: float) -> Self:
+        member = object.__new__(cls)
+        member._value_, member.saves = name, saves
+        member.from_integers, member.of_nothing = from_integers, of_nothing
+        return member
+
+    MAX = "max", Saves.MASK, FromIntegers.SAME, math.nan
+    MIN = "min", Saves.MASK, FromIntegers.SAME, math.nan
+    MEAN = "mean", Saves.NOTHING, FromIntegers.DEFAULT_FLOAT, math.nan
+    NORM = "norm", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, 0.0
+
+    @property
+    def selects(self) -> bool:
+        return self.saves is Saves.MASK
+
+    @property
+    def is_linear(self) -> bool:
+        return self.saves is Saves.NOTHING
+
+    def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype.is_floating_point or dtype.is_complex or self.from_integers is FromIntegers.SAME:
+            return dtype
+        return torch.int64 if self.from_integers is FromIntegers.INT64 else torch.get_default_dtype()
