@@ -40,6 +40,7 @@ lint: .venv/has-tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 # Without huge pages from PyTorch's allocator, page faults are most of the time.
 test-large: .venv/has-tools

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from problems import make_problem
 
-from flashpool._operations import Operation
+from flashpool._core.operations import Operation
 
 POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD
 

@@ -1,4 +1,4 @@
-"""Checks a back end's `Plan` against the contract in `flashpool._contract`.
+"""Checks a back end's `Plan` against the contract in `flashpool._core.contract`.
 
 from contract import check
 from problems import make_problem, operations, random_problem
@@ -16,7 +16,7 @@ import math
 import torch
 from oracle import Oracle
 
-from flashpool._operations import Operation
+from flashpool._core.operations import Operation
 
 MARGIN = 256
 

@@ -1,7 +1,7 @@
 """Seeded operands for each operation, and the results that they must give.
 
 The oracle works one axis at a time in float64 and int64, from lists of each window's positions. It shares no
-formula with `flashpool._geometry`. Every tensor here is (planes, depth, height, width).
+formula with `flashpool._core.geometry`. Every tensor here is (planes, depth, height, width).
 """
 
 import math
@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from problems import spans
 
-from flashpool._geometry import Kind
-from flashpool._operations import Operation
-from flashpool._reductions import Reduction
+from flashpool._core.geometry import Kind
+from flashpool._core.operations import Operation
+from flashpool._core.reductions import Reduction
 
 
 class Expected(NamedTuple):

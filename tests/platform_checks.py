@@ -12,9 +12,10 @@ from isolation import ROOT
 from test_docs import program_of
 
 from _flashpool_command import main
-from flashpool import _cpu, _dispatch
-from flashpool._cpu import job
-from flashpool._cpu.jit.instruction_sets import sets_of_host
+from flashpool._backends import cpu
+from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
+from flashpool._backends.cpu.shared import job
+from flashpool._runtime import dispatch
 
 CALLS_OF_EACH_FAMILY = 25
 
@@ -30,7 +31,7 @@ def no_fallback(monkeypatch):
 
 
 def test_the_readmes_example():
-    with _dispatch.recording() as ran:
+    with dispatch.recording() as ran:
         exec(program_of(ROOT / "README.md"), {})
     assert {choice.backend for choice in ran} == {"cpu"}
 
@@ -41,7 +42,7 @@ def test_catalogue(entry, isa, monkeypatch):
     monkeypatch.setenv("FLASHPOOL_ISA", isa.name)
     monkeypatch.setattr(job, "SMALL_TENSOR", 0)
     problem = entry.problem(4 * isa.lanes(entry.dtype) + 3, entry.dtype)
-    plan = _cpu.plan(entry.operation, problem)
+    plan = cpu.plan(entry.operation, problem)
     assert plan.kernel == entry.kernel
     for special in (False, True):
         check(plan, entry.operation, problem, special=special)

@@ -4,11 +4,11 @@ import math
 
 import torch
 
-from flashpool import _geometry
-from flashpool._geometry import UNIT, Axis, Kind
-from flashpool._operations import Operation
-from flashpool._problem import Layout, Problem
-from flashpool._reductions import Reduction
+from flashpool._core import geometry
+from flashpool._core.geometry import UNIT, Axis, Kind
+from flashpool._core.operations import Operation
+from flashpool._core.problem import Layout, Problem
+from flashpool._core.reductions import Reduction
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -45,13 +45,13 @@ def make_problem(
 
     def make_axis(axis, size):
         if kernel is None:
-            return _geometry.adaptive(size, along(axis, outputs))
+            return geometry.adaptive(size, along(axis, outputs))
         if outputs is not None:
             return Axis(Kind.FRACTIONAL, size, along(axis, outputs), along(axis, kernel))
         pad = along(axis, padding)
         before, after = (pad, pad) if isinstance(pad, int) else pad
         step = along(axis, stride or kernel)
-        return _geometry.sliding(
+        return geometry.sliding(
             size, along(axis, kernel), step, before, after, along(axis, dilation), ceil_mode
         )
 

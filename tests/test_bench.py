@@ -13,12 +13,12 @@ from isolation import ROOT, run_python
 
 import flashpool
 from _flashpool_command import SETTINGS, main
-from flashpool import _dispatch
+from flashpool._backends.cpu.jit import launch
 from flashpool._bench import cases, demo, peers, probes, rows, sweep, timing
 from flashpool._bench.results import Bound, Figure, Results, Setting
 from flashpool._bench.suites import SUITES
 from flashpool._bench.trial import Trial, WindowTrial
-from flashpool._cpu.jit import launch
+from flashpool._runtime import dispatch
 
 SMALL = "max_pool2d(1x1x24x24, 3, 1, 1)"
 
@@ -202,7 +202,7 @@ def test_the_sweep_has_every_dtype_and_the_awkward_shapes():
 def test_compiles_are_counted(monkeypatch):
     monkeypatch.setattr(probes, "NEW_SIZES", 1)
     monkeypatch.setattr(launch, "_compile", launch._compile.__wrapped__)
-    _dispatch.forget()
+    dispatch.forget()
     assert probes.count_compiles() > 0
 
 

@@ -13,15 +13,15 @@ import torch
 from isolation import isolated
 
 import flashpool
-from flashpool import _dispatch
-from flashpool._cpu.jit import compiler, launch
+from flashpool._backends.cpu.jit import compiler, launch
+from flashpool._runtime import dispatch
 
 alone_on_our_kernels = isolated(FLASHPOOL_BACKEND="cpu", OMP_NUM_THREADS="1")
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads resident memory from /proc")
 
 
 def evict_everything():
-    _dispatch.forget()
+    dispatch.forget()
     launch._compile.cache_clear()
 
 
@@ -41,7 +41,7 @@ def test_a_running_kernel_survives_eviction_and_is_freed_after():
     expected, overlapped = flashpool.max_pool2d(input, 5, 1, 2), 0
     with ThreadPoolExecutor(1) as thread:
         while overlapped < 3:
-            with _dispatch.recording() as begun:
+            with dispatch.recording() as begun:
                 running = thread.submit(flashpool.max_pool2d, input, 5, 1, 2)
                 while not begun and not running.done():
                     time.sleep(0.001)
@@ -65,7 +65,7 @@ def test_memory_stays_flat_as_shapes_change(calls):
             if values.requires_grad:
                 values.backward(values)
 
-    pool(2 * _dispatch.CACHE_ENTRIES)
+    pool(2 * dispatch.CACHE_ENTRIES)
     full = resident_megabytes()
     pool(calls)
     # A plan that stayed would hold several kilobytes.

@@ -30,7 +30,7 @@ def assert_falls_back_once(cause):
     assert [warning.category for warning in caught] == [flashpool.FallbackWarning], list(map(str, caught))
     assert cause in str(caught[0].message)
     assert flashpool.explain(flashpool.max_pool2d, input, 2).backend == "torch"
-    assert cause in " ".join(flashpool._cpu.describe().values())
+    assert cause in " ".join(flashpool._backends.cpu.describe().values())
 
 
 @isolated()

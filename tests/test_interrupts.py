@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from isolation import isolated
 
 import flashpool
-from flashpool import _dispatch
-from flashpool._cpu.jit import launch
+from flashpool._backends.cpu.jit import launch
+from flashpool._runtime import dispatch
 
 alone_on_our_kernels = isolated(FLASHPOOL_BACKEND="cpu", OMP_NUM_THREADS="1")
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks a process for each point")
@@ -127,7 +127,7 @@ def check_interrupts_of_a_first_time(call, check, *files):
 
 
 def runs_on_our_kernels(function, input):
-    with _dispatch.recording() as ran:
+    with dispatch.recording() as ran:
         values = function(input, 2)
     assert values.equal(input.unfold(-1, 2, 2).amax(-1))
     return [choice.backend for choice in ran] == ["cpu"]

@@ -16,8 +16,8 @@ from isolation import isolated
 from torch.utils.data import DataLoader
 
 import flashpool
-from flashpool import _cpu
-from flashpool._operations import Operation
+from flashpool._backends import cpu
+from flashpool._core.operations import Operation
 
 on_our_kernels = isolated(FLASHPOOL_BACKEND="cpu")
 always_compiling = isolated(FLASHPOOL_BACKEND="cpu", FLASHPOOL_CACHE="off")
@@ -62,7 +62,7 @@ def test_python_runs_while_a_kernel_does(set_threads):
     """Only a thread that runs during the kernel can see one end of the output written and the other not."""
     set_threads(1)
     input, output = torch.ones(16, 64, 112, 112), torch.empty(16, 64, 56, 56)
-    plan = _cpu.plan(Operation.POOL, problems.make_problem("max", input.shape, 3, 2, 1))
+    plan = cpu.plan(Operation.POOL, problems.make_problem("max", input.shape, 3, 2, 1))
     ends, seen = output.view(-1).numpy(), set()
     with ThreadPoolExecutor(1) as thread:
         for _ in range(200):

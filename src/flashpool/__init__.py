@@ -1,10 +1,9 @@
 """Exact pooling operators for PyTorch, at the speed of memory."""
 
-from flashpool import _export, _functional, ascend, nn, ops
-from flashpool._convert import convert, revert
-from flashpool._dispatch import FallbackWarning
-from flashpool._enable import disable, enable, enabled
-from flashpool._explain import explain
+import sys as _sys
+
+from flashpool import _functional, ascend, nn, ops
+from flashpool._backends.aten import recording as _recording
 from flashpool._functional import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -30,6 +29,10 @@ from flashpool._functional import (
     min_pool2d,
     min_pool3d,
 )
+from flashpool._models.convert import convert, revert
+from flashpool._models.enable import disable, enable, enabled
+from flashpool._runtime.dispatch import FallbackWarning
+from flashpool._runtime.explain import explain
 
 __all__ = [
     "FallbackWarning",
@@ -67,4 +70,9 @@ __all__ = [
     "revert",
 ]
 
-_export.make_scriptable(_functional)
+_recording.make_scriptable(_functional)
+
+# A pickle names a function by its module, and those of release 0.1.0 name these.
+_sys.modules["flashpool._convert"] = _sys.modules[convert.__module__]
+_sys.modules["flashpool._enable"] = _sys.modules[enable.__module__]
+_sys.modules["flashpool._explain"] = _sys.modules[explain.__module__]

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from flashpool._calls import call
+from flashpool._runtime.calls import call
 
 Sizes: TypeAlias = int | Sequence[int]
 Margins: TypeAlias = int | Sequence[int | Sequence[int]]

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashpool import _arguments, _ascend_mask, _functional, _tensors
+from flashpool import _functional
+from flashpool._core import arguments, ascend_mask, tensors
 
 __all__ = ["indices_to_mask", "mask_to_indices", "npu_max_pool2d"]
 
@@ -21,11 +22,11 @@ def indices_to_mask(indices: Tensor, kernel_size: int | Sequence[int]) -> Tensor
     function = "indices_to_mask"
     height, width = _reader(function, "indices", indices).positive("kernel_size", kernel_size)
     dtypes = torch.int64, torch.int32
-    _tensors.check_operand(function, "indices", indices, indices.shape, dtypes, indices.device)
+    tensors.check_operand(function, "indices", indices, indices.shape, dtypes, indices.device)
     unfit = (indices < 0) | (indices > torch.iinfo(torch.int32).max)
     if not indices.is_meta and len(wrong := indices[unfit]):
         raise RuntimeError(f"{function}: indices holds {int(wrong[0])}, but each must be from 0 to 2^31 - 1")
-    return _ascend_mask.write(function, indices, height * width)
+    return ascend_mask.write(function, indices, height * width)
 
 
 def mask_to_indices(mask: Tensor, output_size: int | Sequence[int]) -> Tensor:
@@ -33,10 +34,10 @@ def mask_to_indices(mask: Tensor, output_size: int | Sequence[int]) -> Tensor:
     function = "mask_to_indices"
     reader = _reader(function, "mask", mask)
     sizes = reader.counts(output_size, reader.entries("output_size", output_size, exact=True))
-    return _ascend_mask.read(function, "mask", mask, (*mask.shape[:-2], *sizes), mask.shape[-2]).long()
+    return ascend_mask.read(function, "mask", mask, (*mask.shape[:-2], *sizes), mask.shape[-2]).long()
 
 
-def _reader(function: str, name: str, tensor: Tensor) -> _arguments.Reader:
-    _tensors.check_dense(function, name, tensor)
-    _tensors.check_rank(function, tensor, 2, name=name)
-    return _arguments.Reader(function, tensor.shape[-2:])
+def _reader(function: str, name: str, tensor: Tensor) -> arguments.Reader:
+    tensors.check_dense(function, name, tensor)
+    tensors.check_rank(function, tensor, 2, name=name)
+    return arguments.Reader(function, tensor.shape[-2:])

@@ -9,8 +9,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from flashpool import _explicit
 from flashpool._functional import OutputSize, Padding, Sizes
+from flashpool._runtime import explicit
 
 __all__ = [
     "adaptive_avg_pool2d_backward",
@@ -45,8 +45,8 @@ def max_pool2d_with_indices(
 ) -> _Pair:
     """The maxima, and their indices in each plane."""
     window = kernel_size, stride, padding, dilation, ceil_mode
-    pooling = _explicit.sliding("max_pool2d_with_indices", 2, input, *window)
-    return _explicit.with_indices(pooling, input, index_dtype, out)
+    pooling = explicit.sliding("max_pool2d_with_indices", 2, input, *window)
+    return explicit.with_indices(pooling, input, index_dtype, out)
 
 
 def max_pool3d_with_indices(
@@ -62,8 +62,8 @@ def max_pool3d_with_indices(
 ) -> _Pair:
     """The maxima, and their indices in each plane."""
     window = kernel_size, stride, padding, dilation, ceil_mode
-    pooling = _explicit.sliding("max_pool3d_with_indices", 3, input, *window)
-    return _explicit.with_indices(pooling, input, index_dtype, out)
+    pooling = explicit.sliding("max_pool3d_with_indices", 3, input, *window)
+    return explicit.with_indices(pooling, input, index_dtype, out)
 
 
 def max_pool2d_with_mask(
@@ -78,7 +78,7 @@ def max_pool2d_with_mask(
 ) -> _Pair:
     """The maxima, and an opaque uint8 record of the winners, for the backward operator alone."""
     window = kernel_size, stride, padding, dilation, ceil_mode
-    return _explicit.with_mask(_explicit.sliding("max_pool2d_with_mask", 2, input, *window), input, out)
+    return explicit.with_mask(explicit.sliding("max_pool2d_with_mask", 2, input, *window), input, out)
 
 
 def max_pool3d_with_mask(
@@ -93,7 +93,7 @@ def max_pool3d_with_mask(
 ) -> _Pair:
     """The maxima, and an opaque uint8 record of the winners, for the backward operator alone."""
     window = kernel_size, stride, padding, dilation, ceil_mode
-    return _explicit.with_mask(_explicit.sliding("max_pool3d_with_mask", 3, input, *window), input, out)
+    return explicit.with_mask(explicit.sliding("max_pool3d_with_mask", 3, input, *window), input, out)
 
 
 def max_pool2d_with_indices_backward(
@@ -110,8 +110,8 @@ def max_pool2d_with_indices_backward(
 ) -> Tensor:
     """The input's gradient. The dtype of `indices` says whether it holds indices or a mask."""
     window = kernel_size, stride, padding, dilation, ceil_mode
-    pooling = _explicit.sliding("max_pool2d_with_indices_backward", 2, input, *window)
-    return _explicit.backward(pooling, grad_output, input, indices, out)
+    pooling = explicit.sliding("max_pool2d_with_indices_backward", 2, input, *window)
+    return explicit.backward(pooling, grad_output, input, indices, out)
 
 
 def max_pool3d_with_indices_backward(
@@ -128,8 +128,8 @@ def max_pool3d_with_indices_backward(
 ) -> Tensor:
     """The input's gradient. The dtype of `indices` says whether it holds indices or a mask."""
     window = kernel_size, stride, padding, dilation, ceil_mode
-    pooling = _explicit.sliding("max_pool3d_with_indices_backward", 3, input, *window)
-    return _explicit.backward(pooling, grad_output, input, indices, out)
+    pooling = explicit.sliding("max_pool3d_with_indices_backward", 3, input, *window)
+    return explicit.backward(pooling, grad_output, input, indices, out)
 
 
 def adaptive_max_pool2d(
@@ -140,8 +140,8 @@ def adaptive_max_pool2d(
     out: _Pair | None = None,
 ) -> _Pair:
     """The maxima of adaptive windows, and their indices in each plane."""
-    pooling = _explicit.adaptive("adaptive_max_pool2d", 2, input, output_size)
-    return _explicit.with_indices(pooling, input, index_dtype, out)
+    pooling = explicit.adaptive("adaptive_max_pool2d", 2, input, output_size)
+    return explicit.with_indices(pooling, input, index_dtype, out)
 
 
 def adaptive_max_pool3d(
@@ -152,34 +152,34 @@ def adaptive_max_pool3d(
     out: _Pair | None = None,
 ) -> _Pair:
     """The maxima of adaptive windows, and their indices in each plane."""
-    pooling = _explicit.adaptive("adaptive_max_pool3d", 3, input, output_size)
-    return _explicit.with_indices(pooling, input, index_dtype, out)
+    pooling = explicit.adaptive("adaptive_max_pool3d", 3, input, output_size)
+    return explicit.with_indices(pooling, input, index_dtype, out)
 
 
 def adaptive_max_pool2d_backward(
     grad_output: Tensor, input: Tensor, indices: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
     """The input's gradient, from int64 or int32 indices."""
-    pooling = _explicit.adaptive_of("adaptive_max_pool2d_backward", 2, input, grad_output)
-    return _explicit.backward(pooling, grad_output, input, indices, out)
+    pooling = explicit.adaptive_of("adaptive_max_pool2d_backward", 2, input, grad_output)
+    return explicit.backward(pooling, grad_output, input, indices, out)
 
 
 def adaptive_max_pool3d_backward(
     grad_output: Tensor, input: Tensor, indices: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
     """The input's gradient, from int64 or int32 indices."""
-    pooling = _explicit.adaptive_of("adaptive_max_pool3d_backward", 3, input, grad_output)
-    return _explicit.backward(pooling, grad_output, input, indices, out)
+    pooling = explicit.adaptive_of("adaptive_max_pool3d_backward", 3, input, grad_output)
+    return explicit.backward(pooling, grad_output, input, indices, out)
 
 
 def adaptive_avg_pool2d_backward(grad_output: Tensor, input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The input's gradient. For an output of one element a plane, any leading dimensions will do."""
-    return _explicit.adaptive_average_backward("adaptive_avg_pool2d_backward", 2, grad_output, input, out)
+    return explicit.adaptive_average_backward("adaptive_avg_pool2d_backward", 2, grad_output, input, out)
 
 
 def adaptive_avg_pool3d_backward(grad_output: Tensor, input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The input's gradient. For an output of one element a plane, any leading dimensions will do."""
-    return _explicit.adaptive_average_backward("adaptive_avg_pool3d_backward", 3, grad_output, input, out)
+    return explicit.adaptive_average_backward("adaptive_avg_pool3d_backward", 3, grad_output, input, out)
 
 
 def avg_pool2d_backward(
@@ -196,8 +196,8 @@ def avg_pool2d_backward(
 ) -> Tensor:
     """The input's gradient."""
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    pooling = _explicit.average("avg_pool2d_backward", 2, input, *window)
-    return _explicit.backward(pooling, grad_output, input, None, out)
+    pooling = explicit.average("avg_pool2d_backward", 2, input, *window)
+    return explicit.backward(pooling, grad_output, input, None, out)
 
 
 def avg_pool3d_backward(
@@ -214,5 +214,5 @@ def avg_pool3d_backward(
 ) -> Tensor:
     """The input's gradient."""
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    pooling = _explicit.average("avg_pool3d_backward", 3, input, *window)
-    return _explicit.backward(pooling, grad_output, input, None, out)
+    pooling = explicit.average("avg_pool3d_backward", 3, input, *window)
+    return explicit.backward(pooling, grad_output, input, None, out)

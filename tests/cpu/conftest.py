@@ -1,7 +1,7 @@
 import pytest
 
-from flashpool._cpu import job
-from flashpool._cpu.jit.instruction_sets import sets_of_host
+from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
+from flashpool._backends.cpu.shared import job
 
 
 @pytest.fixture(params=sets_of_host(), ids=lambda isa: isa.name)

@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 from isolation import run_python
 
-from flashpool import _cpu
-from flashpool._cpu.jit import compiler, disk_cache
-from flashpool._cpu.jit.instruction_sets import sets_of_host
+from flashpool._backends import cpu as _cpu
+from flashpool._backends.cpu.jit import compiler, disk_cache
+from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
 
 needs_modes = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no permission bits")
 
@@ -34,7 +34,7 @@ def compiles(number=7, isa=None):
 def test_a_later_process_compiles_nothing(directory):
     script = """
 import sys, torch, flashpool
-from flashpool._cpu.jit import compiler
+from flashpool._backends.cpu.jit import compiler
 if sys.argv[1] == "later":
     compiler._optimised = None
 input = torch.randn(2, 8, 40, 40, requires_grad=True)

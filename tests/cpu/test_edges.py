@@ -13,11 +13,11 @@ import torch
 from catalogue import CATALOGUE
 from contract import check
 
-from flashpool import _cpu
-from flashpool._cpu import kernels, recipes
-from flashpool._cpu.jit import launch
-from flashpool._cpu.jit.instruction_sets import sets_of_host
-from flashpool._cpu.windows import recipe
+from flashpool._backends import cpu
+from flashpool._backends.cpu import recipes, strategies
+from flashpool._backends.cpu.jit import launch
+from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
+from flashpool._backends.cpu.windows import recipe
 
 protect = ctypes.CDLL(None).mprotect
 protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -43,7 +43,7 @@ def test_kernel_stays_inside_its_memory(entry, isa, tuned, monkeypatch):
     )
     for size in sizes:
         problem = entry.problem(size, entry.dtype)
-        plan = _cpu.plan(entry.operation, problem)
+        plan = cpu.plan(entry.operation, problem)
         assert plan.kernel == entry.kernel, size
         for at_end in (False, True):
 
@@ -66,7 +66,7 @@ def test_kernel_stays_inside_its_memory(entry, isa, tuned, monkeypatch):
 
 def test_catalogue_reaches_every_strategy(tuned):
 
-    modules = {f"{kernels.__name__}.{module.name}" for module in pkgutil.iter_modules(kernels.__path__)}
+    modules = {f"{strategies.__name__}.{module.name}" for module in pkgutil.iter_modules(strategies.__path__)}
     launchers = {name for name in modules if hasattr(pkgutil.resolve_name(name), "launch")}
     found = [
         recipe(entry.operation, entry.problem(300, entry.dtype), sets_of_host()[0]) for entry in CATALOGUE

@@ -6,11 +6,11 @@ import random
 import pytest
 import torch
 
-from flashpool._cpu.jit import floats
-from flashpool._cpu.jit.control import loop
-from flashpool._cpu.jit.launch import Launch, prepare
-from flashpool._cpu.jit.memory import Buffer
-from flashpool._cpu.jit.values import Width
+from flashpool._backends.cpu.jit import floats
+from flashpool._backends.cpu.jit.control import loop
+from flashpool._backends.cpu.jit.launch import Launch, prepare
+from flashpool._backends.cpu.jit.memory import Buffer
+from flashpool._backends.cpu.jit.values import Width
 
 
 def elementwise(arguments, worker):

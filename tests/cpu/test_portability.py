@@ -5,8 +5,8 @@ import re
 import pytest
 from catalogue import CATALOGUE
 
-from flashpool._cpu.jit import compiler, instruction_sets, launch
-from flashpool._cpu.windows import recipe
+from flashpool._backends.cpu.jit import compiler, instruction_sets, launch
+from flashpool._backends.cpu.windows import recipe
 
 if instruction_sets.sets_of_host()[0].is_arm:
     FOREIGN = instruction_sets.sets_for("x86_64-unknown-linux-gnu", instruction_sets._LEVEL_4)

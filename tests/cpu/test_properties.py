@@ -7,27 +7,26 @@ import torch
 from contract import check
 from problems import make_problem, operations, random_problem
 
-from flashpool import _cpu
-from flashpool._cpu import job, recipes, windows
-from flashpool._cpu.jit import threads
-from flashpool._cpu.kernels import (
+from flashpool._backends import cpu
+from flashpool._backends.cpu import recipes, windows
+from flashpool._backends.cpu.jit import threads
+from flashpool._backends.cpu.shared import job, outputs, pixels
+from flashpool._backends.cpu.strategies import (
     broadcast,
     channels,
-    outputs,
-    pixels,
     runs,
     scatter,
     separable,
     separable_channels,
     strips,
 )
-from flashpool._operations import Operation
+from flashpool._core.operations import Operation
 
 
 def check_operations(problem, seed, wanted=None):
     ran = set()
     for operation in wanted or operations(problem):
-        plan = _cpu.plan(operation, problem)
+        plan = cpu.plan(operation, problem)
         check(plan, operation, problem, seed, special=seed % 2 == 1)
         ran.add(plan.kernel)
     return ran
@@ -110,7 +109,7 @@ def test_window_too_wide_for_scratch_memory(layout, dilation, tuned, monkeypatch
 def test_a_lone_nan_is_noticed_anywhere(shape, window, layout, tuned):
     """Kernels look for NaN in only some of their loads."""
     problem = make_problem("max", shape, *window, layout=layout)
-    plan, (source,), (result,) = _cpu.plan(Operation.POOL, problem), *problem.slots(Operation.POOL)
+    plan, (source,), (result,) = cpu.plan(Operation.POOL, problem), *problem.slots(Operation.POOL)
     assert plan.kernel == ("strips" if layout == "default" else "channels")
     source, result = (torch.empty_strided(slot.shape, slot.strides) for slot in (source, result))
     for position in range(shape[2] * shape[3]):
@@ -128,7 +127,7 @@ def test_long_sums_stay_accurate(window, layout):
     (source,), (result,) = (
         [torch.empty_strided(*slot[:2]) for slot in slots] for slots in problem.slots(Operation.POOL)
     )
-    _cpu.plan(Operation.POOL, problem).run(source.fill_(0.1), result)
+    cpu.plan(Operation.POOL, problem).run(source.fill_(0.1), result)
     assert (result.double() / source[0, 0, 0, 0].double() - 1).abs().max() < 1e-5
 
 

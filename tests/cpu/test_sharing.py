@@ -5,11 +5,11 @@ import ctypes
 import pytest
 import torch
 
-from flashpool._cpu.jit import threads
-from flashpool._cpu.jit.control import loop
-from flashpool._cpu.jit.instruction_sets import sets_of_host
-from flashpool._cpu.jit.launch import Launch, prepare
-from flashpool._cpu.jit.memory import Buffer
+from flashpool._backends.cpu.jit import threads
+from flashpool._backends.cpu.jit.control import loop
+from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
+from flashpool._backends.cpu.jit.launch import Launch, prepare
+from flashpool._backends.cpu.jit.memory import Buffer
 
 Body = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 ParallelFor = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, Body, ctypes.c_void_p)

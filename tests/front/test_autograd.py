@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flashpool
 from flashpool import ops
-from flashpool._dispatch import recording
+from flashpool._runtime.dispatch import recording
 
 SAMPLES = torch.tensor([[[0.1, 0.7], [0.9, 0.4]], [[0.5, 0.2], [0.3, 0.8]]], dtype=torch.float64)
 PLACES = torch.arange(2 * 2 * 5 * 4).view(2, 2, 5, 4) * 7 % 80
@@ -285,7 +285,7 @@ def test_opcheck_passes_for_every_operator():
         for forward in (ops.max_pool2d_with_mask, ops.max_pool2d_with_indices):
             values, winners = forward(input, 2)
             ops.max_pool2d_with_indices_backward(values, input, 2, 2, 0, 1, False, winners)
-    assert set(calls) == set(flashpool._operators.OPERATORS.values())
+    assert set(calls) == set(flashpool._runtime.operators.OPERATORS.values())
     for operator, (first, *others) in calls.items():
         torch.library.opcheck(operator, (first.detach().requires_grad_(first.is_floating_point()), *others))
 

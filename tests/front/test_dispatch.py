@@ -14,9 +14,12 @@ from isolation import isolated
 from problems import operations, random_problem
 
 import flashpool
-from flashpool import FallbackWarning, _cpu, _dispatch, _fallback, explain
-from flashpool._contract import Declined, Plan
-from flashpool._operations import Operation
+from flashpool import FallbackWarning, explain
+from flashpool._backends import cpu as _cpu
+from flashpool._backends.aten import windows
+from flashpool._core.contract import Declined, Plan
+from flashpool._core.operations import Operation
+from flashpool._runtime import dispatch
 
 
 @pytest.fixture
@@ -30,9 +33,9 @@ def declining(monkeypatch):
         raise Declined(f"no {problem.dtype} today")
 
     monkeypatch.setattr(_cpu, "plan", plan)
-    _dispatch.forget()
+    dispatch.forget()
     yield
-    _dispatch.forget()
+    dispatch.forget()
 
 
 def test_the_fallback_keeps_the_contract_of_a_back_end():
@@ -43,7 +46,7 @@ def test_the_fallback_keeps_the_contract_of_a_back_end():
         if problem.fractional and not problem.dtype.is_floating_point:
             continue
         for operation in operations(problem):
-            check(_fallback.plan(operation, problem), operation, problem, seed, special=special)
+            check(windows.plan(operation, problem), operation, problem, seed, special=special)
 
 
 def test_one_warning_for_each_cause(declining, image):
@@ -66,7 +69,7 @@ def test_explain_gives_the_reasons_and_leaves_the_warning_for_the_real_call(decl
 
 
 def test_explain_names_the_kernel_and_counts_what_is_saved(image):
-    with _dispatch.recording() as ran:
+    with dispatch.recording() as ran:
         flashpool.max_pool2d(image, 2)
     explanation = explain(flashpool.max_pool2d, image, kernel_size=2)
     assert (explanation.backend, explanation.kernel) == ("cpu", ran[0].kernel)
@@ -111,8 +114,8 @@ def test_a_device_that_lacks_an_operator_makes_a_round_trip(image, monkeypatch):
             return super().__torch_function__(function, types, arguments, keywords)
 
     monkeypatch.setenv("FLASHPOOL_BACKEND", "torch")
-    problem = flashpool._prepared.find("adaptive_max_pool2d", image, (4, False)).problem
-    launcher = flashpool._launcher.Launcher(
+    problem = flashpool._runtime.prepared.find("adaptive_max_pool2d", image, (4, False)).problem
+    launcher = flashpool._runtime.launcher.Launcher(
         "pool", Operation.POOL, problem._replace(device=torch.device("xla"))
     )
     result = torch.empty(2, 3, 4, 4)
@@ -124,11 +127,11 @@ def test_a_device_that_lacks_an_operator_makes_a_round_trip(image, monkeypatch):
 def test_the_caches_are_bounded(monkeypatch):
     monkeypatch.setattr(_cpu, "plan", lambda operation, problem: Plan("idle", lambda *tensors: None))
     try:
-        for length in range(2, _dispatch.CACHE_ENTRIES + 50):
+        for length in range(2, dispatch.CACHE_ENTRIES + 50):
             flashpool.max_pool1d(torch.empty(1, length), 2)
-        assert max(cache.cache_info().currsize for cache in _dispatch._caches) == _dispatch.CACHE_ENTRIES
+        assert max(cache.cache_info().currsize for cache in dispatch._caches) == dispatch.CACHE_ENTRIES
     finally:
-        _dispatch.forget()
+        dispatch.forget()
 
 
 @pytest.mark.filterwarnings("ignore:.*quantize")
@@ -153,7 +156,7 @@ def test_a_missing_private_interface_sends_calls_to_pytorch():
 
     for name in [name for name in sys.modules if name.startswith("flashpool")]:
         del sys.modules[name]
-    flashpool._operators._library._destroy()
+    flashpool._runtime.operators._library._destroy()
     del torch._C._after_autograd_keyset
     fresh, input = importlib.import_module("flashpool"), torch.randn(2, 3, 6, 8)
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
-from flashpool import _dispatch
+from flashpool._runtime import dispatch
 from fuzz import draw
 from fuzz.call import Call
 
@@ -48,7 +48,7 @@ def check_block(number, block):
         tally["cases"] += 1
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         try:
-            with _dispatch.recording() as ran:
+            with dispatch.recording() as ran:
                 tally["valid"] += call.check()
         except Exception as error:
             failures.append((call, f"{type(error).__name__}: {error}"))

@@ -19,9 +19,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import flashpool
-from flashpool import _dispatch
+from flashpool._backends.gpu import launch, planner
 from flashpool._bench.cases import WORKLOADS
-from flashpool._gpu import launch, planner
+from flashpool._runtime import dispatch
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
@@ -83,8 +83,8 @@ def usage_of(kernel):
 def workload_kernels(name, dtype, layout):
     """The kernels of inference and training, at a batch that fills a GPU."""
     case = WORKLOADS[name]
-    with mock.patch.object(_dispatch, "choose", wraps=_dispatch.choose) as choose:
-        _dispatch.forget()
+    with mock.patch.object(dispatch, "choose", wraps=dispatch.choose) as choose:
+        dispatch.forget()
         input = torch.zeros(1, *case.shape[1:], dtype=dtype)
         input = input if layout == "default" else input.movedim(1, -1).contiguous().movedim(-1, 1)
         with mock.patch.dict("os.environ", FLASHPOOL_BACKEND="torch"):

@@ -11,7 +11,7 @@ from unittest import SkipTest, mock
 
 import torch
 
-from flashpool import _dispatch
+from flashpool._runtime import dispatch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -38,7 +38,7 @@ def on_triton():
         stack.enter_context(mock.patch.dict(os.environ, FLASHPOOL_BACKEND="triton"))
         if DEVICE == "cpu":
             stack.enter_context(_quick_interpreter())
-        yield stack.enter_context(_dispatch.recording())
+        yield stack.enter_context(dispatch.recording())
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from gpu.support import cases
 from isolation import isolated
 from problems import make_problem
 
-from flashpool._gpu import kernels
-from flashpool._operations import Operation
+from flashpool._backends.gpu import kernels
+from flashpool._core.operations import Operation
 
 POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD
 LAST = {"layout": "channels_last"}

@@ -9,10 +9,10 @@ from contract import check
 from gpu.support import DEVICE, cases, on_triton
 from problems import make_problem, operations, random_problem
 
-from flashpool import _gpu
-from flashpool._gpu import launch
-from flashpool._operations import Operation
-from flashpool._reductions import Reduction
+from flashpool._backends import gpu as _gpu
+from flashpool._backends.gpu import launch
+from flashpool._core.operations import Operation
+from flashpool._core.reductions import Reduction
 
 POOLING = (Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD)
 LAST = {"layout": "channels_last"}

@@ -14,10 +14,11 @@ from isolation import run_python
 from problems import make_problem
 
 import flashpool
-from flashpool import _gpu, ops
-from flashpool._contract import Declined
-from flashpool._gpu import launch
-from flashpool._operations import Operation
+from flashpool import ops
+from flashpool._backends import gpu as _gpu
+from flashpool._backends.gpu import launch
+from flashpool._core.contract import Declined
+from flashpool._core.operations import Operation
 
 raises = TestCase().assertRaisesRegex
 

@@ -8,10 +8,10 @@ import triton.language as tl
 from gpu.support import DEVICE, on_triton
 from problems import make_problem
 
-from flashpool._geometry import adaptive, sliding
-from flashpool._gpu import launch
-from flashpool._gpu.kernels.geometry import covering, divisor_factor, real_taps, reveal_axes, span
-from flashpool._gpu.kernels.lanes import Divisor, divide, reveal
+from flashpool._backends.gpu import launch
+from flashpool._backends.gpu.kernels.geometry import covering, divisor_factor, real_taps, reveal_axes, span
+from flashpool._backends.gpu.kernels.lanes import Divisor, divide, reveal
+from flashpool._core.geometry import adaptive, sliding
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from torch import nn
 from zoo import Cage, pool
 
 import flashpool
-from flashpool import _dispatch
+from flashpool._runtime import dispatch
 
 RANKS = 2
 # Two take the same input with different windows, which DTensor's cache has to tell apart.
@@ -50,7 +50,7 @@ def check_shards():
         return DTensor.from_local(local, mesh, [Shard(dimension)], shape=tensor.shape, stride=tensor.stride())
 
     def check(module, input, dimension):
-        with CommDebugMode() as communication, _dispatch.recording() as ran:
+        with CommDebugMode() as communication, dispatch.recording() as ran:
             found = differentiate(module, shard(input, dimension), lambda weights: shard(weights, dimension))
         assert communication.get_total_counts() == 0
         assert {choice.backend for choice in ran} == {"cpu"}
@@ -84,7 +84,7 @@ def check_data_parallel():
     untouched = nn.Sequential(nn.Conv2d(2, 4, 3), nn.MaxPool2d(3, 2, 1), nn.Conv2d(4, 4, 1), nn.AvgPool2d(2))
     parallel = nn.parallel.DistributedDataParallel(flashpool.convert(copy.deepcopy(untouched)))
     batch = torch.randn(2 * RANKS, 2, 14, 14)
-    with _dispatch.recording() as ran:
+    with dispatch.recording() as ran:
         for model, input in [(untouched, batch), (parallel, batch.chunk(RANKS)[distributed.get_rank()])]:
             model(input).square().mean().backward()
             with torch.no_grad():

@@ -13,7 +13,8 @@ from torch.nn.functional import max_pool2d as imported_earlier
 from torch.utils.checkpoint import checkpoint
 
 import flashpool
-from flashpool import _dispatch, _enable
+from flashpool._models import enable as _enable
+from flashpool._runtime import dispatch
 
 pytestmark = pytest.mark.filterwarnings("error::flashpool.FallbackWarning")
 
@@ -40,7 +41,7 @@ def large(*plane):
 
 
 def backends(function, *arguments):
-    with _dispatch.recording() as ran:
+    with dispatch.recording() as ran:
         function(*arguments)
     return {choice.backend for choice in ran}
 
@@ -58,7 +59,7 @@ def differentiate(function, input):
 
 def assert_unchanged_by_enabling(function, input, expected_backends):
     wanted = function(input)
-    with flashpool.enabled(), _dispatch.recording() as ran:
+    with flashpool.enabled(), dispatch.recording() as ran:
         found = function(input)
     torch.testing.assert_close(found, wanted, check_stride=True)
     assert {choice.backend for choice in ran} == expected_backends

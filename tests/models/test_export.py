@@ -11,7 +11,7 @@ from isolation import run_python
 from zoo import ADDED, FRACTIONAL, INTEGRAL, PYTORCHS, Zoo, assert_right, draw_inputs, pool
 
 import flashpool
-from flashpool import _dispatch
+from flashpool._runtime import dispatch
 
 pytestmark = pytest.mark.filterwarnings(
     "error::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
@@ -147,7 +147,7 @@ def test_onnx_runtime_agrees_with_the_torchscript_exporter():
 def test_added_features_compile_to_our_kernels():
     pools = [ADDED[1], ADDED[4], ADDED[6], ADDED[9], ADDED[11], INTEGRAL[0]]
     compiled = torch.compile(Zoo(pools), fullgraph=True, dynamic=True)
-    with _dispatch.recording() as ran:
+    with dispatch.recording() as ran:
         assert_right_at_two_sizes(pools, compiled)
     assert {choice.backend for choice in ran} == {"cpu"}
 

@@ -9,7 +9,7 @@ from torch import nn
 from zoo import ADDED, FRACTIONAL, INTEGRAL, PYTORCHS, Zoo, assert_right, draw_inputs, pool
 
 import flashpool
-from flashpool import _dispatch
+from flashpool._runtime import dispatch
 
 pytestmark = pytest.mark.filterwarnings("error::flashpool.FallbackWarning")
 
@@ -22,7 +22,7 @@ def build(pool, library=flashpool.nn):
 
 def assert_right_on_our_kernels(pools, model):
     inputs = draw_inputs(pools)
-    with _dispatch.recording() as ran:
+    with dispatch.recording() as ran:
         results = model(inputs)
     assert len(ran) >= len(pools)
     assert {choice.backend for choice in ran} == {"cpu"}

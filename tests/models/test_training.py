@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import flashpool
-from flashpool import _dispatch
-from flashpool._operations import Operation
+from flashpool._core.operations import Operation
+from flashpool._runtime import dispatch
 
 STEPS = 50
 
@@ -49,7 +49,7 @@ def untouched():
     ("way", "pools"), [({"prepare": flashpool.convert}, 4), ({"context": flashpool.enabled}, 1)]
 )
 def test_losses_and_weights_match(untouched, way, pools):
-    with _dispatch.recording() as ran:
+    with dispatch.recording() as ran:
         torch.testing.assert_close(train(**way), untouched, rtol=1e-8, atol=1e-10)
     backward = [choice for choice in ran if choice.operation is Operation.BACKWARD]
     # Under `enabled`, only the first pool is large enough to gain.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from flashpool import _dispatch
+from flashpool._runtime import dispatch
 
 PACKAGES = (
     "flashpool",
@@ -31,7 +31,7 @@ def describe() -> dict[str, dict[str, str]]:
     }
     if torch.cuda.is_available():
         machine["gpu"] = torch.cuda.get_device_name()
-    described = {f"back end: {name}": backend.describe() for name, backend in _dispatch.BACKENDS.items()}
+    described = {f"back end: {name}": backend.describe() for name, backend in dispatch.BACKENDS.items()}
     return {"versions": versions, "machine": machine, **described}
 
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import flashpool
-from flashpool import _dispatch
 from flashpool._bench.notation import WrittenCall
 from flashpool._bench.results import Setting
+from flashpool._runtime import dispatch
 
 Engine: TypeAlias = Callable[..., Any]
 """One way to compute a case, as a function of its tensors alone."""
@@ -71,7 +71,7 @@ class Trial:
         return [(operands, self.forward_results), *backward]
 
     def kernels(self) -> str:
-        with _dispatch.recording() as ran:
+        with dispatch.recording() as ran:
             self.step(self.ours)()
         kernels = ", ".join(dict.fromkeys(choice.kernel for choice in ran))
         return f"{ran[0].backend}: {kernels}" if ran else ""

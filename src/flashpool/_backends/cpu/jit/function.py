@@ -1,0 +1,52 @@
+"""The text of the LLVM function that is being written. Values and control flow append to the current one."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
+
+
+class Function:
+    def __init__(self, isa: InstructionSet) -> None:
+        self.isa = isa
+        self.declarations: set[str] = set()
+        self._stack: list[str] = []
+        self._body: list[str] = []
+        self._numbers = itertools.count()
+
+    def label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def do(self, instruction: str) -> None:
+        self._body.append(instruction)
+
+    def compute(self, instruction: str) -> str:
+        """Appends an instruction and returns the name of its result."""
+        name = f"%v{next(self._numbers)}"
+        self._body.append(f"{name} = {instruction}")
+        return name
+
+    def reserve(self, type_name: str) -> str:
+        """Stack space. It goes in the entry block, where LLVM can turn it into registers."""
+        name = f"%v{next(self._numbers)}"
+        self._stack.append(f"{name} = alloca {type_name}, align {self.isa.vector_bytes}")
+        return name
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self._stack + self._body)
+
+
+_current: ContextVar[Function] = ContextVar("function")
+current = _current.get
+
+
+@contextmanager
+def writing(isa: InstructionSet) -> Iterator[Function]:
+    token = _current.set(Function(isa))
+    try:
+        yield current()
+    finally:
+        _current.reset(token)

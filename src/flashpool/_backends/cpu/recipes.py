@@ -1,0 +1,103 @@
+"""A recipe is the kernels that carry out an operation, in order. This turns one into a function."""
+
+import ctypes
+import functools
+import math
+import mmap
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from flashpool._backends.cpu.jit import launch
+from flashpool._backends.cpu.jit.instruction_sets import InstructionSet, sets_of_host
+from flashpool._core.contract import Slots
+from flashpool._core.private import address_to_read
+
+INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
+HUGE_RESULT = 4 * 2**20 if hasattr(mmap, "MADV_HUGEPAGE") else math.inf
+
+Runner: TypeAlias = Callable[..., bool]
+"""A function of the tensors' addresses, which returns whether a kernel reported."""
+
+
+class Step(NamedTuple):
+    strategy: str  # the name that `explain` shows
+    launch: launch.Launch
+    # Numbered over the operands, the results and then the temporaries. None is all of them, in that order.
+    tensors: Sequence[int] | None = None
+
+    def on(self, *tensors: int) -> "Step":
+        return self._replace(tensors=tensors)
+
+
+class Recipe(NamedTuple):
+    steps: tuple[Step, ...]
+    temporaries: tuple[int, ...] = ()  # the bytes of each tensor that only the steps see
+
+    @property
+    def name(self) -> str:
+        return "+".join(step.strategy for step in self.steps)
+
+
+def chosen_set() -> InstructionSet:
+    """The widest instruction set that this processor has and FLASHPOOL_ISA allows."""
+    cap = os.environ.get("FLASHPOOL_ISA") or INSTRUCTION_SETS[0]
+    if cap not in INSTRUCTION_SETS:
+        raise ValueError(f"FLASHPOOL_ISA is {cap!r}, but must be one of {', '.join(INSTRUCTION_SETS)}")
+    allowed = INSTRUCTION_SETS[INSTRUCTION_SETS.index(cap) :]
+    return next(isa for isa in sets_of_host() if isa.name in allowed)
+
+
+@functools.cache
+def _madvise() -> Callable[[int, int, int], int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+
+
+def _ask_for_huge_pages(tensor: torch.Tensor) -> None:
+    """Faulting a fresh result in by small pages takes far longer than writing it. A refusal is harmless."""
+    skipped = -tensor.data_ptr() % mmap.PAGESIZE
+    length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    _madvise()(tensor.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
+
+
+def _temporary(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def runner(recipe: Recipe, isa: InstructionSet) -> Runner:
+    """Compiles the steps."""
+    runs = [(launch.prepare(step.launch, isa), step.tensors) for step in recipe.steps]
+    if len(runs) == 1 and runs[0][1] is None and not recipe.temporaries:
+        return runs[0][0]
+
+    def run(*addresses: int) -> bool:
+        temporaries = [_temporary(size) for size in recipe.temporaries]
+        addresses += tuple(temporary.data_ptr() for temporary in temporaries)
+        reports = [
+            step(*(addresses if numbers is None else [addresses[number] for number in numbers]))
+            for step, numbers in runs
+        ]
+        return any(reports)
+
+    return run
+
+
+def sizes_in_bytes(slots: Slots) -> list[int]:
+    return [math.prod(slot.shape) * slot.dtype.itemsize for slot in slots[0] + slots[1]]
+
+
+def on_tensors(run: Runner, slots: Slots) -> Callable[..., bool]:
+    """A plan's `run`, which takes tensors where a runner takes their addresses."""
+    sizes = sizes_in_bytes(slots)
+    huge = [number for number in range(len(slots[0]), len(sizes)) if sizes[number] >= HUGE_RESULT]
+
+    def run_on_tensors(*tensors: torch.Tensor) -> bool:
+        for number in huge:
+            _ask_for_huge_pages(tensors[number])
+        return run(*map(address_to_read, tensors))
+
+    return run_on_tensors

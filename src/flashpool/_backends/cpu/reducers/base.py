@@ -1,0 +1,167 @@
+"""What every reducer is, and the table that finds the reducers of a reduction.
+
+A reducer is an associative operation on states, so a kernel may group its elements as it likes. Its methods
+run while a kernel is being written, and each writes the instructions of one stage:
+
+    source --enter--> state --mark--> state --combine--> state --leave--> results
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from flashpool._backends.cpu.jit.floats import HALVES, convert
+from flashpool._backends.cpu.jit.values import Operand, Value, Width, constant, where
+from flashpool._core.contract import Declined
+from flashpool._core.geometry import Index
+from flashpool._core.reductions import Reduction
+
+State: TypeAlias = tuple[Value, ...]
+
+
+class Place(NamedTuple):
+    """What a reduction may need to know of an element or a window.
+
+    Elements are numbered so that an element's `tag` less its window's is the mask's entry for it. That
+    numbering is a sum over the axes and a divisor is a product, so each axis can be applied by itself.
+    """
+
+    tag: Index = 0
+    first: Index = 0  # the tag of a window's first real element
+    divisor: Index = 1
+
+
+class Needs(NamedTuple):
+    """What a reducer reads of a `Place`. A kernel works out nothing else."""
+
+    tag: bool = False
+    divisor: bool = False
+    reciprocal: bool = False  # the divisor comes as 1 / divisor
+
+
+def join(*places: Place) -> Place:
+    tags, firsts, divisors = zip(*places, strict=True)
+    return Place(sum(tags), sum(firsts), math.prod(divisors))
+
+
+def choose(condition: Operand, chosen: State, other: State) -> State:
+    return tuple(where(condition, *pair) for pair in zip(chosen, other, strict=True))
+
+
+class Signature(NamedTuple):
+    """The dtypes of a kernel's tensors, in the order that it takes them."""
+
+    sources: tuple[torch.dtype, ...]
+    companions: tuple[torch.dtype, ...]  # read at each target
+    results: tuple[torch.dtype, ...]
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """As it stands this is a sum. A subclass overrides the stages in which it differs."""
+
+    dtype: torch.dtype
+    lane: torch.dtype  # what is computed in; every member of a state is this wide
+
+    @property
+    def signature(self) -> Signature:
+        return Signature((self.dtype,), (), (self.dtype,))
+
+    @property
+    def members(self) -> tuple[torch.dtype, ...]:
+        return (self.lane,)
+
+    @property
+    def misses_nan(self) -> bool:
+        """Whether the kernel must look out for NaN and report it, for a second run that is `exact`."""
+        return False
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether its code is so long that unrolling would only lengthen the compile."""
+        return False
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
+    @property
+    def rounds(self) -> bool:
+        """Whether each `combine` adds an error in float32, so that long chains of them must be avoided."""
+        return False
+
+    def identity(self, width: Width) -> State:
+        return (constant(0, self.lane, width),)
+
+    def enter(self, *values: Value) -> State:
+        return tuple(convert(value, self.lane) for value in values)
+
+    def keep(self, condition: Operand, state: State) -> State:
+        """An entered state whose other lanes count for nothing."""
+        return choose(condition, state, self.identity(state[0].width))
+
+    def mark(self, state: State, source: Place, target: Place) -> State:
+        return state
+
+    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
+        """`ordered` says that all of `earlier` precedes all of `later` in row-major order."""
+        return (earlier[0] + later[0],)
+
+    def absorb(self, total: State, entered: State, source: Place, target: Place) -> State:
+        """Marks a source and combines it with those before it."""
+        return self.combine(total, self.mark(entered, source, target))
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        return state
+
+
+class Request(NamedTuple):
+    """What a kernel asks of a reduction."""
+
+    dtype: torch.dtype
+    result_dtype: torch.dtype
+    backward: bool = False
+    wide: bool = False  # a sum is too long for float32, or a tag too large for 32 bits
+    exact: bool = False  # NaN must be handled, and not merely reported
+    mask: torch.dtype | None = None  # the dtype of the winners' record, if there is one
+    overlapping: bool = False  # an element lies in many groups
+    taps: int = 1
+    power: float = 2.0
+    correction: float = 0.0
+    empty: float = math.nan
+
+    @property
+    def sum_lane(self) -> torch.dtype:
+        """What a sum of the input is computed in."""
+        if not self.result_dtype.is_floating_point:
+            return torch.int64
+        is_narrow = self.dtype is torch.float32 or self.dtype.itemsize <= 2
+        needs_more = self.wide or self.result_dtype is torch.float64
+        return torch.float32 if is_narrow and not needs_more else torch.float64
+
+
+def float_lane(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
+
+
+Maker: TypeAlias = Callable[[Request], tuple[Reducer, ...]]
+"""Gives the reducer of each pass over the data. Forward there is one.
+
+Backward, the last one reduces over the groups that hold each element. If the reduction saves its input,
+another comes before it: that one goes forward over the input again, and leaves a state for each group.
+"""
+
+_MAKERS: dict[Reduction, Maker] = {}
+
+
+def implements(reduction: Reduction) -> Callable[[Maker], Maker]:
+    return lambda maker: _MAKERS.setdefault(reduction, maker)
+
+
+def reducers_for(reduction: Reduction, request: Request) -> tuple[Reducer, ...]:
+    if reduction not in _MAKERS:
+        raise Declined(f"there is no reducer for {reduction.value}")
+    return _MAKERS[reduction](request)

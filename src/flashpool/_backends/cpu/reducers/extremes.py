@@ -1,0 +1,188 @@
+"""Max and min, with or without a record of the winner, and the gradient that follows that record."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from flashpool._backends.cpu.jit.floats import HALVES, convert
+from flashpool._backends.cpu.jit.function import current
+from flashpool._backends.cpu.jit.values import Operand, Value, Width, constant, integer_like, intrinsic, where
+from flashpool._backends.cpu.reducers.base import (
+    Needs,
+    Place,
+    Reducer,
+    Request,
+    Signature,
+    State,
+    float_lane,
+    implements,
+)
+from flashpool._core.reductions import Reduction
+
+
+@dataclass(frozen=True)
+class Route(Reducer):
+    """The gradient of max and min: each window gives all to the element that its mask names."""
+
+    mask: torch.dtype
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(tag=True)
+
+    @property
+    def signature(self) -> Signature:
+        return Signature((self.dtype, self.mask), (), (self.dtype,))
+
+    def enter(self, *values: Value) -> State:
+        gradient, mask = values
+        return convert(gradient, self.lane), mask.to(integer_like(self.lane))
+
+    def keep(self, condition: Operand, state: State) -> State:
+        return where(condition, state[0], 0.0), state[1]
+
+    def mark(self, state: State, source: Place, target: Place) -> State:
+        gradient, mask = state
+        return (where(mask == target.tag - source.tag, gradient, 0.0),)
+
+    def absorb(self, total: State, entered: State, source: Place, target: Place) -> State:
+        if not current().isa.has_masks:
+            return super().absorb(total, entered, source, target)
+        gradient, mask = entered
+        return (where(mask == target.tag - source.tag, total[0] + gradient, total[0]),)
+
+
+@dataclass(frozen=True)
+class Extremum(Reducer):
+    """Max or min. x86's own instruction drops NaN, and watching for one costs less than handling it."""
+
+    largest: bool
+    exact: bool
+
+    @property
+    def misses_nan(self) -> bool:
+        return self.lane.is_floating_point and not self.exact
+
+    @property
+    def _worst(self) -> float:
+        limits = (
+            (-math.inf, math.inf)
+            if self.lane.is_floating_point
+            else (torch.iinfo(self.lane).min, torch.iinfo(self.lane).max)
+        )
+        return limits[0] if self.largest else limits[1]
+
+    def _beats(self, challenger: Value, holder: Value) -> Value:
+        return challenger > holder if self.largest else challenger < holder
+
+    def identity(self, width: Width) -> State:
+        return (constant(self._worst, self.lane, width),)
+
+    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
+        (holder,), (challenger,) = earlier, later
+        if self.lane.is_floating_point and current().isa.is_arm:
+            return (intrinsic("maximum" if self.largest else "minimum", holder, challenger),)
+        wins = self._beats(challenger, holder)
+        if self.exact and self.lane.is_floating_point:
+            wins |= challenger != challenger
+        return (where(wins, challenger, holder),)
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        return (convert(state[0], self.dtype, exact=True),)
+
+
+@dataclass(frozen=True)
+class HalfExtremum(Reducer):
+    """Max or min of 16-bit floats as integer keys, which fit twice the lanes of a float32.
+
+    Keys are in the order of the values, with negative NaNs rotated from the bottom to the top.
+    """
+
+    largest: bool
+
+    @property
+    def _rotation(self) -> int:
+        return 0x03FF if self.dtype is torch.float16 else 0x007F
+
+    def _order(self, bits: Value) -> Value:
+        return bits ^ ((bits >> 15) & 0x7FFF)
+
+    def identity(self, width: Width) -> State:
+        return (constant(-(2**15), self.lane, width),)
+
+    def enter(self, *values: Value) -> State:
+        ordered = self._order(values[0].view(self.lane))
+        return ((ordered if self.largest else ~ordered) - self._rotation,)
+
+    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
+        return (earlier[0].clamp(min=later[0]),)
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        ordered = state[0] + self._rotation
+        return (self._order(ordered if self.largest else ~ordered).view(self.dtype),)
+
+
+@dataclass(frozen=True)
+class TaggedExtremum(Extremum):
+    """Max or min with the winner's tag. A tie goes to the first element, and the last NaN beats all."""
+
+    mask: torch.dtype
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(tag=True)
+
+    @property
+    def signature(self) -> Signature:
+        return Signature((self.dtype,), (), (self.dtype, self.mask))
+
+    @property
+    def members(self) -> tuple[torch.dtype, ...]:
+        return self.lane, integer_like(self.lane)
+
+    def identity(self, width: Width) -> State:
+        return constant(self._worst, self.lane, width), constant(0, self.members[1], width)
+
+    def enter(self, *values: Value) -> State:
+        return convert(values[0], self.lane), constant(0, self.members[1], values[0].width)
+
+    def keep(self, condition: Operand, state: State) -> State:
+        return where(condition, state[0], self._worst), state[1]
+
+    def mark(self, state: State, source: Place, target: Place) -> State:
+        return state[0], state[1] + source.tag
+
+    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
+        (holder, holder_tag), (challenger, tag) = earlier, later
+        wins = self._beats(challenger, holder)
+        kept = holder_tag if ordered else where(challenger == holder, holder_tag.clamp(max=tag), holder_tag)
+        if self.exact and self.lane.is_floating_point:
+            is_nan = challenger != challenger
+            wins |= is_nan if ordered else is_nan & ((holder == holder) | (tag > holder_tag))
+        return where(wins, challenger, holder), where(wins, tag, kept)
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        value, tag = state
+        # Padding can only have won a window that holds nothing better, where the first real element is due.
+        tag = where(value == self._worst, target.first, tag)
+        return convert(value, self.dtype, exact=True), tag - target.tag
+
+
+def _extreme(largest: bool, request: Request) -> tuple[Reducer, ...]:
+    dtype, mask = request.dtype, request.mask
+    if mask is None:
+        if dtype in HALVES:
+            return (HalfExtremum(dtype, torch.int16, largest),)
+        return (Extremum(dtype, dtype, largest, request.exact),)
+    if request.backward:
+        return (Route(dtype, float_lane(dtype), mask),)
+    # A value and its tag go in lanes of one size, so that one comparison selects both.
+    lane = torch.float64 if dtype.itemsize == 8 or request.wide else torch.float32
+    lane = lane if dtype.is_floating_point else integer_like(lane)
+    return (TaggedExtremum(dtype, lane, largest, request.exact, mask),)
+
+
+implements(Reduction.MAX)(partial(_extreme, True))
+implements(Reduction.MIN)(partial(_extreme, False))

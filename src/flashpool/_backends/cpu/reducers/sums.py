@@ -1,0 +1,62 @@
+"""The linear reductions. Backward, each element adds up its share of the groups that hold it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from flashpool._backends.cpu.jit.values import Value, typed, where
+from flashpool._backends.cpu.reducers.base import Needs, Place, Reducer, Request, Signature, State, implements
+from flashpool._core.reductions import Reduction
+
+
+@dataclass(frozen=True)
+class Total(Reducer):
+    """Adds up its sources, and leaves the total in any dtype."""
+
+    result: torch.dtype
+
+    @property
+    def signature(self) -> Signature:
+        return Signature((self.dtype,), (), (self.result,))
+
+    @property
+    def rounds(self) -> bool:
+        return self.lane is torch.float32
+
+
+@dataclass(frozen=True)
+class Mean(Total):
+    @property
+    def needs(self) -> Needs:
+        return Needs(divisor=True)
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        (total,), divisor = state, target.divisor
+        if self.lane.is_floating_point:
+            # Adding zero makes the mean of negative zeros positive.
+            return ((total + 0.0) / divisor,)
+        # These two divisors can trap, and lanes past the last window have any.
+        divisor = typed(divisor)
+        quotient = total / where((divisor == 0) | (divisor == -1), 1, divisor)
+        return (where(divisor == -1, -total, quotient),)
+
+
+@dataclass(frozen=True)
+class Spread(Total):
+    """The mean's gradient: each window gives every element its share."""
+
+    reciprocal: bool
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(divisor=True, reciprocal=self.reciprocal)
+
+    def mark(self, state: State, source: Place, target: Place) -> State:
+        return (state[0] * source.divisor if self.reciprocal else state[0] / source.divisor,)
+
+
+@implements(Reduction.MEAN)
+def _mean(request: Request) -> tuple[Reducer, ...]:
+    types = request.dtype, request.sum_lane, request.result_dtype
+    # Where an element has a share of many windows, a division for each would cost more than the memory does.
+    return (Spread(*types, reciprocal=request.overlapping) if request.backward else Mean(*types),)

@@ -1,0 +1,183 @@
+"""A reduction over windows, as every strategy takes it, and the changes of view that simplify it."""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+
+from flashpool._backends.cpu.jit.launch import Fixed
+from flashpool._backends.cpu.reducers import Reducer
+from flashpool._backends.cpu.shared.axes import Congruence, Counting, Windows
+from flashpool._core.geometry import UNIT, Axis, Index, Kind, sliding
+from flashpool._core.problem import Layout, Problem
+
+SMALL_TENSOR = 4096
+"""Below this many elements a compile would never pay for itself, so kernels take everything at run time."""
+
+
+class Job(NamedTuple):
+    """Tensors are (images, depth, height, width, channels). In the default layout each plane is an image."""
+
+    reducer: Reducer
+    axes: tuple[Windows, ...]
+    images: Index
+    channels: Index
+    planar: bool  # the first result is (images, channels, depth, height, width) instead
+    position: torch.dtype  # holds any position in an image, and what geometry computes from one
+    small: bool
+
+    @property
+    def geometry(self) -> list[Axis]:
+        return [windows.axis for windows in self.axes]
+
+    @property
+    def source_plane(self) -> Index:
+        return math.prod(axis.sources for axis in self.axes)
+
+    @property
+    def target_plane(self) -> Index:
+        return math.prod(axis.targets for axis in self.axes)
+
+    @property
+    def backward(self) -> bool:
+        return self.axes[-1].backward
+
+    @property
+    def is_fractional(self) -> bool:
+        return self.axes[-1].axis.kind is Kind.FRACTIONAL
+
+    @property
+    def tensors(self) -> int:
+        """Fractional windows add a table of their starts."""
+        return sum(map(len, self.reducer.signature)) + self.is_fractional
+
+    @property
+    def work(self) -> int:
+        elements = self.images * self.channels * (self.source_plane + self.target_plane)
+        return int(elements * max(self.reducer.lane.itemsize, 2))
+
+    def source_offset(self, image: Index, level: Index, row: Index, column: Index) -> Index:
+        return self._offset(image, level, row, column, [axis.sources for axis in self.axes])
+
+    def target_offset(self, image: Index, level: Index, row: Index, column: Index) -> Index:
+        return self._offset(image, level, row, column, [axis.targets for axis in self.axes])
+
+    def _offset(self, image: Index, level: Index, row: Index, column: Index, sizes: list[Index]) -> Index:
+        """A sum of separate terms, so that each is computed in the loop that changes it."""
+        depth, height, width = sizes
+        pitch = width * self.channels
+        return (image * depth + level) * (height * pitch) + row * pitch + column * self.channels
+
+    def fixing(self, *names: str) -> Self:
+        return self._replace(axes=tuple(axis.fixing(*names) for axis in self.axes))
+
+    def unit_axis(self) -> Windows:
+        return Windows(UNIT, self.reducer.lane, self.backward, whole=True).fixing(*UNIT._fields[1:])
+
+    def with_images_as_rows(self) -> Self:
+        """A 1-D job as one image whose rows are pooled apart, so that a walk down the rows is long."""
+        depth, height, width = self.axes
+        if not (depth.is_unit and height.is_unit) or self.small:
+            return self
+        rows = self.unit_axis()
+        rows = rows._replace(axis=rows.axis._replace(size=self.images, outputs=self.images))
+        return self._replace(axes=(depth, rows, width), images=1)
+
+    def with_rows_joined(self) -> Self:
+        """While one window spans each whole row, rows that follow each other are one longer row."""
+        depth, height, width = self.axes
+        inner, outer = width.axis, height.axis
+        spanned = width.slides and width.whole and inner.kernel == inner.size
+        adjacent = height.slides and height.whole and outer.dilation == 1
+        if not (spanned and adjacent) or (depth.is_unit and height.is_unit):
+            return self
+        size, kernel, stride = (length * inner.size for length in (outer.size, outer.kernel, outer.stride))
+        joined = Windows(Axis(Kind.SLIDING, size, outer.outputs, kernel, stride), *width[1:])
+        joined = joined.fixing("before", "after", "dilation")._replace(congruence=None)
+        if width.is_unit:
+            joined = joined._replace(radix=height.radix)
+        if not isinstance(width.divisor, Counting) and not isinstance(height.divisor, Counting):
+            joined = joined._replace(divisor=height.divisor * width.divisor)
+        return self._replace(axes=(self.unit_axis(), depth, joined)).with_rows_joined()
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the windows are runs that follow each other through memory, and are all alike."""
+        depth, height, width = self.axes
+        axis = width.axis
+        runs = depth.is_unit and height.is_unit and width.slides and width.whole and axis.dilation == 1
+        adjoin = axis.kernel * axis.outputs == axis.size and (axis.stride == axis.kernel or axis.outputs == 1)
+        return runs and adjoin and (width.by_tap or not width.radix)
+
+    def with_windows_as_images(self) -> Self:
+        """A tiled job with one window in each image, whose geometry a kernel works out only once."""
+        depth, height, width = self.axes
+        single = width._replace(axis=width.axis._replace(size=width.axis.kernel, outputs=1))
+        return self._replace(axes=(depth, height, single), images=self.images * width.axis.outputs)
+
+    def with_width_as_channels(self) -> Self:
+        """A width that is not pooled is as good as channels, unless the mask counts elements of the plane."""
+        depth, height, width = self.axes
+        untouched = width.axis == sliding(width.axis.size, 1, 1, 0, 0, 1, False) and width.divisor == 1
+        if not untouched or self.planar or self.small or (width.radix and not width.by_tap):
+            return self
+        return self._replace(axes=(self.unit_axis(), depth, height), channels=self.channels * width.axis.size)
+
+
+def is_small(problem: Problem) -> bool:
+    return problem.batch * problem.channels * max(problem.input_plane, problem.output_plane) < SMALL_TENSOR
+
+
+def position_dtype(problem: Problem) -> torch.dtype:
+    """32 bits if they hold every position, tag and product of geometry, with room for spare lanes."""
+    channels = problem.channels if problem.layout is Layout.CHANNELS_LAST else 1
+    bounds = [max(problem.input_plane, problem.output_plane) * channels]
+    for axis, radix in zip(problem.axes, problem.mask.weights, strict=True):
+        padded = axis.before + axis.size + axis.after + axis.stride + axis.extent
+        bounds += [padded * radix, axis.size * (axis.outputs + 1) if axis.kind is Kind.ADAPTIVE else 0]
+    return torch.int32 if max(bounds) < 2**29 else torch.int64
+
+
+def _divisors(problem: Problem, small: bool) -> list[Counting | int]:
+    if problem.divisor is not None:
+        return [Fixed(1), Fixed(1), problem.divisor]
+    padded = problem.count_padding
+
+    def is_uniform(axis: Axis) -> bool:
+        ends = (axis.divisor(output, padded) for output in (0, axis.outputs - 1))
+        return axis.kind is not Kind.ADAPTIVE and all(count == axis.kernel for count in ends)
+
+    if not small and all(map(is_uniform, problem.axes)):
+        return [Fixed(1) if axis == UNIT else axis.kernel for axis in problem.axes]
+    return [Counting.PADDED if padded else Counting.REAL] * 3
+
+
+def make_job(problem: Problem, reducer: Reducer, *, backward: bool = False, planar: bool = False) -> Job:
+    tagged, divided, reciprocal = reducer.needs
+    small, position = is_small(problem), position_dtype(problem)
+    adaptive = any(axis.kind is Kind.ADAPTIVE for axis in problem.axes)
+    dilated = any(axis.dilation > 1 for axis in problem.axes)
+    divisors = _divisors(problem, small) if divided else [Fixed(1)] * 3
+    axes = []
+    for axis, radix, divisor in zip(problem.axes, problem.mask.weights, divisors, strict=True):
+        if small and adaptive:
+            axis = Axis(Kind.ADAPTIVE, axis.size, axis.outputs, axis.kernel)
+        windows = Windows(axis, reducer.lane, backward, divisor=divisor, reciprocal=reciprocal)
+        if tagged:
+            windows = windows._replace(radix=radix, by_tap=problem.mask.by_tap)
+        if axis.dilation > 1 or (small and dilated):
+            common = math.gcd(axis.stride, axis.dilation)
+            period = axis.dilation // common
+            congruence = Congruence(common, period, pow(axis.stride // common, -1, period))
+            windows = windows._replace(congruence=congruence if backward else None)
+        else:
+            windows = windows.fixing("dilation")
+        if not small and axis.kind is not Kind.ADAPTIVE and axis.before == axis.after == 0:
+            windows = windows._replace(whole=axis.start(axis.outputs - 1) + axis.extent <= axis.size)
+        if not small and axis == UNIT:
+            windows = windows.fixing(*UNIT._fields[1:])._replace(radix=Fixed(0))
+        axes.append(windows)
+    if problem.layout is Layout.DEFAULT or problem.channels == 1:
+        return Job(reducer, tuple(axes), problem.batch * problem.channels, Fixed(1), False, position, small)
+    planar = planar and problem.output_plane > 1
+    return Job(reducer, tuple(axes), problem.batch, problem.channels, planar, position, small)

@@ -1,0 +1,65 @@
+"""A job's tensors as its kernel reads and writes them."""
+
+from collections.abc import Sequence
+
+from flashpool._backends.cpu.jit.floats import convert
+from flashpool._backends.cpu.jit.memory import Buffer, Flag, Part
+from flashpool._backends.cpu.jit.values import Operand, Value, Width, either_is_nan, integer_like
+from flashpool._backends.cpu.reducers import Place, State
+from flashpool._backends.cpu.shared.job import Job
+
+
+class Tensors:
+    def __init__(self, job: Job, pointers: Sequence[str], lanes: int) -> None:
+        self._reducer = job.reducer
+        planes, remaining = job.images * job.channels, iter(pointers)
+        lengths = (planes * job.source_plane, planes * job.target_plane, planes * job.target_plane)
+        self.sources, self._companions, self.results = (
+            [Buffer(next(remaining), dtype, length) for dtype in dtypes]
+            for dtypes, length in zip(job.reducer.signature, lengths, strict=True)
+        )
+        self._nan = Flag(lanes, integer_like(job.reducer.lane)) if job.reducer.misses_nan else None
+
+    def read(self, offset: Operand, width: Width) -> State:
+        """The entered state of sources that all lie inside the tensor."""
+        return self._reducer.enter(*(source.load(offset, width) for source in self.sources))
+
+    def read_near(self, offset: Operand, width: Width) -> State:
+        """As `read`, where spare lanes may pass an end of the tensor."""
+        return self._reducer.enter(
+            *(source.near(offset, width.total).load(0, width) for source in self.sources)
+        )
+
+    def prefetch(self, offset: Operand, count: int) -> None:
+        for source in self.sources:
+            source.prefetch(offset, count)
+
+    def prefetch_results(self, offset: Operand, count: int) -> None:
+        for result in self.results:
+            result.prefetch(offset, count)
+
+    def watch(self, *states: State) -> None:
+        """Looks for NaN, two registers at a time. Every source must pass through here at least once."""
+        if self._nan is not None:
+            registers = [register for state in states for register in state[0].registers]
+            for pair in zip(registers[::2], [*registers[1::2], registers[-1]], strict=False):
+                self._nan.note(either_is_nan(*pair))
+
+    @property
+    def saw_nan(self) -> Value | None:
+        return None if self._nan is None else self._nan.raised
+
+    def finish(self, offset: Operand, state: State, place: Place, partial: bool = False) -> list[Value]:
+        """What each result holds at the targets from `offset` on."""
+        width = state[0].width
+        nearby = (
+            buffer.near(offset, width.total) if partial else buffer.at(offset) for buffer in self._companions
+        )
+        values = self._reducer.leave(state, place, *(buffer.load(0, width) for buffer in nearby))
+        return [convert(value, result.dtype) for value, result in zip(values, self.results, strict=True)]
+
+    def write(self, offset: Operand, state: State, place: Place, part: Part | None = None) -> None:
+        for result, value in zip(
+            self.results, self.finish(offset, state, place, part is not None), strict=True
+        ):
+            result.store(offset, value, part)

@@ -1,0 +1,69 @@
+"""Fractional windows, which lie differently in every plane: each lane gathers the taps of its own window."""
+
+from typing import NamedTuple
+
+from flashpool._backends.cpu.jit.control import loop
+from flashpool._backends.cpu.jit.floats import convert
+from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
+from flashpool._backends.cpu.jit.launch import Launch, Worker
+from flashpool._backends.cpu.jit.memory import Buffer
+from flashpool._backends.cpu.jit.values import Operand, Value, Width
+from flashpool._backends.cpu.reducers import Place, State, join
+from flashpool._backends.cpu.shared.axes import Span
+from flashpool._backends.cpu.shared.job import Job
+from flashpool._backends.cpu.shared.outputs import Outputs, task_size, vectors
+from flashpool._backends.cpu.shared.tensors import Tensors
+from flashpool._backends.cpu.shared.walks import Blocks, fold
+
+MOST_LANES = 16
+"""Each lane is a load of its own, so more would only lengthen the compile."""
+
+
+class Tiling(NamedTuple):
+    job: Job
+    outputs: Blocks
+    vector: Width
+
+
+def launch(job: Job, isa: InstructionSet) -> Launch:
+    outputs = Blocks.of(job.images * job.channels * job.target_plane, task_size(job))
+    tiling = Tiling(job, outputs, Width(min(isa.lanes(job.reducer.lane), 4 if job.small else MOST_LANES)))
+    return Launch(kernel, tiling, job.tensors, outputs.number, 4 * job.work)
+
+
+def kernel(tiling: Tiling, worker: Worker) -> Value | None:
+    (job, blocks, vector), (source, table, values, *masks) = tiling, worker.tensors
+    reducer, tensors = job.reducer, Tensors(job, [source, values, *masks], vector.lanes)
+
+    def place_of(coordinates: list[Operand]) -> Place:
+        return join(*(windows.source_place(at) for windows, at in zip(job.axes, coordinates, strict=True)))
+
+    def reduce(outputs: Outputs) -> tuple[Value, ...]:
+        starts = outputs.starts(table)
+        corners = outputs.input_offset(outputs.plane_index(starts))
+        images = tensors.sources[0].at(outputs.base * job.source_plane * job.channels)
+
+        def element(*taps: Operand) -> State:
+            state = reducer.enter(images.at(outputs.plane_index(list(taps)) * job.channels).gather(corners))
+            tensors.watch(state)
+            return reducer.mark(state, place_of(list(taps)), Place())
+
+        state = fold(reducer, vector, [Span(0, windows.axis.kernel) for windows in job.axes], element)
+        # Tags count from the window's corner, which a mask of indices adds back.
+        return reducer.leave(state, Place() if job.axes[-1].by_tap else Place(0 - place_of(starts).tag))
+
+    for task in loop(worker.first, worker.end):
+        for outputs in vectors(job, *blocks.bounds(task), vector.lanes):
+            for number, (value, dtype) in enumerate(
+                zip(reduce(outputs), reducer.signature.results, strict=True)
+            ):
+                if job.planar and number == 0:
+                    level, row, column = outputs.position
+                    pixel = (level * job.axes[1].targets + row) * job.axes[2].targets + column
+                    images = Buffer(values, dtype).at(outputs.base * job.channels * job.target_plane)
+                    images.scatter(
+                        (outputs.image * job.channels + outputs.channel) * job.target_plane + pixel, value
+                    )
+                else:
+                    outputs.store([values, *masks][number], convert(value, dtype))
+    return tensors.saw_nan

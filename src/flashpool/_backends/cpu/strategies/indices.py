@@ -1,0 +1,114 @@
+"""Between masks and indices, and taking elements by index. Each output is on its own."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from flashpool._backends.cpu.jit.control import loop
+from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
+from flashpool._backends.cpu.jit.launch import Fixed, Generator, Launch, Worker
+from flashpool._backends.cpu.jit.memory import Buffer, Flag
+from flashpool._backends.cpu.jit.values import Value, where
+from flashpool._backends.cpu.shared.job import Job
+from flashpool._backends.cpu.shared.outputs import Outputs, task_size, vectors
+from flashpool._backends.cpu.shared.walks import Blocks
+from flashpool._core.mask import MaskFormat, plane_indices
+
+TAKE_AHEAD = 1024
+"""Indices that pooling made move steadily through the plane, so what lies this far on is prefetched."""
+
+
+class Tiling(NamedTuple):
+    job: Job
+    outputs: Blocks
+    lanes: int
+    mask: torch.dtype
+    indices: torch.dtype
+
+    def vectors(self, worker: Worker, planar: bool = False) -> Iterator[Outputs]:
+        for task in loop(worker.first, worker.end):
+            yield from vectors(self.job, *self.outputs.bounds(task), self.lanes, planar)
+
+
+def launch(
+    kernel: Generator, job: Job, isa: InstructionSet, tensors: int, mask: torch.dtype, index: torch.dtype
+) -> Launch:
+    outputs = Blocks.of(job.images * job.channels * job.target_plane, task_size(job))
+    tiling = Tiling(job, outputs, Fixed(isa.lanes(job.position)), mask, index)
+    return Launch(kernel, tiling, tensors, outputs.number, 16 * outputs.total)
+
+
+def locate(tiling: Tiling, worker: Worker) -> None:
+    job, (masks, *starts, indices) = tiling.job, worker.tensors
+    for outputs in tiling.vectors(worker, job.planar):
+        if job.planar:
+            level, row, column = outputs.position
+            pixel = (level * job.axes[1].targets + row) * job.axes[2].targets + column
+            images = Buffer(masks, tiling.mask).at(outputs.base * job.target_plane * job.channels)
+            mask = images.gather((outputs.image * job.target_plane + pixel) * job.channels + outputs.channel)
+        else:
+            mask = outputs.load(masks, tiling.mask)
+        outputs.store(indices, outputs.decode(mask, *starts).to(tiling.indices))
+
+
+def _are_real(outputs: Outputs, taps: list[Any]) -> Value:
+    ranges = (
+        windows.axis.real_taps(at) for windows, at in zip(outputs.job.axes, outputs.position, strict=True)
+    )
+    tests = ((tap >= first) & (tap < end) for tap, (first, end) in zip(taps, ranges, strict=True))
+    return functools.reduce(operator.and_, tests)
+
+
+def in_plane(job: Job, index: Value) -> tuple[Value, Value]:
+    """Whether each index lies in the plane, and the index in lanes for positions, or else 0."""
+    inside = index.to(torch.int64 if job.position is torch.int64 else index.dtype).within(job.source_plane)
+    return inside, where(inside, index.to(job.position), 0)
+
+
+def _find(outputs: Outputs, index: Value) -> tuple[Value, list[Any]]:
+    """Whether each index is an element of its window, and which tap of it."""
+    axes = outputs.job.geometry
+    found, index = in_plane(outputs.job, index)
+    taps = []
+    for axis, coordinate, start in zip(
+        axes, plane_indices(axes).digits(index), outputs.starts(), strict=True
+    ):
+        distance = index * 0 + coordinate - start
+        taps.append(distance.clamp(min=0) // axis.dilation)
+        found &= taps[-1] * axis.dilation == distance
+    return found & _are_real(outputs, taps), taps
+
+
+def check_mask(tiling: Tiling, worker: Worker) -> Value:
+    objection = Flag(tiling.lanes, tiling.job.position)
+    for outputs in tiling.vectors(worker):
+        mask = outputs.load(worker.tensors[0], tiling.mask)
+        valid = (
+            _are_real(outputs, outputs.taps(mask)) if tiling.mask is torch.uint8 else _find(outputs, mask)[0]
+        )
+        objection.note(~valid & outputs.real)
+    return objection.raised
+
+
+def encode(tiling: Tiling, worker: Worker) -> Value:
+    (indices, masks), form = worker.tensors, MaskFormat.stored_as(tiling.job.geometry, tiling.mask)
+    objection = Flag(tiling.lanes, tiling.job.position)
+    for outputs in tiling.vectors(worker):
+        entry = outputs.load(indices, tiling.indices)
+        valid, taps = _find(outputs, entry)
+        objection.note(~valid & outputs.real)
+        outputs.store(masks, (form.entry(taps) if form.by_tap else entry).to(tiling.mask))
+    return objection.raised
+
+
+def take(tiling: Tiling, worker: Worker) -> None:
+    job, (source, indices, values) = tiling.job, worker.tensors
+    for outputs in tiling.vectors(worker):
+        inside, index = in_plane(job, outputs.load(indices, tiling.indices))
+        images = Buffer(source, job.reducer.dtype).at(outputs.base * job.source_plane * job.channels)
+        outputs.store(
+            values, where(inside, images.gather(outputs.input_offset(index, job.planar), TAKE_AHEAD), 0)
+        )

@@ -1,0 +1,187 @@
+"""Plans an operation on windows: which reducer, under which strategy, in how many steps."""
+
+import functools
+
+import torch
+
+from flashpool._backends.cpu.choosing import choose, choose_gather, longest_chain
+from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
+from flashpool._backends.cpu.jit.launch import Fixed
+from flashpool._backends.cpu.jit.values import integer_like
+from flashpool._backends.cpu.recipes import (
+    Recipe,
+    Runner,
+    Step,
+    chosen_set,
+    on_tensors,
+    runner,
+    sizes_in_bytes,
+)
+from flashpool._backends.cpu.reducers import Reducer, Request, reducers_for
+from flashpool._backends.cpu.reducers.stages import Stage
+from flashpool._backends.cpu.shared.job import Job, is_small, make_job, position_dtype
+from flashpool._backends.cpu.strategies import indices, scatter
+from flashpool._core.contract import Declined, Plan
+from flashpool._core.geometry import Kind, ceil_divide, sliding
+from flashpool._core.operations import Operation
+from flashpool._core.problem import Problem
+from flashpool._core.reductions import FLOATS, INTEGERS
+
+LONGEST_FLOAT32_SUM = 160
+"""So many float32 additions in a chain err by under 1e-5 of the terms' magnitudes. More need float64."""
+FEWEST_PIECES = 16
+CHANNELS_PER_PIECE = 256
+PART_ELEMENTS = 32 * 1024
+MOST_PARTS = 128
+TEMPORARY_BYTES = 8 * 2**20
+
+_FORWARD = Operation.POOL, Operation.POOL_WITH_MASK
+_INDEX_KERNELS = {
+    Operation.LOCATE: indices.locate,
+    Operation.CHECK_MASK: indices.check_mask,
+    Operation.ENCODE: indices.encode,
+    Operation.TAKE: indices.take,
+}
+
+
+def _reduction(job: Job, isa: InstructionSet) -> Recipe:
+    """A few large planes that each have one window are cut into parts for the threads, and finished apart.
+
+    The cuts depend on the problem alone, so the result does not depend on the number of threads.
+    """
+    joined, reducer = job.with_rows_joined(), job.reducer
+    depth, height, width = joined.axes
+    is_global = (
+        depth.is_unit
+        and height.is_unit
+        and width.slides
+        and width.whole
+        and width.axis.kernel == width.axis.size
+    )
+    pieces = job.images * ceil_divide(job.channels, CHANNELS_PER_PIECE)
+    part = max(ceil_divide(PART_ELEMENTS, job.channels), ceil_divide(width.sources, MOST_PARTS))
+    if job.backward or not is_global or width.by_tap or pieces >= FEWEST_PIECES or width.sources < 4 * part:
+        return Recipe((choose(job, isa),))
+
+    def stage(is_first: bool, **changes: object) -> Step:
+        windows = width._replace(**changes).fixing("dilation")  # type: ignore[arg-type]
+        staged = Stage(reducer.dtype, reducer.lane, reducer, is_first)
+        return choose(joined._replace(reducer=staged, axes=(depth, height, windows)), isa)
+
+    parts = sliding(width.sources, part, part, 0, 0, 1, ceil_mode=True)
+    first = stage(True, axis=parts, whole=False, divisor=Fixed(1))
+    second = stage(False, axis=sliding(parts.outputs, parts.outputs, 1, 0, 0, 1, ceil_mode=False))
+    source, *results = range(job.tensors)
+    states = range(job.tensors, job.tensors + len(reducer.members))
+    sizes = tuple(job.images * job.channels * parts.outputs * member.itemsize for member in reducer.members)
+    return Recipe((first.on(source, *states), second.on(*states, *results)), sizes)
+
+
+def _two_passes(problem: Problem, weigh: Reducer, spread: Reducer, isa: InstructionSet) -> Recipe:
+    """The gradient of a reduction that saves its input. A state for each window waits between the passes."""
+    members = weigh.signature.results
+    gradient, source, result, *states = range(3 + len(members))
+    first = choose(make_job(problem, weigh), isa).on(source, gradient, *states)
+    second = choose(make_job(problem, spread, backward=True), isa).on(*states, source, result)
+    outputs = problem.batch * problem.channels * problem.output_plane
+    return Recipe((first, second), tuple(outputs * member.itemsize for member in members))
+
+
+def _routing(problem: Problem, route: Reducer, isa: InstructionSet) -> Step:
+    """The gradient of a reduction that selects."""
+    gathers = position_dtype(problem) is torch.int32
+    if gathers and (step := choose_gather(make_job(problem, route, backward=True), isa)):
+        return step
+    job = make_job(problem, Reducer(route.dtype, route.lane))
+    return Step("scatter", scatter.launch(job, isa, problem.mask.dtype, unpools=False))
+
+
+def _by_index(operation: Operation, problem: Problem, planar: bool, isa: InstructionSet) -> Step:
+    """These only move bits, so one kernel serves every dtype of a size."""
+    bits = integer_like(problem.dtype) if operation in (Operation.UNPOOL, Operation.TAKE) else torch.int32
+    job = make_job(problem, Reducer(bits, bits))
+    job = job._replace(planar=planar and job.channels > 1)
+    if operation is Operation.UNPOOL:
+        return Step("unpool", scatter.launch(job, isa, problem.index_dtype, unpools=True))
+    tensors, kernel = sum(map(len, problem.slots(operation))), _INDEX_KERNELS[operation]
+    dtypes = problem.mask.dtype, problem.index_dtype
+    return Step(operation.value, indices.launch(kernel, job, isa, tensors, *dtypes))
+
+
+def _request(operation: Operation, problem: Problem, exact: bool) -> Request:
+    has_mask = problem.reduction.selects and operation is not Operation.POOL
+    overlaps = any(axis.kind is Kind.SLIDING and axis.kernel > axis.stride for axis in problem.axes)
+    return Request(
+        problem.dtype,
+        problem.result_dtype or problem.dtype,
+        backward=operation is Operation.BACKWARD,
+        wide=has_mask and position_dtype(problem) is torch.int64,
+        exact=exact,
+        mask=problem.mask.dtype if has_mask else None,
+        overlapping=overlaps and not is_small(problem),
+        taps=problem.taps,
+        power=problem.power,
+        correction=problem.correction,
+        empty=problem.empty,
+    )
+
+
+def recipe(operation: Operation, problem: Problem, isa: InstructionSet, exact: bool = False) -> Recipe:
+    """`exact` asks for kernels that handle NaN, in place of those that report it."""
+    if problem.dtype is torch.bool:
+        problem = problem._replace(dtype=torch.uint8)
+    backward = operation is Operation.BACKWARD
+    planar = problem.result_layout is not problem.layout and not backward
+    if operation not in (*_FORWARD, Operation.BACKWARD):
+        return Recipe((_by_index(operation, problem, planar, isa),))
+
+    def steps(*reducers: Reducer) -> Recipe:
+        if len(reducers) == 2:
+            return _two_passes(problem, *reducers, isa)
+        if backward and problem.reduction.selects:
+            return Recipe((_routing(problem, reducers[0], isa),))
+        return _reduction(make_job(problem, reducers[0], backward=backward, planar=planar), isa)
+
+    # Arm's own maximum keeps NaN, so there it is never worth a second run.
+    request = _request(operation, problem, exact or (isa.is_arm and operation is Operation.POOL))
+    reducers = reducers_for(problem.reduction, request)
+    narrow = steps(*reducers)
+    if reducers[0].rounds and sum(map(longest_chain, narrow.steps)) > LONGEST_FLOAT32_SUM:
+        return steps(*reducers_for(problem.reduction, request._replace(wide=True)))
+    return narrow
+
+
+def _runner(operation: Operation, problem: Problem, isa: InstructionSet, exact: bool) -> tuple[str, Runner]:
+    """A batch goes in pieces if its temporaries would be large."""
+    whole, batch = recipe(operation, problem, isa, exact), problem.batch
+    piece = max(batch * TEMPORARY_BYTES // (sum(whole.temporaries) or 1), 1)
+    if piece >= batch:
+        return whole.name, runner(whole, isa)
+    sizes = sizes_in_bytes(problem.slots(operation))
+    runs = {
+        count: runner(recipe(operation, problem._replace(planes=(count, problem.channels)), isa, exact), isa)
+        for count in {piece, batch % piece} - {0}
+    }
+
+    def run(*addresses: int) -> bool:
+        reported = False
+        for first in range(0, batch, piece):
+            starts = (address + size // batch * first for address, size in zip(addresses, sizes, strict=True))
+            reported |= runs[min(piece, batch - first)](*starts)
+        return reported
+
+    return whole.name, run
+
+
+def plan(operation: Operation, problem: Problem) -> Plan:
+    if problem.dtype not in (*FLOATS, *INTEGERS):
+        kind = "complex numbers" if problem.dtype.is_complex else problem.dtype
+        raise Declined(f"there is no kernel for {kind}")
+    isa, problem = chosen_set(), problem.in_simplest_layout()
+    slots = problem.slots(operation)
+    name, fast = _runner(operation, problem, isa, exact=False)
+    if operation not in _FORWARD or not problem.reduction.selects:
+        return Plan(name, on_tensors(fast, slots))
+    exact = functools.cache(lambda: _runner(operation, problem, isa, exact=True)[1])
+    # What a forward kernel reports is a NaN that it may have dropped.
+    return Plan(name, on_tensors(lambda *addresses: fast(*addresses) and exact()(*addresses), slots))

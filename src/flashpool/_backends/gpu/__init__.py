@@ -1,0 +1,65 @@
+"""The Triton back end. Triton itself is imported by the first plan that needs it."""
+
+import importlib
+import os
+from types import ModuleType
+
+import torch
+
+from flashpool._core.contract import AnyOperation, AnyProblem, Declined, Plan
+from flashpool._core.operations import Operation
+from flashpool._core.problem import Problem
+from flashpool._core.reductions import FLOATS, INTEGERS, Reduction
+
+# AMD's GPUs are "cuda" devices to PyTorch.
+DEVICE_TYPES = ("cuda", "npu")
+OLDEST_TRITON = "3.6"
+REDUCTIONS = (Reduction.MAX, Reduction.MIN, Reduction.MEAN, Reduction.NORM)
+
+
+def plan(operation: AnyOperation, problem: AnyProblem) -> Plan:
+    device = problem.device.type
+    if device == "cpu" and not _takes_cpu_tensors():
+        raise Declined("CPU tensors are taken only with TRITON_INTERPRET=1 and FLASHPOOL_BACKEND=triton")
+    if device not in (*DEVICE_TYPES, "cpu"):
+        raise Declined(f"the Triton kernels do not run on {device} devices")
+    if not isinstance(problem, Problem) or not isinstance(operation, Operation):
+        raise Declined(f"there is no Triton kernel for {problem.groups}")
+    if problem.reduction not in REDUCTIONS:
+        raise Declined(f"there is no Triton kernel for the reduction {problem.reduction.value}")
+    if problem.dtype not in (*FLOATS, *INTEGERS) or problem.result_dtype not in (None, problem.dtype):
+        raise Declined(f"there is no Triton kernel for this reduction of {problem.dtype}")
+    if device == "npu" and problem.dtype is torch.float64:
+        raise Declined("Ascend's Triton has no float64")
+    _import_triton()
+    from flashpool._backends.gpu import planner
+
+    if device == "cpu" and not planner.INTERPRETED:
+        raise Declined("TRITON_INTERPRET=1 was set after Triton was imported")
+    return planner.plan(operation, problem.in_simplest_layout())
+
+
+def describe() -> dict[str, str]:
+    try:
+        version = _import_triton().__version__
+    except Declined as reason:
+        return {"status": f"unavailable: {reason}"}
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None and accelerator.type in DEVICE_TYPES:
+        name = torch.get_device_module(accelerator).get_device_name()
+        return {"status": "usable", "triton": version, "device": name}
+    return {"status": "interpreter" if _takes_cpu_tensors() else "no GPU", "triton": version}
+
+
+def _takes_cpu_tensors() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1" and os.environ.get("FLASHPOOL_BACKEND") == "triton"
+
+
+def _import_triton() -> ModuleType:
+    try:
+        triton = importlib.import_module("triton")
+    except ImportError as error:
+        raise Declined(f"Triton cannot be imported ({error})") from error
+    if torch.torch_version.TorchVersion(triton.__version__) < OLDEST_TRITON:
+        raise Declined(f"the kernels need Triton {OLDEST_TRITON} or later, and this is {triton.__version__}")
+    return triton

@@ -1,0 +1,145 @@
+"""Gradients by gathering: each element is written once, by one lane, from the windows that can cover it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from flashpool._backends.gpu import forward
+from flashpool._backends.gpu.forward import LONG_SUM, MOST_OVERLAP, Tensor
+from flashpool._backends.gpu.kernels.patches import gather_patches
+from flashpool._backends.gpu.kernels.windows import gather_windows, spread_planes
+from flashpool._backends.gpu.launch import (
+    Constants,
+    Grid,
+    GridPass,
+    Style,
+    Volume,
+    flattened,
+    hide,
+    lanes_for,
+    style_of,
+    work_dtype,
+)
+from flashpool._backends.gpu.schedules import backward_patch
+from flashpool._core.contract import Plan
+from flashpool._core.geometry import UNIT, Axis, Kind, ceil_divide
+from flashpool._core.problem import Problem
+from flashpool._core.reductions import Reduction
+
+STRIP_SUMS = 32  # in a thread
+
+
+@dataclass(frozen=True)
+class Strip(Constants):
+    """How `gather_windows` moves: the rows of a lane, and the axes along which it goes from tap to tap."""
+
+    rows: int
+    leaps: tuple[bool, ...]
+
+
+def plan(problem: Problem) -> Plan:
+    """The plan takes (gradient, mask, input, starts, result)."""
+    gather = _gather(problem)
+    if problem.reduction is not Reduction.NORM:
+        return gather
+    # Only the input was kept, so the norms are computed again, and this time not rounded.
+    pool = forward.plan(problem._replace(result_layout=problem.layout), with_mask=False).run
+    volume, outputs = Volume.of(problem), [axis.outputs for axis in problem.axes]
+
+    def run(gradient: Tensor, _: Tensor, input: Tensor, starts: Tensor, result: Tensor) -> None:
+        norms = volume.scratch(outputs, work_dtype(problem.dtype))
+        pool(input, starts, norms, None)
+        gather.run(gradient, norms, input, starts, result)
+
+    return Plan(gather.kernel, run)
+
+
+def _gather(problem: Problem) -> Plan:
+    volume, style = Volume.of(problem), style_of(problem)
+    if axes := flattened(problem):
+        return _spread(GridPass.over(axes, by_tap=False), volume, replace(style, by_tap=False))
+    whole = GridPass.over(problem.axes, style.by_tap)
+    upper, across = whole.only((0, 1), done=(2,)), whole.only((2,), done=())
+    # An element's share of a norm does not factor into axes.
+    if problem.reduction is not Reduction.NORM and whole.overlap > max(
+        MOST_OVERLAP, upper.overlap, across.overlap
+    ):
+        return _separable(problem, whole, upper, across, volume, style)
+    return _direct(whole, whole, volume, style)
+
+
+def _spread(whole: GridPass, volume: Volume, style: Style) -> Plan:
+    plane = whole.sizes[2]
+    run = volume.run(plane)
+    style = replace(style, vector=volume.vector, lanes=lanes_for(run * volume.vector, volume))
+    launch = Grid(spread_planes, volume, (1, 1, plane // run), (whole,), (whole.numbers(style),), style, run)
+    return Plan(
+        "planes", lambda gradient, witnesses, input, _, result: launch(gradient, witnesses, input, result)
+    )
+
+
+def _separable(
+    problem: Problem, whole: GridPass, upper: GridPass, across: GridPass, volume: Volume, style: Style
+) -> Plan:
+    """Gathers along depth and height, then along the width. See `gather_windows` for max and min."""
+    first = _windows(upper, whole, volume, style)
+    # An overriding divisor is applied once.
+    second = _direct(across, whole, volume, replace(style, divisor=style.divisor and 1)).run
+    again = _windows(whole, whole, volume, style)
+
+    def run(gradient: Tensor, mask: Tensor, _: Tensor, __: Tensor, result: Tensor) -> None:
+        sums = volume.scratch(upper.sizes, work_dtype(problem.dtype))
+        columns = None if mask is None else volume.scratch(upper.sizes, problem.mask.dtype)
+        conflict = None if mask is None else volume.flag()
+        first(gradient, mask, None, None, sums, columns, conflict)
+        second(sums, columns, None, None, result)
+        if mask is not None:
+            # The device reads the flag, so the host does not wait for it.
+            again(gradient, mask, None, None, result, None, conflict)
+
+    return Plan("separable", run)
+
+
+def _direct(each: GridPass, whole: GridPass, volume: Volume, style: Style) -> Plan:
+    if patch := backward_patch(each.axes, volume, style):
+        numbers = (each.numbers(style, unrolled=True),)
+        launch = Grid(
+            gather_patches, volume, patch.counts, (each, whole), numbers, patch.style, *patch.constants
+        )
+        return Plan(
+            "patches",
+            lambda gradient, witnesses, input, _, result: launch(gradient, witnesses, input, result),
+        )
+    windows = _windows(each, whole, volume, style)
+    return Plan("windows", lambda *tensors: windows(*tensors, None, None))
+
+
+def _windows(each: GridPass, whole: GridPass, volume: Volume, style: Style) -> Callable[..., None]:
+    depth, height, width = each.axes
+    vector = 1 if width.kind is Kind.FRACTIONAL else volume.vector
+    leaps = tuple(axis.dilation > axis.stride for axis in each.axes)
+    # A partial pass holds two registers for each sum.
+    sums = STRIP_SUMS if each is whole else STRIP_SUMS // 2
+    # Rows that share no window gain only a cheaper start, which a long loop outweighs.
+    alone = leaps[1] or height == UNIT or (height.kernel == 1 and each.overlap > 2)
+    rows = 1 if alone else min(sums // vector, 8)
+    most = [_most_windows(*pair) for pair in zip(each.axes, (1, rows, 1), strict=True)]
+    style = replace(style, vector=vector, compensated=math.prod(most) > 2 * LONG_SUM)
+    limits = tuple(hide(count, axis == UNIT) for count, axis in zip(most, each.axes, strict=True))
+    counts = depth.size, ceil_divide(height.size, rows), width.size
+    numbers = each.numbers(style), limits
+    return Grid(gather_windows, volume, counts, (each, whole), numbers, style, Strip(rows, leaps))
+
+
+def _most_windows(axis: Axis, length: int) -> int:
+    """A bound on the candidates for `length` neighbouring elements."""
+    if axis.kind is Kind.ADAPTIVE:
+        most = ceil_divide(length * axis.outputs + axis.size - math.gcd(axis.size, axis.outputs), axis.size)
+    elif axis.kind is Kind.FRACTIONAL:
+        # The kernel finds the true count.
+        most = axis.kernel + length - 1
+    elif axis.dilation > axis.stride:
+        return int(min(axis.kernel, ceil_divide(axis.size + axis.before, axis.dilation)))
+    else:
+        most = ceil_divide(axis.extent + length - 1, axis.stride)
+    return int(min(most, axis.outputs))

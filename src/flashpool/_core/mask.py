@@ -1,0 +1,79 @@
+"""The mask: which element won each window, which is all that backward needs of a max or a min.
+
+For a window of up to 256 taps, an entry is one byte: the winner's tap, counted row by row over the whole
+kernel, padding included. In a 3x3 window that is
+
+    0 1 2
+    3 4 5
+    6 7 8
+
+For a larger window it is the winner's index in its plane, in 4 or 8 bytes. That stays small however much
+padding the window spans. Either way the tensor's dtype is uint8, with a last dimension for an entry's bytes.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from flashpool._core.geometry import Axis, Index
+
+BYTE_MASK_TAPS = 256
+
+
+class MaskFormat(NamedTuple):
+    """An entry is a number with one digit for each axis. Like `Axis`, this serves tensors and kernels too."""
+
+    axes: Sequence[Axis]
+    by_tap: bool  # a digit is a tap of the window, not a position in the plane
+
+    @staticmethod
+    def of(axes: Sequence[Axis]) -> "MaskFormat":
+        return MaskFormat(axes, bool(math.prod([axis.kernel for axis in axes]) <= BYTE_MASK_TAPS))
+
+    @staticmethod
+    def stored_as(axes: Sequence[Axis], dtype: torch.dtype) -> "MaskFormat":
+        return MaskFormat(axes, dtype is torch.uint8)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the bytes of one entry are read as."""
+        if self.by_tap:
+            return torch.uint8
+        return torch.int32 if math.prod(self._bases) <= 2**31 else torch.int64
+
+    @property
+    def _bases(self) -> list[Index]:
+        return [axis.kernel if self.by_tap else axis.size for axis in self.axes]
+
+    @property
+    def weights(self) -> tuple[Index, ...]:
+        """What a step along each axis adds to an entry."""
+        return tuple(math.prod(self._bases[axis + 1 :]) for axis in range(len(self.axes)))
+
+    def entry(self, digits: Sequence[Index]) -> Index:
+        number = digits[0]
+        for digit, base in zip(digits[1:], self._bases[1:], strict=True):
+            number = number * base + digit
+        return number
+
+    def digits(self, entry: Index) -> list[Index]:
+        """Undoes `entry`. The first digit takes whatever is out of range."""
+        digits: list[Index] = []
+        for base in reversed(self._bases[1:]):
+            rest = entry // base
+            entry, digits = rest, [entry - rest * base, *digits]
+        return [entry, *digits]
+
+    def unpack(self, mask: torch.Tensor) -> torch.Tensor:
+        """A mask's entries, as int64 in the shape of the output."""
+        return mask.flatten().view(self.dtype).view(mask.shape[:-1]).long()
+
+    def pack(self, entries: torch.Tensor) -> torch.Tensor:
+        return entries.to(self.dtype).flatten().view(torch.uint8).view(*entries.shape, self.dtype.itemsize)
+
+
+def plane_indices(axes: Sequence[Axis]) -> MaskFormat:
+    """PyTorch's indices are numbered as the entries of a large window are."""
+    return MaskFormat(axes, by_tap=False)

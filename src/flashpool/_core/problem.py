@@ -1,0 +1,144 @@
+"""A pooling of windows as a back end is given it: validated, and with all its sizes."""
+
+import math
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+
+from flashpool._core import operations
+from flashpool._core.contract import AnyOperation, Operand, Slot, Slots, fill_slots
+from flashpool._core.geometry import Axis, Kind, larger
+from flashpool._core.mask import MaskFormat
+from flashpool._core.reductions import Reduction
+
+
+class Layout(Enum):
+    DEFAULT = "default"
+    CHANNELS_LAST = "channels_last"
+
+
+class Problem(NamedTuple):
+    """A pooling of many planes alike, always over three axes: depth, height and width.
+
+    `planes` is the shape in front of the pooled axes. Its last dimension counts as the channels, and all
+    before that as one batch.
+
+    Every operand is dense in `layout`, as are masks, gradients and what TAKE returns. Values, indices and
+    an unpooled tensor are written in `result_layout`, which is either `layout` or the default. TAKE reads
+    that layout too, since it is given an unpooled tensor's gradient.
+    """
+
+    reduction: Reduction
+    axes: tuple[Axis, Axis, Axis]
+    rank: int
+    planes: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    layout: Layout = Layout.DEFAULT
+    result_layout: Layout = Layout.DEFAULT
+    count_padding: bool = True
+    divisor: int | None = None
+    power: float = 2.0  # finite and not zero
+    index_dtype: torch.dtype = torch.int64
+    result_dtype: torch.dtype | None = None  # if it is not the input's
+    correction: float = 0.0  # what a variance takes off its count
+    empty: float = math.nan  # a variance's result where that leaves nothing
+
+    @property
+    def groups(self) -> str:
+        return "windows"
+
+    @property
+    def batch(self) -> int:
+        return math.prod(self.planes[:-1])
+
+    @property
+    def channels(self) -> int:
+        return self.planes[-1] if self.planes else 1
+
+    @property
+    def fractional(self) -> bool:
+        return self.axes[-1].kind is Kind.FRACTIONAL
+
+    @property
+    def input_plane(self) -> int:
+        return math.prod([axis.size for axis in self.axes])
+
+    @property
+    def output_plane(self) -> int:
+        return math.prod([axis.outputs for axis in self.axes])
+
+    @property
+    def taps(self) -> int:
+        return math.prod([axis.kernel for axis in self.axes])
+
+    @property
+    def mask(self) -> MaskFormat:
+        return MaskFormat.of(self.axes)
+
+    def in_simplest_layout(self) -> "Problem":
+        """With one channel both layouts are the same memory, and the default one has longer rows."""
+        if self.channels > 1:
+            return self
+        return self._replace(layout=Layout.DEFAULT, result_layout=Layout.DEFAULT)
+
+    def slots(self, operation: AnyOperation) -> Slots:
+        return fill_slots(operation, self.slot)
+
+    def slot(self, operand: Operand) -> Slot | None:
+        if operand == operations.SAVED:
+            saved = self.reduction.saves.pick(operations.INPUT, operations.MASK)
+            return None if saved is None else self.form(saved)
+        return None if operand == operations.STARTS and not self.fractional else self.form(operand)
+
+    def form(self, operand: Operand) -> Slot:
+        """The slot of a tensor that the problem is known to have."""
+        axes = self.axes[3 - self.rank :]
+        large, small = [axis.size for axis in axes], [axis.outputs for axis in axes]
+        match operand:
+            case operations.INPUT | operations.INPUT_GRADIENT:
+                return self._dense(operand, large, self.layout, self.dtype)
+            case operations.UNPOOLED:
+                return self._dense(operand, large, self.result_layout, self.dtype)
+            case operations.POOLED:
+                return self._dense(operand, small, self.result_layout, self.result_dtype or self.dtype)
+            case operations.VALUES | operations.GRADIENT:
+                return self._dense(operand, small, self.layout, self.dtype)
+            case operations.INDICES:
+                return self._dense(operand, small, self.layout, self.index_dtype)
+            case operations.LOCATED:
+                return self._dense(operand, small, self.result_layout, self.index_dtype)
+            case operations.MASK:
+                entries, width = (
+                    self._dense(operand, small, self.layout, torch.uint8),
+                    self.mask.dtype.itemsize,
+                )
+                strides = [stride * width for stride in entries.strides]
+                return Slot((*entries.shape, width), (*strides, 1), torch.uint8, operand)
+            case operations.STARTS:
+                # For each plane, the start of every window along depth, then height, then width.
+                count = sum([axis.outputs for axis in self.axes])
+                return self._dense(operand, [count], Layout.DEFAULT, torch.int64)
+        raise ValueError(f"a problem of windows has no tensor named {operand.name}")
+
+    def filler(self, result: Slot) -> float:
+        has_windows = result.operand == operations.POOLED and result.dtype.is_floating_point
+        return self.reduction.of_nothing if has_windows else 0
+
+    def _dense(self, operand: Operand, sizes: Sequence[int], layout: Layout, dtype: torch.dtype) -> Slot:
+        shape = (*self.planes, *sizes)
+        return Slot(shape, dense_strides(shape, layout, len(sizes)), dtype, operand)
+
+
+def dense_strides(shape: Sequence[int], layout: Layout, rank: int) -> tuple[int, ...]:
+    """The strides of a tensor without gaps, whose last `rank` dimensions are a plane."""
+    innermost_first = list(range(len(shape) - 1, -1, -1))
+    if layout is Layout.CHANNELS_LAST:
+        innermost_first = [innermost_first[rank], *innermost_first[:rank], *innermost_first[rank + 1 :]]
+    strides, stride = [0] * len(shape), 1
+    for dimension in innermost_first:
+        strides[dimension] = stride
+        stride = stride * larger(shape[dimension], 1)
+    return tuple(strides)

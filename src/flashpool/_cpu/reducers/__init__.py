@@ -1,7 +1,0 @@
-"""The reductions as vector code. Each is written once, and serves every kind of group."""
-
-# Importing a module enters its reductions in the table.
-from flashpool._cpu.reducers import extremes, norms, sums  # noqa: F401
-from flashpool._cpu.reducers.base import Place, Reducer, Request, State, join, reducers_for
-
-__all__ = ["Place", "Reducer", "Request", "State", "join", "reducers_for"]

@@ -1,0 +1,1 @@
+"""The ways to reach a whole model without changing its code."""

@@ -1,0 +1,1 @@
+"""From a call to a kernel: caches, dispatch, autograd and the operators in `torch.ops.flashpool`."""

@@ -1,0 +1,139 @@
+"""Takes a call of a public function to its result.
+
+A call on plain tensors takes the fast path in `prepared`. Any other is read afresh, by the same reader.
+If a graph is being saved it is then written in PyTorch's operators, and otherwise it goes to ours.
+"""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from flashpool._backends.aten import recording
+from flashpool._core import private, tensors
+from flashpool._core.families import FUNCTIONS, Function, Reading
+from flashpool._core.geometry import Kind
+from flashpool._core.operations import Operation
+from flashpool._core.private import is_plain
+from flashpool._core.reductions import Reduction
+from flashpool._core.validation import bind, check_dtype, resolve
+from flashpool._runtime import dispatch, windows
+from flashpool._runtime.fractional import Spacing, samples_for, without_batch
+from flashpool._runtime.operators import apply
+from flashpool._runtime.prepared import find
+
+
+def call(name: str, input: Tensor, arguments: tuple[Any, ...], operand: Any = None) -> Any:
+    """`arguments` are those of the function's family, in order. `operand` is its second tensor, if any."""
+    if is_plain(input) and (operand is None or is_plain(operand)):
+        prepared = find(name, input, arguments)
+        if prepared and not (prepared.autocasts and torch.is_autocast_enabled(input.device.type)):
+            return prepared.run(input, operand)
+    function = FUNCTIONS[name]
+    return _call_afresh(function, input, function.name_arguments(arguments), operand)
+
+
+def _call_afresh(function: Function, input: Tensor, arguments: Any, operand: Any) -> Any:
+    if isinstance(input, torch.fx.Proxy):
+        return recording.record(function, input, arguments, operand)
+    tensors.check_tensor(function.name, "input", input)
+    if not tensors.is_dense(input):
+        return _pool_in_own_format(function, input, arguments)
+    tensors.check_storage(function.name, "input", input)
+    if function.family.reduction is Reduction.NORM and _is_tensor_power(arguments.norm_type, input):
+        return _norm_of_tensor_power(function, input, arguments)
+    if torch.jit.is_tracing() or private.is_exporting() or private.MISSING:  # type: ignore[attr-defined]
+        _check(function, input, arguments, operand)
+        if private.MISSING:
+            dispatch.leave_to_pytorch(function.name, private.MISSING)
+        return recording.record(function, input, arguments, operand)
+    return _compute(function.read(input, arguments, operand), input, operand)
+
+
+def _check(function: Function, input: Tensor, arguments: Any, operand: Any = None) -> None:
+    """Refuses a wrong call in our own words, before it is left to PyTorch's operators."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        with warnings.catch_warnings():
+            # The trace keeps none of the sizes that the checks read.
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+            form = torch.empty([int(size) for size in input.shape], dtype=input.dtype, device="meta")
+            _resolve(function.read(form, arguments, operand), form)
+    else:
+        _resolve(function.read(input, arguments, operand), input)
+
+
+def _resolve(reading: Reading, input: Tensor) -> None:
+    dtype = torch.float32 if input.is_quantized or reading.converts(input.dtype) else input.dtype
+    resolve(Operation.POOL, reading.pooling, input.shape[: -reading.pooling.rank], dtype, input.device)
+
+
+def _pool_in_own_format(function: Function, input: Tensor, arguments: Any) -> Any:
+    """PyTorch pools quantized and oneDNN tensors, but has little else to build the added features from."""
+    is_known = function.family.overridden and (input.is_quantized or input.is_mkldnn)
+    if not is_known or function.uses_additions(arguments):
+        tensors.check_dense(function.name, "input", input)
+    _check(function, input, arguments)
+    dispatch.leave_to_pytorch(function.name, "the input is quantized or in oneDNN's format")
+    return recording.call_pytorch(function, input, arguments, None)
+
+
+def _is_tensor_power(power: Any, input: Tensor) -> bool:
+    """The fused kernels take one fixed power. Generalised-mean pooling trains one, or has one a channel."""
+    if not isinstance(power, Tensor):
+        return False
+    return (
+        power.numel() != 1
+        or power.requires_grad
+        or unpack_dual(power).tangent is not None
+        # A single power still has a say in the result's shape and dtype, and a graph must keep reading it.
+        or (power.dim() > 0 and (power.dim() > input.dim() or power.dtype != input.dtype))
+        or not is_plain(power)
+    )
+
+
+def _norm_of_tensor_power(function: Function, input: Tensor, arguments: Any) -> Any:
+    power, kernel, stride, ceil_mode, dilation = arguments
+    pooling = function.read(input, arguments._replace(norm_type=2)).pooling
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    mean = call(
+        f"avg_pool{function.rank}d", wide.pow(power), (kernel, stride, 0, ceil_mode, False, None, dilation)
+    )
+    total = mean * math.prod(pooling.kernel)
+    # No gradient flows from a window whose sum is zero.
+    norms = torch.where(total == 0, total.detach(), total).pow(1 / power)
+    return norms.to(torch.result_type(input, power)) if input.is_floating_point() else norms
+
+
+def _compute(reading: Reading, input: Tensor, operand: Any) -> Any:
+    pooling = reading.pooling
+    if pooling.kind is Kind.FRACTIONAL:
+        # A call that is refused should neither use up random numbers nor allocate its starts.
+        _resolve(reading, input)
+        operand = samples_for(pooling, input, operand)
+    if reading.autocasts(input.dtype, input.device) and torch.is_autocast_enabled(input.device.type):
+        input, operand = input.float(), operand.float() if pooling.kind is Kind.FRACTIONAL else operand
+    if reading.of_magnitudes:
+        check_dtype(Operation.POOL, pooling, torch.float32 if input.is_complex() else input.dtype)
+        input = input if input.dtype == torch.bool else input.abs()
+    elif reading.converts(input.dtype):
+        input = input.to(torch.get_default_dtype())
+    pooling = bind(pooling, input)
+    if pooling.kind is Kind.INDEXED:
+        tensors.check_operand(pooling.function, "indices", operand, input.shape, [torch.int64], input.device)
+        return apply(Operation.UNPOOL, pooling, input, operand)
+    if pooling.kind is Kind.FRACTIONAL:
+        operand = without_batch(
+            _starts(Spacing.of(pooling, operand.dtype, operand.device), operand, input), pooling, input
+        )
+    return windows.pool(pooling, input, operand, reading.with_indices)
+
+
+def _starts(spacing: Spacing, samples: Tensor, input: Tensor) -> Tensor:
+    if not hasattr(input, "device_mesh"):
+        return spacing.starts(samples)
+    from flashpool._runtime.sharding import for_each_plane
+
+    return for_each_plane(spacing.starts, samples, input.device_mesh)

@@ -1,0 +1,175 @@
+"""The fast path: a call on plain tensors is read and planned once, and found again by one look-up."""
+
+import functools
+import marshal
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from flashpool._core import private
+from flashpool._core.families import FUNCTIONS, Reading
+from flashpool._core.geometry import Kind
+from flashpool._core.operations import INPUT, Operation
+from flashpool._core.private import is_plain
+from flashpool._core.tensors import check_operand, check_storage, span
+from flashpool._core.validation import bind, resolve
+from flashpool._runtime import dispatch, operators, windows
+from flashpool._runtime.dispatch import backend_setting, isa_setting
+from flashpool._runtime.fractional import Spacing, samples_for, without_batch
+from flashpool._runtime.launcher import Launcher
+from flashpool._runtime.operators import apply
+
+
+def find(name: str, input: Tensor, arguments: tuple[Any, ...]) -> "Prepared | None":
+    """For a plain input. None if the call has an unusual argument, or takes more than our own operations.
+
+    The key holds the arguments marshalled because, as keys, True equals 1 and a list has no hash.
+    """
+    try:
+        key = marshal.dumps(arguments, 2)
+    except ValueError:  # An argument is not of a built-in type. Sizes are common enough to convert.
+        if torch.Size not in map(type, arguments):
+            return None
+        return find(name, input, tuple([tuple(a) if type(a) is torch.Size else a for a in arguments]))
+    return _prepare(
+        name, key, input.shape, input.stride(), input.dtype, input.device, backend_setting(), isa_setting()
+    )
+
+
+@dispatch.cached
+def _prepare(
+    name: str,
+    key: bytes,
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    *settings: object,
+) -> "Prepared | None":
+    arguments = marshal.loads(key)
+    if _holds_bytes(arguments):
+        return None  # Marshalling has turned a NumPy value into its bytes.
+    function, form = FUNCTIONS[name], torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    reading = function.read(form, function.name_arguments(arguments))
+    if reading.converts(dtype):
+        return None
+    return _PREPARED_BY_KIND.get(reading.pooling.kind, Prepared)(reading, form, device)
+
+
+def _holds_bytes(value: Any) -> bool:
+    return any(map(_holds_bytes, value)) if isinstance(value, (tuple, list)) else isinstance(value, bytes)
+
+
+class _Planned:
+    """An attribute that plans an operation on first use. `cached_property` would compile under a lock."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation = operation
+
+    def __get__(self, prepared: "Prepared", owner: type) -> Launcher:
+        problem, operation = prepared.problem, self.operation
+        dtype = torch.float32 if operation is Operation.LOCATE else problem.dtype
+        found = operators.launcher(operation, prepared.pooling, (problem.planes, dtype, problem.device))
+        if operation.operands[0] == INPUT:
+            found = found.reading(prepared.strides)
+        setattr(prepared, operation.value, found)
+        return found
+
+
+class Prepared:
+    """A validated call on plain tensors of one shape, strides, dtype and device."""
+
+    def __init__(self, reading: Reading, form: Tensor, device: torch.device) -> None:
+        self.pooling, self.with_indices = bind(reading.pooling, form), reading.with_indices
+        planes = form.shape[: -self.pooling.rank]
+        self.problem = resolve(Operation.POOL, self.pooling, planes, form.dtype, device)
+        self.selects, self.saves = self.pooling.reduction.selects, self.pooling.reduction.saves
+        self.autocasts = reading.autocasts(form.dtype, device)
+        self.strides, self.span = form.stride(), span(form)
+        self._train = _direct_function(self.pooling.function).apply
+        self._ours: dict[bool, bool] = {}
+
+    def run(self, input: Tensor, operand: Any = None) -> Any:
+        if input.storage_offset() or input.untyped_storage().nbytes() < self.span:
+            check_storage(self.pooling.function, "input", input)
+        if input.requires_grad and is_grad_enabled():
+            return self._train(input, self)
+        if not self.with_indices:
+            return self.pool.one(input)
+        values, mask = self.pool_with_mask.two(input)
+        return values, self.locate.one(mask)
+
+    def is_ours(self, training: bool) -> bool:
+        """Whether flashpool's own kernels take every operation of the call."""
+        if training not in self._ours:
+            needed = [self.pool_with_mask if self.selects and (training or self.with_indices) else self.pool]
+            needed += [self.locate] if self.with_indices else []
+            needed += [self.backward] if training else []
+            self._ours[training] = all(launcher.choice.backend != "torch" for launcher in needed)
+        return self._ours[training]
+
+    pool = _Planned(Operation.POOL)
+    pool_with_mask = _Planned(Operation.POOL_WITH_MASK)
+    backward = _Planned(Operation.BACKWARD)
+    locate = _Planned(Operation.LOCATE)
+    unpool = _Planned(Operation.UNPOOL)
+
+
+class _PreparedFractional(Prepared):
+    _spacing: Spacing | None = None
+
+    def run(self, input: Tensor, operand: Any = None) -> Any:
+        samples = samples_for(self.pooling, input, operand)
+        if self._spacing is None:
+            self._spacing = Spacing.of(self.pooling, input.dtype, input.device)
+        starts = without_batch(self._spacing.starts(samples), self.pooling, input)
+        if self.with_indices or (input.requires_grad and is_grad_enabled()):
+            return windows.pool(self.pooling, input, starts, self.with_indices)
+        return self.pool(input, starts)[0]
+
+
+class _PreparedUnpool(Prepared):
+    def run(self, input: Tensor, operand: Any = None) -> Any:
+        is_right = isinstance(operand, Tensor) and operand.dtype is torch.int64
+        if not (is_right and operand.shape == input.shape and operand.device == input.device):
+            check_operand(self.pooling.function, "indices", operand, input.shape, [torch.int64], input.device)
+        if input.requires_grad and is_grad_enabled():
+            return apply(Operation.UNPOOL, self.pooling, input, operand)
+        return self.unpool(input, operand)[0]
+
+
+_PREPARED_BY_KIND = {Kind.FRACTIONAL: _PreparedFractional, Kind.INDEXED: _PreparedUnpool}
+
+
+class _Direct(private.SingleLevelFunction):
+    """A training step without a look-up. Anything beyond a plain first derivative goes to `apply`."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, prepared: Prepared) -> Any:
+        ctx.prepared = prepared
+        values, mask = (
+            prepared.pool_with_mask.two(input) if prepared.selects else (prepared.pool.one(input), None)
+        )
+        saved = prepared.saves.pick(input, mask)
+        if saved is not None:
+            ctx.save_for_backward(saved)
+        if mask is None or not prepared.with_indices:
+            return values
+        ctx.set_materialize_grads(False)
+        return values, prepared.locate.one(mask)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, _: None = None) -> tuple[Tensor | None, None]:
+        prepared, saved = ctx.prepared, ctx.saved_tensors
+        if gradient is None:
+            return None, None
+        if is_grad_enabled() or not is_plain(gradient) or (saved and not is_plain(saved[0])):
+            return apply(Operation.BACKWARD, prepared.pooling, gradient, *saved), None
+        return prepared.backward(gradient, *saved)[0], None
+
+
+@functools.cache
+def _direct_function(name: str) -> Any:
+    """A `grad_fn` and its events in a profile are named after the class, so each function has its own."""
+    return type("Flash" + "".join(map(str.capitalize, name.split("_"))), (_Direct,), {})

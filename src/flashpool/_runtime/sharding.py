@@ -1,0 +1,43 @@
+"""DTensor's rules for the registered operators: planes are independent, so batch and channels shard freely.
+
+Importing DTensor is slow, so this module is imported only once an operator meets one.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor.experimental import implicit_replication, register_sharding
+
+from flashpool._core import private
+from flashpool._core.contract import AnyOperation
+from flashpool._runtime.groups import GROUPS, OPERATORS, SCHEMAS
+
+Rule = tuple[list[Placement], list[Placement | None]]
+
+
+def _rules(operation: AnyOperation, *arguments: Any) -> list[Rule]:
+    """Every operand and result begins with the same independent dimensions, so all are placed alike."""
+    settings, operands = SCHEMAS[operation].split(arguments)
+    leading = GROUPS[operation].independent_dimensions(operation, settings, operands)
+    tensors = [argument for argument in arguments if any(argument is operand for operand in operands)]
+    results = max(len(operation.results), 1)
+    return [
+        ([placement] * results, [None if tensor is None else placement for tensor in tensors])
+        for placement in (Replicate(), *map(Shard, range(leading)))
+    ]
+
+
+def for_each_plane(function: Callable[[Tensor], Tensor], samples: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Applies a function that has plain tensors of its own. Plain samples count as replicated."""
+    with implicit_replication():
+        result = function(samples)
+    return result if isinstance(result, DTensor) else DTensor.from_local(result, mesh)
+
+
+for _operation, _operator in OPERATORS.items():
+    register_sharding(_operator)(partial(_rules, _operation))
+    private.key_sharding_on_every_argument(_operator)
