@@ -51,6 +51,7 @@ class Reduction(Enum):
 
     MAX = "max", Saves.MASK, FromIntegers.SAME, math.nan
     MIN = "min", Saves.MASK, FromIntegers.SAME, math.nan
+    SUM = "sum", Saves.NOTHING, FromIntegers.INT64, 0.0
     MEAN = "mean", Saves.NOTHING, FromIntegers.DEFAULT_FLOAT, math.nan
     NORM = "norm", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, 0.0
 

@@ -192,6 +192,11 @@ def _mean(problem: Problem, input: Tensor) -> Tensor:
     return pools.mean(input, _window(problem), problem.count_padding, problem.divisor)
 
 
+def _sum(problem: Problem, input: Tensor) -> Tensor:
+    wide = input if input.is_floating_point() else input.long()
+    return pools.mean(wide, _window(problem), True, divisor=1)
+
+
 def _norm(problem: Problem, input: Tensor) -> Tensor:
     return pools.norm(input.double(), _window(problem), problem.power)
 
@@ -200,6 +205,7 @@ def _norm(problem: Problem, input: Tensor) -> Tensor:
 _COMPOSITIONS: dict[Reduction, Callable[..., Any]] = {
     Reduction.MAX: _extreme,
     Reduction.MIN: _extreme,
+    Reduction.SUM: _sum,
     Reduction.MEAN: _mean,
     Reduction.NORM: _norm,
 }

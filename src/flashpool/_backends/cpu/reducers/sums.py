@@ -55,6 +55,19 @@ class Spread(Total):
         return (state[0] * source.divisor if self.reciprocal else state[0] / source.divisor,)
 
 
+@dataclass(frozen=True)
+class Sum(Total):
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        # Adding zero makes the sum of negative zeros positive, as PyTorch's is.
+        return (state[0] + 0.0,) if self.lane.is_floating_point else state
+
+
+@implements(Reduction.SUM)
+def _sum(request: Request) -> tuple[Reducer, ...]:
+    """A sum is its own gradient: each element adds up those of its groups."""
+    return (Sum(request.dtype, request.sum_lane, request.result_dtype),)
+
+
 @implements(Reduction.MEAN)
 def _mean(request: Request) -> tuple[Reducer, ...]:
     types = request.dtype, request.sum_lane, request.result_dtype
