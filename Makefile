@@ -47,7 +47,7 @@ test-large: .venv/has-tools
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest --large -m large
 
 fuzz: .venv/has-flashpool
-	PYTHONPATH=tests $(BIN)/python -m fuzz --cases $(CASES) --seed $(SEED)
+	PYTHONPATH=tests $(BIN)/python -m support.fuzz --cases $(CASES) --seed $(SEED)
 
 test-install:
 	$(PYTHON) scripts/check_install.py

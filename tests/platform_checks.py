@@ -4,15 +4,12 @@
 """
 
 import pytest
-import torch
-from catalogue import CATALOGUE
-from contract import check
-from fuzz import draw
-from isolation import ROOT
+from support.catalogue import CATALOGUE
+from support.fuzz import blocks
+from support.isolation import ROOT
 from test_docs import program_of
 
 from _flashpool_command import main
-from flashpool._backends import cpu
 from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
 from flashpool._backends.cpu.shared import job
 from flashpool._runtime import dispatch
@@ -24,10 +21,6 @@ CALLS_OF_EACH_FAMILY = 25
 def no_fallback(monkeypatch):
     """With the back end forced, a call that it declines is an error."""
     monkeypatch.setenv("FLASHPOOL_BACKEND", "cpu")
-    monkeypatch.setenv("FLASHPOOL_ISA", "")  # The fuzzer sets it, and this has it restored.
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
 
 
 def test_the_readmes_example():
@@ -41,16 +34,16 @@ def test_the_readmes_example():
 def test_catalogue(entry, isa, monkeypatch):
     monkeypatch.setenv("FLASHPOOL_ISA", isa.name)
     monkeypatch.setattr(job, "SMALL_TENSOR", 0)
-    problem = entry.problem(4 * isa.lanes(entry.dtype) + 3, entry.dtype)
-    plan = cpu.plan(entry.operation, problem)
-    assert plan.kernel == entry.kernel
+    check = entry.checker(max(entry.sizes or [4 * isa.lanes(entry.dtype) + 3]))
     for special in (False, True):
-        check(plan, entry.operation, problem, special=special)
+        check(special=special)
 
 
-@pytest.mark.parametrize("number", range(len(draw.FAMILIES)), ids=list(draw.FAMILIES))
-def test_a_slice_of_the_fuzzer(number):
-    calls = draw.block(0, number, CALLS_OF_EACH_FAMILY)
+@pytest.mark.parametrize(
+    "combination", blocks.combinations(0)[: len(blocks.FAMILIES)], ids=lambda each: each[0][1]
+)
+def test_a_slice_of_the_fuzzer(combination):
+    calls = blocks.block(0, combination, CALLS_OF_EACH_FAMILY)
     assert sum(call.check() for call in calls) > len(calls) / 2
 
 

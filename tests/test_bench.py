@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from isolation import ROOT, run_python
+from support.isolation import ROOT, run_python
 
 import flashpool
 from _flashpool_command import SETTINGS, main

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from isolation import isolated
+from support.isolation import isolated
 
 import flashpool
 from benchmarks import pages, registry

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from isolation import isolated
+from support.isolation import isolated
 
 import flashpool
 from flashpool._backends.cpu.jit import compiler, launch

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from isolation import isolated
+from support.isolation import isolated
 
 # Linux 6.3's PR_SET_MDWE, by which a process gives up making memory executable, as hardened services do.
 REFUSE_EXECUTABLE_MEMORY = (65, 1, 0, 0, 0)

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from isolation import run_python
+from support.isolation import run_python
 
 from benchmarks import pages
 

@@ -5,19 +5,19 @@ import shlex
 import pytest
 import torch
 import torch.nn.functional as F
-from fuzz import draw, run
-from fuzz.call import Call
-from isolation import run_python
+from support.calls import Call
+from support.fuzz import blocks, run
+from support.isolation import run_python
 
 import flashpool
 
 CALL = Call("max_pool2d", (2, 3, 9, 17), "float32", {"kernel_size": 3}, fill="ties", upstream="sliced")
 
 
+@pytest.mark.slow
 def test_a_slice_of_every_family_runs_clean():
-    printed = run_python(
-        "-m", "fuzz", "--cases", str(run.LEAST_BLOCK * len(draw.FAMILIES)), FLASHPOOL_BACKEND="cpu"
-    )
+    cases = run.LEAST_BLOCK * len(blocks.FAMILIES)
+    printed = run_python("-m", "support.fuzz", "--cases", str(cases), FLASHPOOL_BACKEND="cpu")
     assert " 0 failed" in printed and ": backward" in printed
 
 
@@ -43,15 +43,16 @@ def drops_nan(input, kernel_size):
     ],
 )
 def test_a_wrong_implementation_is_caught(wrong, call, complaint, monkeypatch):
-    monkeypatch.setenv("FLASHPOOL_ISA", call.isa)
     monkeypatch.setattr(flashpool, "max_pool2d", wrong)
     with pytest.raises(AssertionError, match=complaint):
-        call._replace(threads=torch.get_num_threads()).check()
+        call.check()
 
 
 def test_a_failure_prints_the_call_that_repeats_it(capsys):
-    calls = [call for number in range(len(draw.FAMILIES)) for call in draw.block(0, number, 10)]
-    for call in calls:
-        run.report(call, "wrong")
+    combinations = blocks.combinations(0)[: len(blocks.FAMILIES)]
+    cases = [case for combination in combinations for case in blocks.block(0, combination, 10)]
+    for case in cases:
+        run.report(case, "wrong")
     commands = capsys.readouterr().out.splitlines()[1::2]
-    assert [run.parse(shlex.split(command)[-1]) for command in commands] == calls
+    # Their texts are compared, because a NaN equals nothing.
+    assert repr([blocks.Case.parse(shlex.split(command)[-1]) for command in commands]) == repr(cases)

@@ -15,7 +15,7 @@ from contextlib import suppress
 import pytest
 import torch
 import torch.nn.functional as F
-from isolation import isolated
+from support.isolation import isolated
 
 import flashpool
 from flashpool._backends.cpu.jit import launch

@@ -3,8 +3,8 @@
 import math
 
 import pytest
-import reference
 import torch
+from support import reference
 
 import flashpool
 

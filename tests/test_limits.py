@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from isolation import isolated
+from support.isolation import isolated
 
 import flashpool
 from flashpool import ops

@@ -3,10 +3,10 @@
 import math
 
 import pytest
-import reference
 import torch
 import torch.nn.functional as F
-from calls import TORCH_HAS_INFINITE_NORMS
+from support import reference
+from support.comparing import TORCH_HAS_INFINITE_NORMS
 
 SHAPE = (2, 3, 7, 8, 10)
 CALLS = [

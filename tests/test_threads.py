@@ -8,11 +8,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import problems
 import pytest
 import torch
 import torch.nn.functional as F
-from isolation import isolated
+from support import problems
+from support.isolation import isolated
 from torch.utils.data import DataLoader
 
 import flashpool

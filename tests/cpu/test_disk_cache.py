@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
-from isolation import run_python
+from support.isolation import run_python
 
 from flashpool._backends import cpu as _cpu
 from flashpool._backends.cpu.jit import compiler, disk_cache

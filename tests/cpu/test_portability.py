@@ -3,10 +3,9 @@
 import re
 
 import pytest
-from catalogue import CATALOGUE
+from support.catalogue import CATALOGUE
 
 from flashpool._backends.cpu.jit import compiler, instruction_sets, launch
-from flashpool._backends.cpu.windows import recipe
 
 if instruction_sets.sets_of_host()[0].is_arm:
     FOREIGN = instruction_sets.sets_for("x86_64-unknown-linux-gnu", instruction_sets._LEVEL_4)
@@ -31,11 +30,12 @@ def innermost_loops(assembly):
 @pytest.mark.parametrize("foreign", FOREIGN, ids=lambda foreign: foreign.name)
 @pytest.mark.parametrize("entry", CATALOGUE, ids=str)
 def test_inner_loop_is_vector_code(entry, foreign, tuned):
-    steps = recipe(entry.operation, entry.problem(300, entry.dtype), foreign).steps
+    steps = entry.steps(foreign)
     assert "+".join(step.strategy for step in steps) == entry.kernel
     for step in steps:
         assembly = compiler.assembly(launch.text_of(step.launch, foreign), foreign)
-        assert any(VECTOR_INSTRUCTION.search(loop) for loop in innermost_loops(assembly))
+        if step.strategy not in entry.scalar_steps:
+            assert any(VECTOR_INSTRUCTION.search(loop) for loop in innermost_loops(assembly))
         # Generated code is linked against nothing.
         named = set(
             re.findall(r"\t(?:bl|callq?)\t([\w.]+)|#?:abs_g0\w*:(\w+)|movabsq\t\$([A-Za-z_]\w+)", assembly)

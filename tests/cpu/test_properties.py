@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-from contract import check
-from problems import make_problem, operations, random_problem
+from support.contract import check
+from support.problems import make_problem, operations, random_problem
 
 from flashpool._backends import cpu
 from flashpool._backends.cpu import recipes, windows

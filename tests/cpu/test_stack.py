@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
-from isolation import isolated
+from support.isolation import isolated
 
 import flashpool
 

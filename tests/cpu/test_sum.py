@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from catalogue import CATALOGUE
-from contract import check
+from support.catalogue.windows import ENTRIES
+from support.contract import check
 
 from flashpool._backends import aten, cpu, gpu
 from flashpool._core.contract import Declined
@@ -14,7 +14,7 @@ from flashpool._core.reductions import Reduction
 from flashpool._runtime import dispatch
 from flashpool._runtime.operators import apply
 
-MEANS = [entry for entry in CATALOGUE if entry.problem(20, entry.dtype).reduction is Reduction.MEAN]
+MEANS = [entry for entry in ENTRIES if entry.problem(20, entry.dtype).reduction is Reduction.MEAN]
 
 
 @pytest.mark.parametrize("entry", MEANS, ids=str)

@@ -4,9 +4,10 @@ import math
 import weakref
 
 import pytest
-import reference
 import torch
-from calls import TORCH_HAS_INFINITE_NORMS, as_tuple, assert_same, channels_last, differentiate
+from support import reference
+from support.comparing import TORCH_HAS_INFINITE_NORMS, as_tuple, assert_same, differentiate
+from support.tensors import channels_last
 from torch import func
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad

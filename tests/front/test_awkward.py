@@ -7,7 +7,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from calls import assert_same
+from support.comparing import assert_same
 
 import flashpool
 from flashpool import ops

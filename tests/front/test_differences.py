@@ -3,9 +3,10 @@
 import math
 
 import pytest
-import reference
 import torch
-from calls import assert_same, channels_last
+from support import reference
+from support.comparing import assert_same
+from support.tensors import channels_last
 
 import flashpool
 

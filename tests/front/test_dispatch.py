@@ -5,13 +5,14 @@ import random
 import warnings
 
 import pytest
-import reference
 import torch
 import torch.nn.functional as F
-from calls import assert_same, channels_last, differentiate
-from contract import check
-from isolation import isolated
-from problems import operations, random_problem
+from support import reference
+from support.comparing import assert_same, differentiate
+from support.contract import check
+from support.isolation import isolated
+from support.problems import operations, random_problem
+from support.tensors import channels_last
 
 import flashpool
 from flashpool import FallbackWarning, explain
@@ -43,8 +44,6 @@ def test_the_fallback_keeps_the_contract_of_a_back_end():
         problem = random_problem(random.Random(seed), elements=300)
         # The fallback sums a norm's powers in float64, which has no room to spare for float64's extremes.
         special = seed % 2 == 0 and not (problem.reduction.value == "norm" and problem.dtype is torch.float64)
-        if problem.fractional and not problem.dtype.is_floating_point:
-            continue
         for operation in operations(problem):
             check(windows.plan(operation, problem), operation, problem, seed, special=special)
 

@@ -4,7 +4,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from calls import TORCH_HAS_INFINITE_NORMS, assert_same, differentiate
+from support.comparing import TORCH_HAS_INFINITE_NORMS, assert_same, differentiate
 
 import flashpool
 

@@ -4,8 +4,8 @@ import warnings
 
 import pytest
 import torch
-from calls import as_tuple, assert_same, differentiate
-from isolation import isolated
+from support.comparing import as_tuple, assert_same, differentiate
+from support.isolation import isolated
 
 
 def check_sample(function, info, sample):

@@ -1,10 +1,14 @@
 """`flashpool.ops`, its rules for `out=`, and `flashpool.ascend`."""
 
+import math
+import random
+
 import pytest
-import reference
 import torch
 import torch.nn.functional as F
-from calls import assert_same, channels_last, differentiate, draw_data
+from support import reference
+from support.comparing import assert_same, differentiate
+from support.tensors import channels_last, values
 
 from flashpool import ascend, ops
 
@@ -18,7 +22,7 @@ def shape(request):
 
 @pytest.fixture(params=["default", "channels_last"])
 def input(request, shape):
-    input = draw_data(shape, torch.float32, special=True)
+    input = values(math.prod(shape), torch.float32, "special", random.Random(str(shape))).view(shape)
     return channels_last(input, rank_of(input)) if request.param == "channels_last" else input
 
 

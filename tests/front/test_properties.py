@@ -1,28 +1,23 @@
 """Seeded random calls against PyTorch, the plain oracle, ONNX Runtime and SciPy."""
 
 import itertools
+import math
 import random
 
 import numpy
 import pytest
-import reference
 import torch
 import torch.nn.functional as F
-from calls import (
-    FAMILIES,
-    FLOATS,
-    INTEGERS,
-    TORCH_HAS_INFINITE_NORMS,
-    as_tuple,
-    assert_same,
-    differentiate,
-    draw_call,
-    draw_data,
-)
+from support import reference, tensors
+from support.comparing import TORCH_HAS_INFINITE_NORMS, as_tuple, assert_same, differentiate
+from support.draw import draw_call
+from support.tensors import FLOATS, INTEGERS
 
 import flashpool
 from flashpool._core.geometry import sliding
 from flashpool._core.validation import _has_empty_window
+
+FAMILIES = ["max", "avg", "lp", "adaptive_max", "adaptive_avg", "fractional_max"]
 
 
 def valid_calls(family, dtypes, count, added):
@@ -87,10 +82,10 @@ def test_strides_are_pytorchs(family):
     assert compared > 200
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "min_pool"])
+@pytest.mark.parametrize("family", [*FAMILIES, "min"])
 def test_the_oracle_agrees_in_every_dtype(family, backend):
-    selects = family in ("max_pool", "min_pool", "adaptive_max_pool")
-    dtypes = FLOATS + (INTEGERS if selects else (torch.int64,) if family == "avg_pool" else ())
+    selects = family in ("max", "min", "adaptive_max")
+    dtypes = FLOATS + (INTEGERS if selects else (torch.int64,) if family == "avg" else ())
     # Nearly every early draw compiles a kernel, and a norm has one for each power. `make fuzz` goes further.
     count = 160 if backend == "torch" else max(2 * len(dtypes), 12)
     for call in valid_calls(family, dtypes, count, added=True):
@@ -108,8 +103,12 @@ def test_the_oracle_agrees_in_every_dtype(family, backend):
 
 def test_unpooling_agrees_with_the_oracle(backend):
     rng = random.Random(0)
-    for call in valid_calls("max_pool", FLOATS + INTEGERS, 50, added=True):
-        keywords = {name: call.keywords[name] for name in ("kernel_size", "stride", "padding", "dilation")}
+    for call in valid_calls("max", FLOATS + INTEGERS, 50, added=True):
+        keywords = {
+            name: value
+            for name, value in call.keywords.items()
+            if name not in ("ceil_mode", "return_indices")
+        }
         values, indices = call._replace(keywords=call.keywords | {"return_indices": True})(flashpool)
         if isinstance(keywords["padding"], str):
             continue
@@ -158,8 +157,8 @@ def run_onnx_runtime(call):
     kernel, padding = keywords["kernel_size"], keywords["padding"]
     attributes = {
         "kernel_shape": kernel,
-        "strides": keywords["stride"] or kernel,
-        "dilations": reference.each_axis(keywords["dilation"], rank),
+        "strides": keywords["stride"],
+        "dilations": reference.each_axis(keywords.get("dilation", 1), rank),
     }
     if padding in ("same", "same_lower"):
         attributes["auto_pad"] = "SAME_UPPER" if padding == "same" else "SAME_LOWER"
@@ -171,7 +170,7 @@ def run_onnx_runtime(call):
             "ceil_mode": keywords["ceil_mode"],
         }
     if "avg" in call.name:
-        attributes["count_include_pad"] = keywords["count_include_pad"]
+        attributes["count_include_pad"] = keywords.get("count_include_pad", True)
     node = onnx.helper.make_node(
         "AveragePool" if "avg" in call.name else "MaxPool", ["x"], ["y"], **attributes
     )
@@ -189,13 +188,13 @@ def onnx_runtime_is_wrong(call):
     keywords, rank = call.keywords, int(call.name[-2])
     kernel, padding = keywords["kernel_size"], keywords["padding"]
     if padding in ("same", "same_lower"):
-        skips = any(step > taps for step, taps in zip(keywords["stride"] or kernel, kernel, strict=True))
-        return skips or keywords["dilation"] != 1
+        skips = any(step > taps for step, taps in zip(keywords["stride"], kernel, strict=True))
+        return skips or max(keywords.get("dilation", [1])) > 1
     amounts = reference.each_axis(0 if padding == "valid" else padding, rank)
     return any(numpy.max(amount) >= taps for amount, taps in zip(amounts, kernel, strict=True))
 
 
-@pytest.mark.parametrize("family", ["max_pool", "avg_pool"])
+@pytest.mark.parametrize("family", ["max", "avg"])
 def test_onnx_runtime_agrees(family):
     compared = 0
     for call in valid_calls(family, [torch.float32], 400, added=True):
@@ -216,8 +215,10 @@ def test_scipy_agrees_on_integers(dtype):
         range(12), (("max", ndimage.maximum_filter), ("min", ndimage.minimum_filter))
     ):
         rank = rng.randint(1, 3)
+        shape = [2] + [rng.randint(1, 9) for _ in range(rank)]
         # SciPy computes in float64, which does not hold the ends of int64.
-        input = draw_data([2] + [rng.randint(1, 9) for _ in range(rank)], dtype, dtype is not torch.int64)
+        input = tensors.values(math.prod(shape), dtype, "ties" if dtype is torch.int64 else "special", rng)
+        input = input.view(shape)
         kernel = [rng.randint(1, 6) for _ in range(rank)]
         ours = getattr(flashpool, f"{extreme}_pool{rank}d")(input, kernel, 1, "same_lower")
         assert_same(ours, torch.from_numpy(theirs(input.numpy(), [1, *kernel], mode="nearest")), kernel)

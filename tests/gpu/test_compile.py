@@ -8,9 +8,9 @@ from unittest import mock
 import torch
 import triton
 from gpu.ahead_of_time import compile_plan, usage_of
-from gpu.support import cases
-from isolation import isolated
-from problems import make_problem
+from support.gpu import cases
+from support.isolation import isolated
+from support.problems import make_problem
 
 from flashpool._backends.gpu import kernels
 from flashpool._core.operations import Operation

@@ -5,9 +5,9 @@ import random
 from unittest import mock
 
 import torch
-from contract import check
-from gpu.support import DEVICE, cases, on_triton
-from problems import make_problem, operations, random_problem
+from support.contract import check
+from support.gpu import DEVICE, cases, on_triton
+from support.problems import make_problem, operations, random_problem
 
 from flashpool._backends import gpu as _gpu
 from flashpool._backends.gpu import launch

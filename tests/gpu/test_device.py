@@ -4,7 +4,7 @@ import warnings
 from unittest import SkipTest
 
 import torch
-from gpu.support import cases, need_gpu, on_triton
+from support.gpu import cases, need_gpu, on_triton
 
 import flashpool
 

@@ -5,13 +5,15 @@ import random
 import sys
 from unittest import SkipTest, TestCase, mock
 
-import reference
 import torch
 import triton
-from calls import FAMILIES, FLOATS, INTEGERS, assert_same, differentiate, draw_call
-from gpu.support import DEVICE, cases, on_triton
-from isolation import run_python
-from problems import make_problem
+from support import reference
+from support.comparing import assert_same, differentiate
+from support.draw import draw_call
+from support.gpu import DEVICE, cases, on_triton
+from support.isolation import run_python
+from support.problems import make_problem
+from support.tensors import FLOATS, INTEGERS
 
 import flashpool
 from flashpool import ops
@@ -39,11 +41,11 @@ def on_device(name, **keywords):
     return call
 
 
-@cases([*FAMILIES, "min_pool"])
+@cases(["max", "min", "avg", "lp", "adaptive_max", "adaptive_avg", "fractional_max"])
 def test_random_calls_agree_with_plain_loops(case):
     rng = random.Random(case)
     torch.manual_seed(0)
-    integers = rng.sample(INTEGERS, 3) if case in ("max_pool", "min_pool", "adaptive_max_pool") else []
+    integers = rng.sample(INTEGERS, 3) if case in ("max", "min", "adaptive_max") else []
     dtypes = [*FLOATS, *integers]
     while dtypes:
         call = draw_call(rng, case, dtypes[-1], added=True)

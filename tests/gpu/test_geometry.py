@@ -5,8 +5,8 @@ import random
 import torch
 import triton
 import triton.language as tl
-from gpu.support import DEVICE, on_triton
-from problems import make_problem
+from support.gpu import DEVICE, on_triton
+from support.problems import make_problem
 
 from flashpool._backends.gpu import launch
 from flashpool._backends.gpu.kernels.geometry import covering, divisor_factor, real_taps, reveal_axes, span

@@ -7,9 +7,9 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as distributed
-from isolation import run_python
+from support.isolation import run_python
+from support.zoo import Cage, pool
 from torch import nn
-from zoo import Cage, pool
 
 import flashpool
 from flashpool._runtime import dispatch

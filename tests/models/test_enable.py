@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from calls import as_tuple
-from isolation import isolated, run_python
+from support.comparing import as_tuple
+from support.isolation import isolated, run_python
 from torch.nn import functional
 from torch.nn.functional import max_pool2d as imported_earlier
 from torch.utils.checkpoint import checkpoint

@@ -5,8 +5,8 @@ import re
 
 import numpy as np
 import transformers
-from isolation import ROOT, run_python
 from PIL import Image
+from support.isolation import ROOT, run_python
 
 
 def test_morphology_agrees_with_its_peers_and_saves_a_picture(tmp_path):

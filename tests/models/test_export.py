@@ -5,10 +5,10 @@ import io
 import onnx
 import onnxruntime
 import pytest
-import reference
 import torch
-from isolation import run_python
-from zoo import ADDED, FRACTIONAL, INTEGRAL, PYTORCHS, Zoo, assert_right, draw_inputs, pool
+from support import reference
+from support.isolation import run_python
+from support.zoo import ADDED, FRACTIONAL, INTEGRAL, PYTORCHS, Zoo, assert_right, draw_inputs, pool
 
 import flashpool
 from flashpool._runtime import dispatch

@@ -6,7 +6,7 @@ import pkgutil
 from pathlib import Path
 
 import torch
-from zoo import ADDED, FRACTIONAL, PYTORCHS, Zoo, assert_right, draw_inputs
+from support.zoo import ADDED, FRACTIONAL, PYTORCHS, Zoo, assert_right, draw_inputs
 
 import flashpool
 import flashpool.ascend

@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 import torch
+from support.zoo import ADDED, FRACTIONAL, INTEGRAL, PYTORCHS, Zoo, assert_right, draw_inputs, pool
 from torch import nn
-from zoo import ADDED, FRACTIONAL, INTEGRAL, PYTORCHS, Zoo, assert_right, draw_inputs, pool
 
 import flashpool
 from flashpool._runtime import dispatch

@@ -1,21 +1,34 @@
-"""One call, which holds all that is needed to repeat it, and its check."""
+"""One call of a window function, which holds all that is needed to repeat it, and its check."""
 
 import math
-import os
 import random
 import warnings
 from typing import NamedTuple
 
-import reference
 import torch
 import torch.nn.functional as F
 
 import flashpool
 from flashpool import ops
-from fuzz import tensors
+from support import reference, tensors
+from support.comparing import CLEAR_ERRORS, as_tuple, compare, refusal
 
-CLEAR_ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 SUM_ERROR, NORM_ERROR = 1e-5, 1e-4
+
+
+class ReadyCall(NamedTuple):
+    """A call with its tensors made, for any module that has a function of its name."""
+
+    name: str
+    input: torch.Tensor
+    keywords: dict
+
+    def __call__(self, module, input=None):
+        return getattr(module, self.name)(self.input if input is None else input, **self.keywords)
+
+    def __repr__(self):
+        input = self.input
+        return f"{self.name}({input.dtype} {tuple(input.shape)} strides {input.stride()}, {self.keywords})"
 
 
 class Call(NamedTuple):
@@ -29,8 +42,6 @@ class Call(NamedTuple):
     route: str = "function"  # or, through flashpool.ops, what forward hands to backward
     fault: tuple | None = None  # a keyword, "shape", "dtype" or "indices", and a value for it that is refused
     seed: int = 0
-    isa: str = "avx512"
-    threads: int = 1
 
     @property
     def rank(self):
@@ -42,8 +53,6 @@ class Call(NamedTuple):
 
     def check(self):
         """Raises unless flashpool is right. Returns whether the call was valid."""
-        os.environ["FLASHPOOL_ISA"] = self.isa
-        torch.set_num_threads(self.threads)
         rng = random.Random(self.seed)
         operands = self.operands(rng)
         if self.fault:
@@ -105,6 +114,10 @@ class Call(NamedTuple):
                 lambda n: torch.randint(plane, (n,), generator=generator),
             )
         return operands
+
+    def ready(self):
+        operands = self.operands(random.Random(self.seed))
+        return ReadyCall(self.function, operands.pop("input").detach(), self.keywords | operands)
 
     def upstream_for(self, output, rng):
         """Small whole numbers, whose sums are exact in any order, and at times an infinity or a NaN."""
@@ -203,32 +216,3 @@ class Call(NamedTuple):
                 return as_tuple(getattr(F, self.function)(**arguments))
         except Exception as error:
             return error
-
-
-def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
-
-
-def refusal(function, arguments):
-    try:
-        function(**arguments)
-    except CLEAR_ERRORS as error:
-        return error
-    raise AssertionError("an invalid call was accepted")
-
-
-def compare(what, actual, expected, slack=0):
-    actual, expected = actual.detach(), expected.detach()
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), f"{what}: wrong shape or dtype"
-    right = (actual == expected) | (actual.isnan() & expected.isnan())
-    if isinstance(slack, torch.Tensor) and not right.all():
-        limits = torch.finfo(actual.dtype)
-        # Clamping lets the largest finite number stand beside an infinity that rounding just reached.
-        ours, theirs = (tensor.double().clamp(limits.min, limits.max) for tensor in (actual, expected))
-        right |= (ours - theirs).abs() <= slack.nan_to_num(0, 0) + limits.eps * (theirs.abs() + limits.tiny)
-    if not right.all():
-        at = tuple((~right).nonzero()[0].tolist())
-        raise AssertionError(
-            f"{what}: {int((~right).sum())} of {right.numel()} wrong; at {at} "
-            f"{actual[at].item()}, where {expected[at].item()} is due"
-        )

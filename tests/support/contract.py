@@ -1,7 +1,7 @@
 """Checks a back end's `Plan` against the contract in `flashpool._core.contract`.
 
-from contract import check
-from problems import make_problem, operations, random_problem
+from support.contract import check
+from support.problems import make_problem, operations, random_problem
 
 problem = make_problem("max", (2, 19, 15, 33), 3, 2, 1, dtype=torch.float16, layout="channels_last")
 problem = make_problem("mean", (1, 3, 65, 65), outputs=6)                   # adaptive
@@ -14,25 +14,29 @@ for operation in operations(problem):
 import math
 
 import torch
-from oracle import Oracle
 
-from flashpool._core.operations import Operation
+from flashpool._core.contract import Role
+from support.oracle import Oracle, garbage
 
 MARGIN = 256
 
 
-def check(plan, operation, problem, seed=0, allocate=None, special=False, ulps=0):
+def check(plan, operation, problem, seed=0, allocate=None, special=False, ulps=0, oracle=Oracle):
     """Runs `plan` on seeded operands and raises AssertionError unless the results are right.
 
     Results start as the complement of the right bits, and operands must come back unchanged. Then the plan
-    must object to bad entries if its operation does so, and survive garbage masks, indices and starts.
+    must object to bad entries if its operation does so, and survive garbage in every operand but the data.
 
     `allocate(slot)` returns an empty tensor of the slot's shape, strides and dtype on the problem's device.
     By default each lies between margins, which must stay untouched.
     `special` adds NaN, infinities, signed zeros, integer extremes and, for norms, huge and tiny scales.
     `ulps` widens the bound on rounded sums, for an engine that truncates or loses subnormal numbers.
+
+    `oracle(problem, generator, special)` gives an object with two methods. `case(operation)` returns the
+    operands, and an `Expected` for each result; both are reshaped to their slots. `objectionable(operation,
+    operands)` yields the operands with bad entries, to which the plan must object.
     """
-    oracle = Oracle(problem, torch.Generator().manual_seed(seed), special)
+    oracle = oracle(problem, torch.Generator().manual_seed(seed), special)
     operands, expected = oracle.case(operation)
     operand_slots, result_slots = problem.slots(operation)
     fenced = []
@@ -57,10 +61,15 @@ def check(plan, operation, problem, seed=0, allocate=None, special=False, ulps=0
         _compare(result.cpu(), right, ulps, f"result {number} of {where}")
     for bad in oracle.objectionable(operation, operands):
         assert run(bad), f"did not object to a bad entry: {where}"
-    # Every operand but the data says where to look.
-    data = 0 if operation in (Operation.LOCATE, Operation.CHECK_MASK, Operation.ENCODE) else 1
-    if problem.reduction.selects and operands[data:]:
-        run(operands[:data] + [oracle.garbage(operand) for operand in operands[data:]])
+    guides = [slot.operand.role is not Role.DATA for slot in operand_slots]
+    if any(guides):
+        generator = torch.Generator().manual_seed(seed)
+        run(
+            [
+                garbage(each, generator) if guide else each
+                for each, guide in zip(operands, guides, strict=True)
+            ]
+        )
 
 
 def _between_margins(slot, device, fenced):
@@ -96,6 +105,6 @@ def _compare(result, right, ulps, where):
     if not good.all():
         at = tuple((~good).nonzero()[0].tolist())
         raise AssertionError(
-            f"{int((~good).sum())} of {good.numel()} wrong; at (plane, depth, height, width) {at} "
+            f"{int((~good).sum())} of {good.numel()} wrong; at {at} "
             f"got {actual[at].item()}, expected {value[at].item()}: {where}"
         )

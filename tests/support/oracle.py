@@ -9,11 +9,11 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 import torch
-from problems import spans
 
 from flashpool._core.geometry import Kind
 from flashpool._core.operations import Operation
 from flashpool._core.reductions import Reduction
+from support.problems import spans
 
 
 class Expected(NamedTuple):
@@ -23,6 +23,21 @@ class Expected(NamedTuple):
     tolerance: torch.Tensor | None = None
     negative_zero: torch.Tensor | None = None  # where the result may be -0.0; None means anywhere
     positive_zero: torch.Tensor | None = None
+
+
+def garbage(like, generator):
+    """Entries of every magnitude, for an operand that says where to look."""
+
+    def integers(low, high):
+        return torch.randint(low, high, like.shape, generator=generator)
+
+    if like.dtype is torch.uint8:
+        return integers(0, 256).byte()
+    wild = integers(-(2**63), 2**63 - 1) >> integers(0, 64)
+    if not like.is_floating_point():
+        return wild
+    odd = torch.tensor([math.nan, math.inf, -math.inf, 1e30, -1e30], dtype=torch.float64)
+    return (wild / 4).double().where(integers(0, 4) > 0, odd[integers(0, len(odd))])
 
 
 class Windows:
@@ -122,11 +137,6 @@ class Oracle:
                 changed = entries.clone()
                 changed[tuple(corner)] = bad[self._below(min(len(bad), 12))]
                 yield [*operands[:-1], changed[..., None].view(torch.uint8) if is_mask else changed]
-
-    def garbage(self, operand):
-        if operand.dtype is torch.uint8:
-            return self._integers(0, 256, operand.shape).byte()
-        return self._integers(-(2**63), 2**63 - 1, operand.shape) >> self._integers(0, 64, operand.shape)
 
     # Operands
 
@@ -267,7 +277,7 @@ class Oracle:
 
     def _take(self):
         data, indices = self._data(self.large), self._integers(0, self.problem.input_plane, self.small)
-        indices = indices.where(self._chance(0.9, self.small), self.garbage(indices))
+        indices = indices.where(self._chance(0.9, self.small), garbage(indices, self.generator))
         indices = indices.to(self.problem.index_dtype).long()
         return [data, indices], [self._taken(data, indices.flatten(1), self.small)]
 

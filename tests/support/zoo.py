@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import reference
 import torch
 
 import flashpool
+from support import reference
 
 
 class Pool(NamedTuple):

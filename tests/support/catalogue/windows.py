@@ -1,25 +1,12 @@
-"""Every CPU kernel, with problems that reach it. A problem is a function of the size along its lanes."""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""The kernels for the windows of the functions that PyTorch has too."""
 
 import torch
-from problems import make_problem
 
 from flashpool._core.operations import Operation
+from support.catalogue.entry import Entry
+from support.problems import make_problem
 
 POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD
-
-
-class Entry(NamedTuple):
-    kernel: str
-    operation: Operation
-    name: str
-    problem: Callable
-    dtype: torch.dtype = torch.float32
-
-    def __str__(self):
-        return f"{self.kernel}-{self.operation.value}-{self.name}"
 
 
 def rows(reduction, *window, height=5, extra=0, **options):
@@ -58,7 +45,7 @@ STEM, FRACTIONAL = rows("max", 3, 2, 1), rows("max", 2, outputs=(3, 2), extra=3)
 LARGE_WINDOW = rows("max", 17, 1, 8, height=20)
 PLANAR = {"result_layout": "default"}
 
-CATALOGUE = [
+ENTRIES = [
     Entry("strips", POOL, "stem", STEM),
     Entry("strips", POOL, "bytes", rows("min", 3, 1, 1), torch.uint8),
     Entry("strips", POOL, "keys", STEM, torch.bfloat16),
@@ -89,7 +76,7 @@ CATALOGUE = [
     Entry("channels", BACKWARD, "dilated", last("mean", (7, 9), 2, 2, 1, 3)),
     Entry("channels", POOL, "rolling", last("max", (4, 9), 3, 1, 1)),
     Entry("channels", BACKWARD, "level", last("mean", (5, 23), outputs=(2, 4))),
-    Entry("channels+channels", POOL, "one_image", last("mean", (40, 41), outputs=1, extra=100)),
+    Entry("channels+channels", POOL, "one_image", last("mean", (40, 41), outputs=1, extra=100), sizes=(1,)),
     Entry("separable_channels", POOL, "planar", last("mean", (9, 6), 5, 1, 2, **PLANAR)),
     Entry("separable_channels", MASK, "scanned", last("max", (7, 8), 5, 1, 2)),
     Entry("separable_channels", BACKWARD, "scanned", last("mean", (7, 8), 5, 1, 2)),
@@ -104,6 +91,7 @@ CATALOGUE = [
         MASK,
         "one_plane",
         lambda size, dtype: make_problem("max", (1, 1, 2**21 + size), outputs=1),
+        sizes=(1,),
     ),
     Entry("broadcast", BACKWARD, "mean", rows("mean", outputs=1, extra=2)),
     Entry("fractional", POOL, "default", FRACTIONAL, torch.float16),

@@ -15,8 +15,7 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
 from flashpool._runtime import dispatch
-from fuzz import draw
-from fuzz.call import Call
+from support.fuzz import blocks
 
 ENVIRONMENT = {
     "FLASHPOOL_BACKEND": "cpu",  # a declined call is then an error, where it would pass through PyTorch
@@ -58,47 +57,46 @@ def check_block(number, block):
     return tally + Counter(failed=len(failures)), kernels, failures
 
 
-def report(call, reason):
-    fields = (
-        f"{name}={value!r}"
-        for name, value in call._asdict().items()
-        if value != Call._field_defaults.get(name)
-    )
-    text = f"Call({', '.join(fields)})".replace("'", '"')
-    print(f"FAILED {reason}\n    PYTHONPATH=tests {sys.executable} -m fuzz {shlex.quote(text)}", flush=True)
+def report(case, reason):
+    command = f"PYTHONPATH=tests {sys.executable} -m support.fuzz {shlex.quote(str(case))}"
+    print(f"FAILED {reason}\n    {command}", flush=True)
 
 
-def parse(text):
-    return eval(text, {"Call": Call, "inf": math.inf})
+def divide(options):
+    """Each block of the run, as a function that draws it."""
+    if options.call:
+        return [partial(list, [blocks.Case.parse(options.call)])]
+    families = [each for each in blocks.FAMILIES if not options.only or options.only in each]
+    combinations = blocks.combinations(options.seed, families)
+    size = max(LEAST_BLOCK, math.ceil(options.cases / len(combinations)))
+    counts = [min(size, options.cases - start) for start in range(0, options.cases, size)]
+    return [partial(blocks.block, options.seed, *pair) for pair in zip(combinations, counts, strict=False)]
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
+    parser = argparse.ArgumentParser("python -m support.fuzz", description=__doc__)
     parser.add_argument("call", nargs="?", help="a call that a failure printed")
     parser.add_argument("--cases", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
+    names = sorted({name for family in blocks.FAMILIES for name in family})
+    parser.add_argument("--only", choices=names, help="one kind or family of functions")
     options, began = parser.parse_args(), time.monotonic()
-    if options.call:
-        blocks = [partial(list, [parse(options.call)])]
-    else:
-        size = max(LEAST_BLOCK, math.ceil(options.cases / len(draw.combinations(options.seed))))
-        counts = (min(size, options.cases - start) for start in range(0, options.cases, size))
-        blocks = [partial(draw.block, options.seed, number, count) for number, count in enumerate(counts)]
+    work = divide(options)
 
     os.environ.update(ENVIRONMENT | os.environ)
     context = multiprocessing.get_context("spawn")
-    shared = context.Array("i", [IDLE] * len(blocks), lock=False)
+    shared = context.Array("i", [IDLE] * len(work), lock=False)
     total, reached = Counter(), Counter()
-    with ProcessPoolExecutor(min(os.cpu_count(), len(blocks)), context, start_worker, (shared,)) as workers:
+    with ProcessPoolExecutor(min(os.cpu_count(), len(work)), context, start_worker, (shared,)) as workers:
         try:
-            for tally, kernels, failures in workers.map(check_block, range(len(blocks)), blocks):
+            for tally, kernels, failures in workers.map(check_block, range(len(work)), work):
                 total, reached = total + tally, reached + kernels
                 for failure in failures:
                     report(*failure)
                 if total["cases"] % PROGRESS_EVERY < tally["cases"]:
                     print(f"{total['cases']} cases so far, {total['failed']} failed", flush=True)
         except BrokenProcessPool:
-            for block, position in zip(blocks, shared, strict=True):
+            for block, position in zip(work, shared, strict=True):
                 if position != IDLE:
                     report(block()[position], "a worker crashed or hung while this call was in progress")
             sys.exit(1)

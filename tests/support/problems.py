@@ -9,10 +9,11 @@ from flashpool._core.geometry import UNIT, Axis, Kind
 from flashpool._core.operations import Operation
 from flashpool._core.problem import Layout, Problem
 from flashpool._core.reductions import Reduction
+from support import draw, reference
+from support.tensors import FLOATS
 
-FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-POWERS = (1.0, 2.0, 2.0, 3.0, 4.0, 0.5, 2.5, -1.0, -2.0)
+FAMILIES = {"max": "max", "min": "min", "mean": "avg", "norm": "lp"}
+OTHER_FAMILIES = {"max": ["adaptive_max", "fractional_max"], "mean": ["adaptive_avg"]}
 
 
 def make_problem(
@@ -88,59 +89,39 @@ def is_valid(problem):
     )
 
 
-def random_problem(rng, reduction=None, kind=None, elements=2000, **overrides):
-    """A valid problem of at most about `elements` inputs, from a `random.Random`.
-
-    `kind` is "sliding", "adaptive" or "fractional". `overrides` replace any argument of `make_problem`.
-    """
-    kinds = {"max": ("adaptive", "fractional"), "mean": ("adaptive",)}
-    if reduction is None:
-        reduction = rng.choice(
-            [name for name in kinds if kind in kinds[name]] or ["max", "min", "mean", "norm"]
-        )
-    reduction = Reduction(reduction).value
-    kind = Kind(kind or rng.choice(("sliding", "sliding", *kinds.get(reduction, ()))))
-    dtypes = FLOATS + {"max": INTEGERS, "min": INTEGERS, "mean": (torch.int64,), "norm": ()}[reduction]
-    for _ in range(1000):
-        rank = rng.choice((2, 3) if kind is Kind.FRACTIONAL else (1, 2, 2, 3))
-        planes = [rng.choice((1, 1, 2, 3)), rng.choice((1, 2, 3, 4, 8, 16, 17, 35))]
-        side = max(2, round(1.5 * (elements / math.prod(planes)) ** (1 / rank)))
-        shape = overrides.get("shape", (*planes, *(rng.randint(1, side) for _ in range(rank))))
-        layout = overrides.get("layout", rng.choice(list(Layout)))
+def random_problem(rng, reduction=None, elements=2000, **overrides):
+    """The problem of a valid drawn call of at most `elements` inputs. `overrides` go to `make_problem`."""
+    reduction = reduction or rng.choice(list(FAMILIES))
+    family = rng.choice([FAMILIES[reduction]] * 2 + OTHER_FAMILIES.get(reduction, []))
+    dtypes = [*FLOATS, *(getattr(torch, name) for name in draw.FAMILIES[family])]
+    while True:
+        rank, shape, keywords = draw.draw_geometry(rng, family, (elements // 10, elements))
+        layout = rng.choice(list(Layout))
         arguments = {
-            "shape": shape,
             "dtype": rng.choice(dtypes),
             "layout": layout,
             "result_layout": rng.choice((layout, layout, Layout.DEFAULT)),
             "index_dtype": rng.choice((torch.int32, torch.int64)),
-            **_random_windows(rng, kind, shape[2:], padded=reduction != "norm"),
+            **_windows_of(shape[-rank:], keywords),
         }
-        if reduction == "mean" and kind is Kind.SLIDING:
-            arguments |= {"count_padding": rng.random() < 0.5, "divisor": rng.choice((None,) * 4 + (3, -2))}
-        if reduction == "norm":
-            arguments["power"] = rng.choice(POWERS)
-        problem = make_problem(reduction, **arguments | overrides)
-        if is_valid(problem) and ("shape" in overrides or math.prod(shape) <= elements):
+        problem = make_problem(reduction, (1, *shape)[-rank - 2 :], **arguments | overrides)
+        if is_valid(problem) and math.isfinite(keywords.get("norm_type", 0)):
             return problem
-    raise ValueError(f"no valid problem has {overrides}")
 
 
-def _random_windows(rng, kind, sizes, padded):
-    if kind is Kind.ADAPTIVE:
-        return {"outputs": [rng.choice((1, rng.randint(1, 7), rng.randint(1, size + 3))) for size in sizes]}
-    kernel = [rng.choice((1, 2, 2, 3, 3, 4, 5, rng.randint(1, size + 2))) for size in sizes]
-    if kind is Kind.FRACTIONAL:
-        kernel = [min(pair) for pair in zip(kernel, sizes, strict=True)]
-        room = [size - taps + 1 for size, taps in zip(sizes, kernel, strict=True)]
-        return {"kernel": kernel, "outputs": [rng.randint(1, most) for most in room]}
-    padding = [rng.choice((0, taps // 2, (rng.randrange(taps), rng.randrange(taps)))) for taps in kernel]
-    return {
-        "kernel": kernel,
-        "stride": [rng.choice((1, 2, 3, taps)) for taps in kernel],
-        "padding": padding if padded else 0,
-        "dilation": [rng.choice((1, 1, 1, 1, 2, 3)) for _ in kernel],
-        "ceil_mode": rng.random() < 0.3,
-    }
+def _windows_of(sizes, keywords):
+    """`make_problem`'s arguments, from those of a public function."""
+    names = {"kernel_size": "kernel", "output_size": "outputs", "norm_type": "power"}
+    names |= {"count_include_pad": "count_padding", "divisor_override": "divisor"}
+    arguments = {names.get(name, name): value for name, value in keywords.items()}
+    if "power" in arguments:
+        arguments["power"] = float(arguments["power"])
+    if isinstance(keywords.get("padding"), str):
+        arguments["padding"] = [
+            reference.padding_pair(padding, size, (taps - 1) * gap + 1, step)
+            for size, taps, step, padding, gap in draw.sliding_axes(sizes, keywords)
+        ]
+    return arguments
 
 
 def operations(problem):

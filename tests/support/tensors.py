@@ -4,6 +4,8 @@ import math
 
 import torch
 
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 VIEWS = ("default", "channels_last", "offset", "sliced", "permuted", "expanded", "overlapping", "negated")
 FILLS = ("normal", "ties", "special", "rare", "constant")
 
@@ -60,6 +62,11 @@ def values(count, dtype, fill, rng, extremes=True):
     # A rare NaN is the harder case for a kernel that notices one and then takes a slower path.
     one_in = rng.choice((1, 2, 10)) if fill == "special" else max(count // 2, 1)
     return torch.where(whole(0, one_in) == 0, odd[whole(0, len(odd))], base)
+
+
+def channels_last(tensor, rank=None):
+    channels = 1 if rank is None else -rank - 1
+    return tensor.movedim(channels, -1).clone(memory_format=torch.contiguous_format).movedim(-1, channels)
 
 
 def memory_of(tensor):

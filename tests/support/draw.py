@@ -1,20 +1,15 @@
-"""Draws calls in blocks.
+"""The one generator of random calls of the window functions.
 
-Each family, dtype and instruction set has kernels of its own, and so has each window once a tensor is large.
-A compile costs as much as fifteen calls. So a block keeps to one such combination and to a few windows for
-its large tensors, while its small ones draw any window.
+`block` feeds the fuzzer, `draw_call` the tests that compare with another implementation, and `draw_geometry`
+the random problems that are given straight to a back end.
 """
 
-import itertools
 import math
-import random
 
-import reference
+from support import reference
+from support.calls import Call
+from support.tensors import FILLS, VIEWS, channels_last
 
-from fuzz.call import Call
-from fuzz.tensors import FILLS, VIEWS
-
-FLOATS = ("float32", "float64", "float16", "bfloat16")
 INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 # Each family, with the dtypes that it takes besides the floats.
 FAMILIES = {
@@ -27,11 +22,10 @@ FAMILIES = {
     "fractional_max": (),
     "max_un": INTEGERS,
 }
-INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
 CALLS_FOR_EACH_WINDOW = 200
 POWERS = (1, 2, 2, 2, 3, 4, 0.5, 2.5, -1, -2, math.inf, -math.inf)
 LARGE_SHARE, FAULT_SHARE = 0.3, 0.1
-SMALL, LARGE = (1, 4000), (4096, 200_000)
+TINY, SMALL, LARGE = (1, 600), (1, 4000), (4096, 200_000)  # bounds on the input's elements
 # These two bound the reference's time.
 MOST_TAPS_READ, LONGEST_AXIS = 500_000, 9000
 
@@ -50,21 +44,12 @@ FAULTS = {
 }
 
 
-def combinations(seed):
-    """Every (family, dtype, instruction set). The families take turns, floats first, for short runs' sake."""
-    rng = random.Random(seed)
-
-    def shuffled(family, dtypes):
-        triples = list(itertools.product([family], dtypes, INSTRUCTION_SETS))
-        return rng.sample(triples, len(triples))
-
-    queues = [shuffled(family, FLOATS) + shuffled(family, others) for family, others in FAMILIES.items()]
-    return [triple for turn in itertools.zip_longest(*queues) for triple in turn if triple]
+def function_of(family, rank):
+    return f"{family}{'' if family == 'max_un' else '_'}pool{rank}d"
 
 
-def block(seed, number, count):
-    rng, (family, dtype, isa) = random.Random(f"{seed} {number}"), combinations(seed)[number]
-    shared = {"dtype": dtype, "isa": isa, "threads": rng.randint(1, 3)}
+def block(rng, family, dtype, count):
+    """Each window of a large tensor has kernels of its own, so these keep to a few. Small ones draw any."""
     calls = []
     while len(calls) < count:
         power = {"norm_type": rng.choice(POWERS)} if family == "lp" else {}
@@ -73,12 +58,37 @@ def block(seed, number, count):
             large = rng.random() < LARGE_SHARE
             rank, keywords = large_window if large else window(rng, family)
             if geometry := fit(rng, family, rank, keywords | power, LARGE if large else SMALL):
-                function = f"{family}{'' if family == 'max_un' else '_'}pool{rank}d"
-                calls.append(vary(rng, Call(function, geometry[0], keywords=geometry[1], **shared)))
+                calls.append(vary(rng, Call(function_of(family, rank), geometry[0], dtype, geometry[1])))
     return calls
 
 
-def window(rng, family):
+def draw_geometry(rng, family, elements, added=True):
+    """A rank, a shape that is not empty, and the arguments. A few are invalid.
+
+    With `added`, the arguments that PyTorch lacks are drawn too.
+    """
+    while True:
+        rank, keywords = window(rng, family, added)
+        power = {"norm_type": rng.choice(POWERS)} if family == "lp" else {}
+        geometry = fit(rng, family, rank, keywords | power, elements)
+        if geometry and 0 not in geometry[0]:
+            return rank, *geometry
+
+
+def draw_call(rng, family, dtype, added=False):
+    """A tiny call on small whole numbers, so that there are ties and sums are exact. It may be invalid."""
+    rank, shape, keywords = draw_geometry(rng, family, TINY, added)
+    selects = family.endswith(("max", "min"))
+    keywords |= {"return_indices": rng.random() < 0.5} if selects else {}
+    if family == "lp" and rank == 1 and not added:
+        keywords["kernel_size"] = keywords["kernel_size"][0]
+    name, fill = str(dtype).removeprefix("torch."), rng.choice(("ties", "special")) if selects else "ties"
+    call = Call(function_of(family, rank), shape, name, keywords, fill=fill, seed=rng.getrandbits(24)).ready()
+    input = call.input.abs() + 1 if family == "lp" else call.input
+    return call._replace(input=channels_last(input, rank) if rng.random() < 0.5 else input)
+
+
+def window(rng, family, added=True):
     """A rank, and the arguments that kernels are specialised on."""
     rank = rng.choice((2, 2, 3) if family == "fractional_max" else (1, 2, 2, 2, 3))
     square = rng.random() < 0.5
@@ -104,16 +114,20 @@ def window(rng, family):
         "kernel_size": kernel,
         "stride": each(lambda taps: rng.choice((1, 1, 2, 2, 3, taps, taps + 1)), kernel),
     }
-    if rng.random() < 0.2:
-        keywords["dilation"] = each(lambda: rng.randint(1, 3))
+    gaps = (1,) * rank
+    if (added or family == "max") and rng.random() < 0.2:
+        keywords["dilation"] = gaps = each(lambda: rng.randint(1, 3))
+    # PyTorch's padding stops at half the kernel, and flashpool's at half of what the dilated kernel spans.
+    spans = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, gaps, strict=True)] if added else kernel
     if family != "lp":
-        keywords["padding"] = each(lambda taps: rng.choice((0, taps // 2, rng.randint(0, taps // 2))), kernel)
-    if family in ("max", "min", "avg") and rng.random() < 0.3:
-        pairs = each(lambda taps: (rng.randrange(taps), rng.randrange(taps)), kernel)
+        keywords["padding"] = each(lambda span: rng.choice((0, span // 2, rng.randint(0, span // 2))), spans)
+    if added and family in ("max", "min", "avg") and rng.random() < 0.3:
+        pairs = each(lambda span: (rng.randrange(span), rng.randrange(span)), spans)
         keywords["padding"] = rng.choice(("same", "same_lower", "valid", pairs, pairs))
     if family == "avg":
         keywords |= {"count_include_pad": rng.random() < 0.5} if rng.random() < 0.7 else {}
-        keywords |= {"divisor_override": rng.choice((1, 3, 7, -2))} if rng.random() < 0.2 else {}
+        if (added or rank > 1) and rng.random() < 0.2:
+            keywords["divisor_override"] = rng.choice((1, 3, 7, -2))
     return rank, keywords
 
 
@@ -121,6 +135,9 @@ def fit(rng, family, rank, keywords, elements):
     """A shape for a window and the arguments that depend on it, or None if this draw is of no use."""
     budget = math.exp(rng.uniform(math.log(max(elements[0], 40)), math.log(elements[1])))
     planes = [rng.choice((1, 1, 2, 3, 9)), rng.choice((1, 1, 2, 3, 4, 8, 16, 32, rng.randint(1, 70), 130))]
+    # Many planes would leave a small tensor no room for windows, so most such draws are dropped.
+    if budget < 4**rank * math.prod(planes) and rng.random() < 0.9:
+        return None
     room, shares = max(budget / math.prod(planes), 1), [rng.uniform(0.3, 1) for _ in range(rank)]
     sizes = [
         max(1, round(min(room ** (share / sum(shares)), LONGEST_AXIS)) + rng.randint(-1, 2))
@@ -202,6 +219,12 @@ def vary(rng, call):
         elif family == "avg" and "dilation" not in keywords:
             route, keywords = "nothing", {"count_include_pad": True, "divisor_override": None} | keywords
         keywords |= {"return_indices": True} if route.startswith("int") else {}
+    if (
+        route == "function"
+        and keywords.get("stride", ()) == keywords.get("kernel_size")
+        and rng.random() < 0.5
+    ):
+        keywords["stride"] = None
     for key, value in keywords.items():
         uniform = isinstance(value, tuple) and isinstance(value[0], int) and len(set(value)) == 1
         if uniform and (family, key) != ("max_un", "output_size") and rng.random() < 0.5:

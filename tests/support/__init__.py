@@ -1,0 +1,1 @@
+"""What the tests share: oracles, the generator of random calls, the catalogue of kernels and the fuzzer."""

@@ -1,0 +1,3 @@
+from support.fuzz.run import main
+
+main()
