@@ -211,7 +211,10 @@ def mean(input: Tensor, window: Window, count_padding: bool, divisor: int | None
     if not _is_integral(input):
         return _as_dtype_of(input, total / counts.to(total.dtype))
     # Towards zero. `torch.div` would do, but the ONNX exporter takes it through floats.
-    return total.abs() // counts.abs() * (total.sign() * counts.sign())
+    # The lowest integer has no magnitude, so one divisor is first taken out of a negative total.
+    step = counts.abs()
+    taken = (total < -step).to(total.dtype)
+    return ((total + taken * step).abs() // step + taken) * (total.sign() * counts.sign())
 
 
 def norm(input: Tensor, window: Window, power: float) -> Tensor:
