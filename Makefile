@@ -82,9 +82,11 @@ $(BIN)/python:
 	$(INSTALL) . --no-deps openvino
 	touch $@
 
-$(VISION)/has-packages: pyproject.toml Makefile
+$(VISION)/has-packages: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv $(VISION)
-	$(VISION)/bin/python -m pip install --quiet $(vision_PACKAGES) --editable '.[vision]'
+	grep -v '^torch==' constraints.txt > $(VISION)/constraints.txt
+	$(VISION)/bin/python -m pip install --quiet --constraint $(VISION)/constraints.txt \
+		$(vision_PACKAGES) --editable '.[vision]'
 	touch $@
 
 .venv/has-tools: pyproject.toml constraints.txt | $(BIN)/python

@@ -21,7 +21,6 @@ SOURCES = {
     "machine": ("workloads", tables.machine),
     "sweep": ("sweep", tables.losses),
     **{suite: (suite, tables.each_case) for suite in ("workloads", "models", "family", *ADDED)},
-    **{suite: (suite, tables.figures) for suite in ("features", "windows", "scaling", "threads", "calls")},
     **{block: (suite, show) for suite, each in ADDED.items() for block, show in each.tables.items()},
 }
 
