@@ -28,6 +28,7 @@ from flashpool._functional import (
     min_pool1d,
     min_pool2d,
     min_pool3d,
+    pool,
 )
 from flashpool._models.convert import convert, revert
 from flashpool._models.enable import disable, enable, enabled
@@ -67,6 +68,7 @@ __all__ = [
     "min_pool3d",
     "nn",
     "ops",
+    "pool",
     "revert",
 ]
 

@@ -14,7 +14,7 @@ __all__ = ["indices_to_mask", "mask_to_indices", "npu_max_pool2d"]
 
 def npu_max_pool2d(x: Tensor, kernel_size: Any, stride: Any, padding: Any) -> Tensor:
     """`mx_driving.npu_max_pool2d`, for any window, dtype and number of channels, and with a backward."""
-    return _functional.max_pool2d(x, kernel_size, stride, padding)  # type: ignore[no-any-return]
+    return _functional.max_pool2d(x, kernel_size, stride, padding)
 
 
 def indices_to_mask(indices: Tensor, kernel_size: int | Sequence[int]) -> Tensor:

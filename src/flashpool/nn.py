@@ -1,15 +1,14 @@
 """A module for every pooling function, each a subclass of PyTorch's where it has one.
 
-A module's attributes are stored in pickles. Those that PyTorch's class lacks have their default on the
-class, so a module of PyTorch's becomes one of these by a change of class alone.
+Pickles name these classes and hold their attributes, so neither may move or change.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import math
 
 from torch import Tensor, nn
 
-from flashpool import _functional
+from flashpool import _functional, _modules
+from flashpool._functional.annotations import Axes, Padding, PaddingMode, Sizes, Statistic
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d",
@@ -20,226 +19,539 @@ __all__ = [
     "MaxPool1d", "MaxPool2d", "MaxPool3d",
     "MaxUnpool1d", "MaxUnpool2d", "MaxUnpool3d",
     "MinPool1d", "MinPool2d", "MinPool3d",
+    "Pool",
 ]  # fmt: skip
 
-_Sizes: TypeAlias = int | Sequence[int]
-_Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
+class MaxPool1d(_modules.MaxPoolBase, nn.MaxPool1d, function=_functional.max_pool1d):
+    """The largest element of each window. A NaN wins, and a tie goes to the first element.
 
-class _Pool(nn.Module):
-    """Each family's `forward` hands its attributes to `_function`, which each rank names.
+    The input has shape `(N, C, L)` or `(C, L)`, and the result has the same batch and channels. Along each
+    axis its size is `(size + before + after - dilation * (kernel_size - 1) - 1) // stride + 1`.
 
-    A `forward` that may return indices has no return annotation: TorchScript would believe it.
+    Args:
+        kernel_size: the size of a window, as an integer.
+        stride: the step from one window to the next. The default is `kernel_size`.
+        padding: an amount for both sides; a (before, after) pair, such as `((0, 1),)`; `"valid"` for none; or
+            `"same"` or `"same_lower"` for `ceil(size / stride)` windows, with an odd element of padding at
+            the end or at the start.
+        dilation: the step between the elements of a window.
+        return_indices: whether to return the winners' indices too, as int64 counted within each plane.
+        ceil_mode: whether to keep a last window that hangs over the end.
+
+    Example:
+        >>> flashpool.nn.MaxPool1d(3, stride=2, padding="same")(torch.randn(2, 8, 15)).shape
+        torch.Size([2, 8, 8])
     """
 
-    _function: Callable[..., Any]
-    # What PyTorch's class lacks. These print only where they differ from the class's default.
-    _added: tuple[str, ...] = ()
 
-    def __init_subclass__(cls, function: Callable[..., Any] | None = None, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if function is not None:
-            cls._function = staticmethod(function)
-            cls.__doc__ = f"Applies `flashpool.{function.__name__}`, whose arguments it takes."
-            # TorchScript sees a class's attribute only if it is named as a constant.
-            cls.__constants__ = list({*getattr(cls, "__constants__", ()), *cls._added})  # type: ignore[attr-defined]
+class MaxPool2d(_modules.MaxPoolBase, nn.MaxPool2d, function=_functional.max_pool2d):
+    """The largest element of each window. A NaN wins, and a tie goes to the first element.
 
-    def extra_repr(self) -> str:
-        changed = [name for name in self._added if getattr(self, name) != getattr(type(self), name)]
-        return super().extra_repr() + "".join(f", {name}={getattr(self, name)}" for name in changed)
+    The input has shape `(N, C, H, W)` or `(C, H, W)`, and the result has the same batch and channels. Along
+    each axis its size is `(size + before + after - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Args:
+        kernel_size: the size of a window, as an integer or (height, width).
+        stride: the step from one window to the next. The default is `kernel_size`.
+        padding: an amount for both sides of every axis, or one for each axis; a (before, after) pair for each
+            axis, such as `((0, 1), (2, 3))`; `"valid"` for none; or `"same"` or `"same_lower"` for `ceil(size
+            / stride)` windows, with an odd element of padding at the end or at the start.
+        dilation: the step between the elements of a window.
+        return_indices: whether to return the winners' indices too, as int64 counted within each plane.
+        ceil_mode: whether to keep a last window that hangs over the end.
+
+    Example:
+        >>> flashpool.nn.MaxPool2d(3, stride=2, padding="same")(torch.randn(2, 8, 15, 15)).shape
+        torch.Size([2, 8, 8, 8])
+    """
 
 
-class _ExtremePool(_Pool):
-    __constants__ = nn.MaxPool2d.__constants__
+class MaxPool3d(_modules.MaxPoolBase, nn.MaxPool3d, function=_functional.max_pool3d):
+    """The largest element of each window. A NaN wins, and a tie goes to the first element.
 
-    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]
-        return self._function(
+    The input has shape `(N, C, D, H, W)` or `(C, D, H, W)`, and the result has the same batch and channels.
+    Along each axis its size is `(size + before + after - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Args:
+        kernel_size: the size of a window, as an integer or (depth, height, width).
+        stride: the step from one window to the next. The default is `kernel_size`.
+        padding: an amount for both sides of every axis, or one for each axis; a (before, after) pair for each
+            axis, such as `((0, 1), (0, 1), (2, 3))`; `"valid"` for none; or `"same"` or `"same_lower"` for
+            `ceil(size / stride)` windows, with an odd element of padding at the end or at the start.
+        dilation: the step between the elements of a window.
+        return_indices: whether to return the winners' indices too, as int64 counted within each plane.
+        ceil_mode: whether to keep a last window that hangs over the end.
+
+    Example:
+        >>> flashpool.nn.MaxPool3d(3, stride=2, padding="same")(torch.randn(2, 8, 15, 15, 15)).shape
+        torch.Size([2, 8, 8, 8, 8])
+    """
+
+
+class MinPool1d(_modules.MinPoolBase, function=_functional.min_pool1d):
+    """The smallest element of each window. A NaN wins, and a tie goes to the first element.
+
+    The input has shape `(N, C, L)` or `(C, L)`, and the result has the same batch and channels. Along each
+    axis its size is `(size + before + after - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Args:
+        kernel_size: the size of a window, as an integer.
+        stride: the step from one window to the next. The default is `kernel_size`.
+        padding: an amount for both sides; a (before, after) pair, such as `((0, 1),)`; `"valid"` for none; or
+            `"same"` or `"same_lower"` for `ceil(size / stride)` windows, with an odd element of padding at
+            the end or at the start.
+        dilation: the step between the elements of a window.
+        return_indices: whether to return the winners' indices too, as int64 counted within each plane.
+        ceil_mode: whether to keep a last window that hangs over the end.
+
+    Example:
+        >>> flashpool.nn.MinPool1d(3, stride=2, padding="same")(torch.randn(2, 8, 15)).shape
+        torch.Size([2, 8, 8])
+    """
+
+
+class MinPool2d(_modules.MinPoolBase, function=_functional.min_pool2d):
+    """The smallest element of each window. A NaN wins, and a tie goes to the first element.
+
+    The input has shape `(N, C, H, W)` or `(C, H, W)`, and the result has the same batch and channels. Along
+    each axis its size is `(size + before + after - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Args:
+        kernel_size: the size of a window, as an integer or (height, width).
+        stride: the step from one window to the next. The default is `kernel_size`.
+        padding: an amount for both sides of every axis, or one for each axis; a (before, after) pair for each
+            axis, such as `((0, 1), (2, 3))`; `"valid"` for none; or `"same"` or `"same_lower"` for `ceil(size
+            / stride)` windows, with an odd element of padding at the end or at the start.
+        dilation: the step between the elements of a window.
+        return_indices: whether to return the winners' indices too, as int64 counted within each plane.
+        ceil_mode: whether to keep a last window that hangs over the end.
+
+    Example:
+        >>> flashpool.nn.MinPool2d(3, stride=2, padding="same")(torch.randn(2, 8, 15, 15)).shape
+        torch.Size([2, 8, 8, 8])
+    """
+
+
+class MinPool3d(_modules.MinPoolBase, function=_functional.min_pool3d):
+    """The smallest element of each window. A NaN wins, and a tie goes to the first element.
+
+    The input has shape `(N, C, D, H, W)` or `(C, D, H, W)`, and the result has the same batch and channels.
+    Along each axis its size is `(size + before + after - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Args:
+        kernel_size: the size of a window, as an integer or (depth, height, width).
+        stride: the step from one window to the next. The default is `kernel_size`.
+        padding: an amount for both sides of every axis, or one for each axis; a (before, after) pair for each
+            axis, such as `((0, 1), (0, 1), (2, 3))`; `"valid"` for none; or `"same"` or `"same_lower"` for
+            `ceil(size / stride)` windows, with an odd element of padding at the end or at the start.
+        dilation: the step between the elements of a window.
+        return_indices: whether to return the winners' indices too, as int64 counted within each plane.
+        ceil_mode: whether to keep a last window that hangs over the end.
+
+    Example:
+        >>> flashpool.nn.MinPool3d(3, stride=2, padding="same")(torch.randn(2, 8, 15, 15, 15)).shape
+        torch.Size([2, 8, 8, 8, 8])
+    """
+
+
+class AvgPool1d(_modules.AvgPool1dBase, nn.AvgPool1d, function=_functional.avg_pool1d):
+    """The mean of each window.
+
+    The input has shape `(N, C, L)` or `(C, L)`, and the result has the same batch and channels. Along each
+    axis its size is `(size + before + after - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Args:
+        kernel_size: the size of a window, as an integer.
+        stride: the step from one window to the next. The default is `kernel_size`.
+        padding: an amount for both sides; a (before, after) pair, such as `((0, 1),)`; `"valid"` for none; or
+            `"same"` or `"same_lower"` for `ceil(size / stride)` windows, with an odd element of padding at
+            the end or at the start.
+        ceil_mode: whether to keep a last window that hangs over the end.
+        count_include_pad: whether padding counts in the divisor.
+        divisor_override: a divisor to use in place of the count.
+        dilation: the step between the elements of a window.
+
+    Example:
+        >>> flashpool.nn.AvgPool1d(3, stride=2, padding="same")(torch.randn(2, 8, 15)).shape
+        torch.Size([2, 8, 8])
+    """
+
+
+class AvgPool2d(_modules.AvgPoolBase, nn.AvgPool2d, function=_functional.avg_pool2d):
+    """The mean of each window.
+
+    The input has shape `(N, C, H, W)` or `(C, H, W)`, and the result has the same batch and channels. Along
+    each axis its size is `(size + before + after - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Args:
+        kernel_size: the size of a window, as an integer or (height, width).
+        stride: the step from one window to the next. The default is `kernel_size`.
+        padding: an amount for both sides of every axis, or one for each axis; a (before, after) pair for each
+            axis, such as `((0, 1), (2, 3))`; `"valid"` for none; or `"same"` or `"same_lower"` for `ceil(size
+            / stride)` windows, with an odd element of padding at the end or at the start.
+        ceil_mode: whether to keep a last window that hangs over the end.
+        count_include_pad: whether padding counts in the divisor.
+        divisor_override: a divisor to use in place of the count.
+        dilation: the step between the elements of a window.
+
+    Example:
+        >>> flashpool.nn.AvgPool2d(3, stride=2, padding="same")(torch.randn(2, 8, 15, 15)).shape
+        torch.Size([2, 8, 8, 8])
+    """
+
+
+class AvgPool3d(_modules.AvgPoolBase, nn.AvgPool3d, function=_functional.avg_pool3d):
+    """The mean of each window.
+
+    The input has shape `(N, C, D, H, W)` or `(C, D, H, W)`, and the result has the same batch and channels.
+    Along each axis its size is `(size + before + after - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Args:
+        kernel_size: the size of a window, as an integer or (depth, height, width).
+        stride: the step from one window to the next. The default is `kernel_size`.
+        padding: an amount for both sides of every axis, or one for each axis; a (before, after) pair for each
+            axis, such as `((0, 1), (0, 1), (2, 3))`; `"valid"` for none; or `"same"` or `"same_lower"` for
+            `ceil(size / stride)` windows, with an odd element of padding at the end or at the start.
+        ceil_mode: whether to keep a last window that hangs over the end.
+        count_include_pad: whether padding counts in the divisor.
+        divisor_override: a divisor to use in place of the count.
+        dilation: the step between the elements of a window.
+
+    Example:
+        >>> flashpool.nn.AvgPool3d(3, stride=2, padding="same")(torch.randn(2, 8, 15, 15, 15)).shape
+        torch.Size([2, 8, 8, 8, 8])
+    """
+
+
+class LPPool1d(_modules.LPPoolBase, nn.LPPool1d, function=_functional.lp_pool1d):
+    """`(sum of x ** p) ** (1 / p)` over each window. There is no padding.
+
+    The input has shape `(N, C, L)` or `(C, L)`, and the result has the same batch and channels. Along each
+    axis its size is `(size - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Args:
+        norm_type: the power p, which may be infinite.
+        kernel_size: the size of a window, as an integer.
+        stride: the step from one window to the next. The default is `kernel_size`.
+        ceil_mode: whether to keep a last window that hangs over the end.
+        dilation: the step between the elements of a window.
+
+    Example:
+        >>> flashpool.nn.LPPool1d(2, 3)(torch.randn(2, 8, 15)).shape
+        torch.Size([2, 8, 5])
+    """
+
+
+class LPPool2d(_modules.LPPoolBase, nn.LPPool2d, function=_functional.lp_pool2d):
+    """`(sum of x ** p) ** (1 / p)` over each window. There is no padding.
+
+    The input has shape `(N, C, H, W)` or `(C, H, W)`, and the result has the same batch and channels. Along
+    each axis its size is `(size - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Args:
+        norm_type: the power p, which may be infinite.
+        kernel_size: the size of a window, as an integer or (height, width).
+        stride: the step from one window to the next. The default is `kernel_size`.
+        ceil_mode: whether to keep a last window that hangs over the end.
+        dilation: the step between the elements of a window.
+
+    Example:
+        >>> flashpool.nn.LPPool2d(2, 3)(torch.randn(2, 8, 15, 15)).shape
+        torch.Size([2, 8, 5, 5])
+    """
+
+
+class LPPool3d(_modules.LPPoolBase, nn.LPPool3d, function=_functional.lp_pool3d):
+    """`(sum of x ** p) ** (1 / p)` over each window. There is no padding.
+
+    The input has shape `(N, C, D, H, W)` or `(C, D, H, W)`, and the result has the same batch and channels.
+    Along each axis its size is `(size - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Args:
+        norm_type: the power p, which may be infinite.
+        kernel_size: the size of a window, as an integer or (depth, height, width).
+        stride: the step from one window to the next. The default is `kernel_size`.
+        ceil_mode: whether to keep a last window that hangs over the end.
+        dilation: the step between the elements of a window.
+
+    Example:
+        >>> flashpool.nn.LPPool3d(2, 3)(torch.randn(2, 8, 15, 15, 15)).shape
+        torch.Size([2, 8, 5, 5, 5])
+    """
+
+
+class AdaptiveMaxPool1d(
+    _modules.AdaptiveMaxPoolBase, nn.AdaptiveMaxPool1d, function=_functional.adaptive_max_pool1d
+):
+    """The largest element of each of a given number of windows, which cover the input without padding.
+
+    The input has shape `(N, C, L)` or `(C, L)`, and the result has the same batch and channels. Its last axes
+    have the sizes `output_size`.
+
+    Args:
+        output_size: the number of windows, as an integer. An entry of None keeps that axis as it is.
+        return_indices: whether to return the winners' indices too, as int64 counted within each plane.
+
+    Example:
+        >>> flashpool.nn.AdaptiveMaxPool1d(4)(torch.randn(2, 8, 15)).shape
+        torch.Size([2, 8, 4])
+    """
+
+
+class AdaptiveMaxPool2d(
+    _modules.AdaptiveMaxPoolBase, nn.AdaptiveMaxPool2d, function=_functional.adaptive_max_pool2d
+):
+    """The largest element of each of a given number of windows, which cover the input without padding.
+
+    The input has shape `(N, C, H, W)` or `(C, H, W)`, and the result has the same batch and channels. Its
+    last axes have the sizes `output_size`.
+
+    Args:
+        output_size: the number of windows, as an integer or (height, width). An entry of None keeps that axis
+            as it is.
+        return_indices: whether to return the winners' indices too, as int64 counted within each plane.
+
+    Example:
+        >>> flashpool.nn.AdaptiveMaxPool2d(4)(torch.randn(2, 8, 15, 15)).shape
+        torch.Size([2, 8, 4, 4])
+    """
+
+
+class AdaptiveMaxPool3d(
+    _modules.AdaptiveMaxPoolBase, nn.AdaptiveMaxPool3d, function=_functional.adaptive_max_pool3d
+):
+    """The largest element of each of a given number of windows, which cover the input without padding.
+
+    The input has shape `(N, C, D, H, W)` or `(C, D, H, W)`, and the result has the same batch and channels.
+    Its last axes have the sizes `output_size`.
+
+    Args:
+        output_size: the number of windows, as an integer or (depth, height, width). An entry of None keeps
+            that axis as it is.
+        return_indices: whether to return the winners' indices too, as int64 counted within each plane.
+
+    Example:
+        >>> flashpool.nn.AdaptiveMaxPool3d(4)(torch.randn(2, 8, 15, 15, 15)).shape
+        torch.Size([2, 8, 4, 4, 4])
+    """
+
+
+class AdaptiveAvgPool1d(
+    _modules.AdaptiveAvgPoolBase, nn.AdaptiveAvgPool1d, function=_functional.adaptive_avg_pool1d
+):
+    """The mean of each of a given number of windows, which cover the input without padding.
+
+    The input has shape `(N, C, L)` or `(C, L)`, and the result has the same batch and channels. Its last axes
+    have the sizes `output_size`.
+
+    Args:
+        output_size: the number of windows, as an integer. An entry of None keeps that axis as it is.
+
+    Example:
+        >>> flashpool.nn.AdaptiveAvgPool1d(4)(torch.randn(2, 8, 15)).shape
+        torch.Size([2, 8, 4])
+    """
+
+
+class AdaptiveAvgPool2d(
+    _modules.AdaptiveAvgPoolBase, nn.AdaptiveAvgPool2d, function=_functional.adaptive_avg_pool2d
+):
+    """The mean of each of a given number of windows, which cover the input without padding.
+
+    The input has shape `(N, C, H, W)` or `(C, H, W)`, and the result has the same batch and channels. Its
+    last axes have the sizes `output_size`.
+
+    Args:
+        output_size: the number of windows, as an integer or (height, width). An entry of None keeps that axis
+            as it is.
+
+    Example:
+        >>> flashpool.nn.AdaptiveAvgPool2d(4)(torch.randn(2, 8, 15, 15)).shape
+        torch.Size([2, 8, 4, 4])
+    """
+
+
+class AdaptiveAvgPool3d(
+    _modules.AdaptiveAvgPoolBase, nn.AdaptiveAvgPool3d, function=_functional.adaptive_avg_pool3d
+):
+    """The mean of each of a given number of windows, which cover the input without padding.
+
+    The input has shape `(N, C, D, H, W)` or `(C, D, H, W)`, and the result has the same batch and channels.
+    Its last axes have the sizes `output_size`.
+
+    Args:
+        output_size: the number of windows, as an integer or (depth, height, width). An entry of None keeps
+            that axis as it is.
+
+    Example:
+        >>> flashpool.nn.AdaptiveAvgPool3d(4)(torch.randn(2, 8, 15, 15, 15)).shape
+        torch.Size([2, 8, 4, 4, 4])
+    """
+
+
+class FractionalMaxPool2d(
+    _modules.FractionalMaxPoolBase, nn.FractionalMaxPool2d, function=_functional.fractional_max_pool2d
+):
+    """The largest element of each window, where windows lie at random steps, without padding.
+
+    The input has shape `(N, C, H, W)` or `(C, H, W)`, and the result has the same batch and channels. Its
+    last axes have the sizes `output_size`.
+
+    Args:
+        kernel_size: the size of a window, as an integer or (height, width).
+        output_size: the number of windows, as an integer or (height, width).
+        output_ratio: the number of windows as a fraction of the input's size, in place of `output_size`.
+        return_indices: whether to return the winners' indices too, as int64 counted within each plane.
+        _random_samples: numbers in [0, 1) of shape `(N, C, 2)` that place the windows. They are drawn if not
+            given.
+
+    Example:
+        >>> flashpool.nn.FractionalMaxPool2d(2, output_size=10)(torch.randn(2, 8, 15, 15)).shape
+        torch.Size([2, 8, 10, 10])
+    """
+
+
+class FractionalMaxPool3d(
+    _modules.FractionalMaxPoolBase, nn.FractionalMaxPool3d, function=_functional.fractional_max_pool3d
+):
+    """The largest element of each window, where windows lie at random steps, without padding.
+
+    The input has shape `(N, C, D, H, W)` or `(C, D, H, W)`, and the result has the same batch and channels.
+    Its last axes have the sizes `output_size`.
+
+    Args:
+        kernel_size: the size of a window, as an integer or (depth, height, width).
+        output_size: the number of windows, as an integer or (depth, height, width).
+        output_ratio: the number of windows as a fraction of the input's size, in place of `output_size`.
+        return_indices: whether to return the winners' indices too, as int64 counted within each plane.
+        _random_samples: numbers in [0, 1) of shape `(N, C, 3)` that place the windows. They are drawn if not
+            given.
+
+    Example:
+        >>> flashpool.nn.FractionalMaxPool3d(2, output_size=10)(torch.randn(2, 8, 15, 15, 15)).shape
+        torch.Size([2, 8, 10, 10, 10])
+    """
+
+
+class MaxUnpool1d(_modules.MaxUnpoolBase, nn.MaxUnpool1d, function=_functional.max_unpool1d):
+    """Puts each element back at the index where max pooling found it, among zeros.
+
+    Call it with values of shape `(N, C, L)` or `(C, L)`, their indices, and perhaps an `output_size`. The
+    result has the same batch and channels. Along each axis its size is `(size - 1) * stride + dilation *
+    (kernel_size - 1) + 1 - before - after`, unless `output_size` is given.
+
+    Args:
+        kernel_size: that of the pooling, as an integer.
+        stride: that of the pooling. The default is `kernel_size`.
+        padding: that of the pooling, as integers or as (before, after) pairs such as `((0, 1),)`.
+        dilation: that of the pooling.
+
+    Example:
+        >>> values, indices = flashpool.nn.MaxPool1d(3, return_indices=True)(torch.randn(2, 8, 15))
+        >>> flashpool.nn.MaxUnpool1d(3)(values, indices).shape
+        torch.Size([2, 8, 15])
+    """
+
+
+class MaxUnpool2d(_modules.MaxUnpoolBase, nn.MaxUnpool2d, function=_functional.max_unpool2d):
+    """Puts each element back at the index where max pooling found it, among zeros.
+
+    Call it with values of shape `(N, C, H, W)` or `(C, H, W)`, their indices, and perhaps an `output_size`.
+    The result has the same batch and channels. Along each axis its size is `(size - 1) * stride + dilation *
+    (kernel_size - 1) + 1 - before - after`, unless `output_size` is given.
+
+    Args:
+        kernel_size: that of the pooling, as an integer or (height, width).
+        stride: that of the pooling. The default is `kernel_size`.
+        padding: that of the pooling, as integers or as (before, after) pairs such as `((0, 1), (2, 3))`.
+        dilation: that of the pooling.
+
+    Example:
+        >>> values, indices = flashpool.nn.MaxPool2d(3, return_indices=True)(torch.randn(2, 8, 15, 15))
+        >>> flashpool.nn.MaxUnpool2d(3)(values, indices).shape
+        torch.Size([2, 8, 15, 15])
+    """
+
+
+class MaxUnpool3d(_modules.MaxUnpoolBase, nn.MaxUnpool3d, function=_functional.max_unpool3d):
+    """Puts each element back at the index where max pooling found it, among zeros.
+
+    Call it with values of shape `(N, C, D, H, W)` or `(C, D, H, W)`, their indices, and perhaps an
+    `output_size`. The result has the same batch and channels. Along each axis its size is `(size - 1) *
+    stride + dilation * (kernel_size - 1) + 1 - before - after`, unless `output_size` is given.
+
+    Args:
+        kernel_size: that of the pooling, as an integer or (depth, height, width).
+        stride: that of the pooling. The default is `kernel_size`.
+        padding: that of the pooling, as integers or as (before, after) pairs such as `((0, 1), (0, 1), (2,
+            3))`.
+        dilation: that of the pooling.
+
+    Example:
+        >>> values, indices = flashpool.nn.MaxPool3d(3, return_indices=True)(torch.randn(2, 8, 15, 15, 15))
+        >>> flashpool.nn.MaxUnpool3d(3)(values, indices).shape
+        torch.Size([2, 8, 15, 15, 15])
+    """
+
+
+class Pool(nn.Module):
+    """Any reduction over sliding windows along the last 1 to 3 axes. The arguments are those of `pool`.
+
+    Call it with a tensor that has any number of axes before those, and perhaps a bool `mask` that broadcasts
+    against it. The result has the same leading axes, and an element for each window.
+
+    Args:
+        reduce: `"max"`, `"min"`, `"sum"`, `"mean"`, `"var"`, `"std"` or `"median"`.
+        kernel_size: the size of a window, with an entry for each pooled axis. None is the whole axis.
+        stride: the step from one window to the next. The default is `kernel_size`.
+        padding: integers, a (before, after) pair for each axis, `"valid"`, `"same"` or `"same_lower"`.
+        dilation: the step between the elements of a window.
+        ceil_mode: whether to keep a last window that hangs over the end.
+        padding_mode: `"reflect"`, `"replicate"`, `"circular"` or `"symmetric"`. With None it never counts.
+        skip_nan: whether to leave NaN out.
+        empty: the result of a window in which nothing counts. A sum gives 0.
+        correction: what a variance takes off its count.
+
+    Example:
+        >>> flashpool.nn.Pool("std", (3, 3), stride=1, padding="same")(torch.randn(15, 15)).shape
+        torch.Size([15, 15])
+    """
+
+    def __init__(
+        self,
+        reduce: Statistic,
+        kernel_size: Axes,
+        stride: Sizes | None = None,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+        *,
+        padding_mode: PaddingMode | None = None,
+        skip_nan: bool = False,
+        empty: float = math.nan,
+        correction: float = 0,
+    ) -> None:
+        super().__init__()
+        self.reduce, self.kernel_size, self.stride, self.padding = reduce, kernel_size, stride, padding
+        self.dilation, self.ceil_mode, self.padding_mode = dilation, ceil_mode, padding_mode
+        self.skip_nan, self.empty, self.correction = skip_nan, empty, correction
+
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        return _functional.pool(
             input,
+            self.reduce,
             self.kernel_size,
             self.stride,
             self.padding,
             self.dilation,
             self.ceil_mode,
-            self.return_indices,
+            padding_mode=self.padding_mode,
+            mask=mask,
+            skip_nan=self.skip_nan,
+            empty=self.empty,
+            correction=self.correction,
         )
-
-
-class _MinPool(_ExtremePool):
-    """Not a subclass of max pooling, which tools that walk a model would take it for."""
-
-    def __init__(
-        self,
-        kernel_size: _Sizes,
-        stride: _Sizes | None = None,
-        padding: _Padding = 0,
-        dilation: _Sizes = 1,
-        return_indices: bool = False,
-        ceil_mode: bool = False,
-    ) -> None:
-        super().__init__()
-        self.kernel_size = kernel_size
-        self.stride = kernel_size if stride is None else stride
-        self.padding = padding
-        self.dilation = dilation
-        self.return_indices = return_indices
-        self.ceil_mode = ceil_mode
 
     def extra_repr(self) -> str:
-        names = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
-
-
-class _AvgPool(_Pool):
-    _added: tuple[str, ...] = ("dilation",)
-    dilation: _Sizes = 1
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self._function(  # type: ignore[no-any-return]
-            input,
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.ceil_mode,
-            self.count_include_pad,
-            divisor_override=self.divisor_override,
-            dilation=self.dilation,
-        )
-
-
-class _AvgPoolWithDivisor(_AvgPool):
-    def __init__(
-        self,
-        kernel_size: _Sizes,
-        stride: _Sizes | None = None,
-        padding: _Padding = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-        *,
-        dilation: _Sizes = 1,
-    ) -> None:
-        super().__init__(kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
-        self.dilation = dilation
-
-
-class _LPPool(_Pool):
-    _added = ("dilation",)
-    dilation: _Sizes = 1
-    norm_type: float
-
-    def __init__(
-        self,
-        norm_type: float,
-        kernel_size: _Sizes,
-        stride: _Sizes | None = None,
-        ceil_mode: bool = False,
-        *,
-        dilation: _Sizes = 1,
-    ) -> None:
-        super().__init__(norm_type, kernel_size, stride, ceil_mode)
-        self.dilation = dilation
-
-    def forward(self, input: Tensor) -> Tensor:
-        power = float(self.norm_type)
-        return self._function(  # type: ignore[no-any-return]
-            input, power, self.kernel_size, self.stride, self.ceil_mode, dilation=self.dilation
-        )
-
-
-class _AdaptiveMaxPool(_Pool):
-    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]
-        return self._function(input, self.output_size, self.return_indices)
-
-
-class _AdaptiveAvgPool(_Pool):
-    def forward(self, input: Tensor) -> Tensor:
-        return self._function(input, self.output_size)  # type: ignore[no-any-return]
-
-
-class _FractionalMaxPool(_Pool):
-    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]
-        return self._function(
-            input,
-            self.kernel_size,
-            self.output_size,
-            self.output_ratio,
-            self.return_indices,
-            self._random_samples,
-        )
-
-
-class _MaxUnpool(_Pool):
-    __constants__ = ("kernel_size", "stride", "padding")
-    _added = ("dilation",)
-    dilation: _Sizes = 1
-
-    def __init__(
-        self, kernel_size: _Sizes, stride: _Sizes | None = None, padding: _Sizes = 0, *, dilation: _Sizes = 1
-    ) -> None:
-        super().__init__(kernel_size, stride, padding)
-        self.dilation = dilation
-
-    def forward(self, input: Tensor, indices: Tensor, output_size: list[int] | None = None) -> Tensor:
-        return self._function(  # type: ignore[no-any-return]
-            input, indices, self.kernel_size, self.stride, self.padding, output_size, dilation=self.dilation
-        )
-
-
-class AvgPool1d(_AvgPool, nn.AvgPool1d, function=_functional.avg_pool1d):
-    _added = ("divisor_override", "dilation")
-    divisor_override: int | None = None
-
-    def __init__(
-        self,
-        kernel_size: _Sizes,
-        stride: _Sizes | None = None,
-        padding: _Padding = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        *,
-        divisor_override: int | None = None,
-        dilation: _Sizes = 1,
-    ) -> None:
-        super().__init__(kernel_size, stride, padding, ceil_mode, count_include_pad)  # type: ignore[arg-type]
-        if isinstance(padding, str):
-            # PyTorch's class has split the name into a tuple of letters.
-            self.padding = padding  # type: ignore[assignment]
-        self.divisor_override = divisor_override
-        self.dilation = dilation
-
-
-# fmt: off
-class AvgPool2d(_AvgPoolWithDivisor, nn.AvgPool2d, function=_functional.avg_pool2d): ...
-class AvgPool3d(_AvgPoolWithDivisor, nn.AvgPool3d, function=_functional.avg_pool3d): ...
-
-class MaxPool1d(_ExtremePool, nn.MaxPool1d, function=_functional.max_pool1d): ...
-class MaxPool2d(_ExtremePool, nn.MaxPool2d, function=_functional.max_pool2d): ...
-class MaxPool3d(_ExtremePool, nn.MaxPool3d, function=_functional.max_pool3d): ...
-
-class MinPool1d(_MinPool, function=_functional.min_pool1d): ...
-class MinPool2d(_MinPool, function=_functional.min_pool2d): ...
-class MinPool3d(_MinPool, function=_functional.min_pool3d): ...
-
-class LPPool1d(_LPPool, nn.LPPool1d, function=_functional.lp_pool1d): ...
-class LPPool2d(_LPPool, nn.LPPool2d, function=_functional.lp_pool2d): ...
-class LPPool3d(_LPPool, nn.LPPool3d, function=_functional.lp_pool3d): ...
-
-class AdaptiveMaxPool1d(_AdaptiveMaxPool, nn.AdaptiveMaxPool1d, function=_functional.adaptive_max_pool1d): ...
-class AdaptiveMaxPool2d(_AdaptiveMaxPool, nn.AdaptiveMaxPool2d, function=_functional.adaptive_max_pool2d): ...
-class AdaptiveMaxPool3d(_AdaptiveMaxPool, nn.AdaptiveMaxPool3d, function=_functional.adaptive_max_pool3d): ...
-
-class AdaptiveAvgPool1d(_AdaptiveAvgPool, nn.AdaptiveAvgPool1d, function=_functional.adaptive_avg_pool1d): ...
-class AdaptiveAvgPool2d(_AdaptiveAvgPool, nn.AdaptiveAvgPool2d, function=_functional.adaptive_avg_pool2d): ...
-class AdaptiveAvgPool3d(_AdaptiveAvgPool, nn.AdaptiveAvgPool3d, function=_functional.adaptive_avg_pool3d): ...
-
-class FractionalMaxPool2d(
-    _FractionalMaxPool, nn.FractionalMaxPool2d, function=_functional.fractional_max_pool2d
-): ...
-class FractionalMaxPool3d(
-    _FractionalMaxPool, nn.FractionalMaxPool3d, function=_functional.fractional_max_pool3d
-): ...
-
-class MaxUnpool1d(_MaxUnpool, nn.MaxUnpool1d, function=_functional.max_unpool1d): ...
-class MaxUnpool2d(_MaxUnpool, nn.MaxUnpool2d, function=_functional.max_unpool2d): ...
-class MaxUnpool3d(_MaxUnpool, nn.MaxUnpool3d, function=_functional.max_unpool3d): ...
-# fmt: on
+        return _modules.given_arguments(self)

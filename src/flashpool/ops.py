@@ -4,12 +4,11 @@ A backward operator reads only the shape, strides and dtype of `input`, so a met
 """
 
 # mypy: disable-error-code="no-any-return"
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from flashpool._functional import OutputSize, Padding, Sizes
+from flashpool._functional.annotations import OutputSize, Padding, Pair, Sizes
 from flashpool._runtime import explicit
 
 __all__ = [
@@ -29,8 +28,6 @@ __all__ = [
     "max_pool3d_with_mask",
 ]
 
-_Pair: TypeAlias = tuple[Tensor, Tensor]
-
 
 def max_pool2d_with_indices(
     input: Tensor,
@@ -41,8 +38,8 @@ def max_pool2d_with_indices(
     ceil_mode: bool = False,
     *,
     index_dtype: torch.dtype | None = None,
-    out: _Pair | None = None,
-) -> _Pair:
+    out: Pair | None = None,
+) -> Pair:
     """The maxima, and their indices in each plane."""
     window = kernel_size, stride, padding, dilation, ceil_mode
     pooling = explicit.sliding("max_pool2d_with_indices", 2, input, *window)
@@ -58,8 +55,8 @@ def max_pool3d_with_indices(
     ceil_mode: bool = False,
     *,
     index_dtype: torch.dtype | None = None,
-    out: _Pair | None = None,
-) -> _Pair:
+    out: Pair | None = None,
+) -> Pair:
     """The maxima, and their indices in each plane."""
     window = kernel_size, stride, padding, dilation, ceil_mode
     pooling = explicit.sliding("max_pool3d_with_indices", 3, input, *window)
@@ -74,8 +71,8 @@ def max_pool2d_with_mask(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
     *,
-    out: _Pair | None = None,
-) -> _Pair:
+    out: Pair | None = None,
+) -> Pair:
     """The maxima, and an opaque uint8 record of the winners, for the backward operator alone."""
     window = kernel_size, stride, padding, dilation, ceil_mode
     return explicit.with_mask(explicit.sliding("max_pool2d_with_mask", 2, input, *window), input, out)
@@ -89,8 +86,8 @@ def max_pool3d_with_mask(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
     *,
-    out: _Pair | None = None,
-) -> _Pair:
+    out: Pair | None = None,
+) -> Pair:
     """The maxima, and an opaque uint8 record of the winners, for the backward operator alone."""
     window = kernel_size, stride, padding, dilation, ceil_mode
     return explicit.with_mask(explicit.sliding("max_pool3d_with_mask", 3, input, *window), input, out)
@@ -137,8 +134,8 @@ def adaptive_max_pool2d(
     output_size: OutputSize,
     *,
     index_dtype: torch.dtype | None = None,
-    out: _Pair | None = None,
-) -> _Pair:
+    out: Pair | None = None,
+) -> Pair:
     """The maxima of adaptive windows, and their indices in each plane."""
     pooling = explicit.adaptive("adaptive_max_pool2d", 2, input, output_size)
     return explicit.with_indices(pooling, input, index_dtype, out)
@@ -149,8 +146,8 @@ def adaptive_max_pool3d(
     output_size: OutputSize,
     *,
     index_dtype: torch.dtype | None = None,
-    out: _Pair | None = None,
-) -> _Pair:
+    out: Pair | None = None,
+) -> Pair:
     """The maxima of adaptive windows, and their indices in each plane."""
     pooling = explicit.adaptive("adaptive_max_pool3d", 3, input, output_size)
     return explicit.with_indices(pooling, input, index_dtype, out)

@@ -95,8 +95,16 @@ class Reader:
             raise RuntimeError(self.complaint("output_size", value, "a size cannot be negative"))
         return counts
 
-    def window(self, kernel_size: Any, stride: Any, dilation: Any) -> tuple[tuple[int, ...], ...]:
-        kernel = self.positive("kernel_size", kernel_size)
+    def window(
+        self, kernel_size: Any, stride: Any, dilation: Any, whole_axes: bool = False
+    ) -> tuple[tuple[int, ...], ...]:
+        entries = enumerate(self.entries("kernel_size", kernel_size))
+        kernel = tuple(
+            self.sizes[axis]
+            if whole_axes and entry is None
+            else self.bounded("kernel_size", kernel_size, entry, axis, 1)
+            for axis, entry in entries
+        )
         absent = stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0)
         steps = kernel if absent else self.positive("stride", stride)
         return kernel, steps, self.positive("dilation", dilation)

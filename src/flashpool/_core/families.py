@@ -45,9 +45,10 @@ class Reading(NamedTuple):
         return self.pooling.rank == 3 and not (self.with_indices and kind is Kind.SLIDING)
 
 
-def sliding(reader: Reader, reduction: Reduction, *window: Any) -> Pooling:
+def sliding(reader: Reader, reduction: Reduction, *window: Any, whole_axes: bool = False) -> Pooling:
+    """With `whole_axes`, an entry of the kernel may be None, which is the size of its axis."""
     kernel_size, stride, padding, dilation, ceil_mode = window
-    kernel, steps, gaps = reader.window(kernel_size, stride, dilation)
+    kernel, steps, gaps = reader.window(kernel_size, stride, dilation, whole_axes)
     extents = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, gaps, strict=True)]
     ceil = reader.flag("ceil_mode", ceil_mode)
     if isinstance(padding, str):
@@ -296,11 +297,6 @@ class Function(NamedTuple):
         """The parameters that PyTorch's function lacks."""
         return (*(self.family.added_in_1d if self.rank == 1 else ()), *self.family.added)
 
-    def uses_additions(self, arguments: Any) -> bool:
-        """Whether any parameter that PyTorch's function lacks has been given a value that matters."""
-        defaults = self.family.arguments._field_defaults
-        return not all(_is_all(getattr(arguments, name), defaults[name]) for name in self.added)
-
     def name_arguments(self, arguments: Sequence[Any]) -> Any:
         """The arguments, given in order, as the family's record of them."""
         family = self.family
@@ -314,11 +310,6 @@ class Function(NamedTuple):
         self.family.check_rank(self, input, arguments, operand)
         reader = Reader(self.name, input.shape[-self.rank :])
         return arguments.read(reader, self.family.reduction)  # type: ignore[no-any-return]
-
-
-def _is_all(value: Any, default: int | None) -> bool:
-    entries = value if isinstance(value, (tuple, list)) else [value]
-    return all(type(entry) is type(default) and entry == default for entry in entries)
 
 
 def _listed(value: Any) -> Any:

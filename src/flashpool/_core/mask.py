@@ -29,8 +29,10 @@ class MaskFormat(NamedTuple):
     by_tap: bool  # a digit is a tap of the window, not a position in the plane
 
     @staticmethod
-    def of(axes: Sequence[Axis]) -> "MaskFormat":
-        return MaskFormat(axes, bool(math.prod([axis.kernel for axis in axes]) <= BYTE_MASK_TAPS))
+    def of(axes: Sequence[Axis], may_be_empty: bool = False) -> "MaskFormat":
+        """If a window `may_be_empty`, one entry must be left over for `nothing`."""
+        entries = math.prod([axis.kernel for axis in axes]) + may_be_empty
+        return MaskFormat(axes, bool(entries <= BYTE_MASK_TAPS))
 
     @staticmethod
     def stored_as(axes: Sequence[Axis], dtype: torch.dtype) -> "MaskFormat":
@@ -42,6 +44,11 @@ class MaskFormat(NamedTuple):
         if self.by_tap:
             return torch.uint8
         return torch.int32 if math.prod(self._bases) <= 2**31 else torch.int64
+
+    @property
+    def nothing(self) -> int:
+        """The entry of a window in which no element counts. All its bits are set."""
+        return 255 if self.by_tap else -1
 
     @property
     def _bases(self) -> list[Index]:
@@ -72,6 +79,11 @@ class MaskFormat(NamedTuple):
 
     def pack(self, entries: torch.Tensor) -> torch.Tensor:
         return entries.to(self.dtype).flatten().view(torch.uint8).view(*entries.shape, self.dtype.itemsize)
+
+
+def names_nothing(mask: torch.Tensor) -> torch.Tensor:
+    """Where a mask's entry is `MaskFormat.nothing`, in the shape of the output."""
+    return (mask == 255).all(-1)
 
 
 def plane_indices(axes: Sequence[Axis]) -> MaskFormat:

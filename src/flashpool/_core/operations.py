@@ -19,11 +19,13 @@ SAVED = Operand("saved", Role.DATA, optional=True)
 """Stands for the mask, the input or nothing, as the reduction's `saves` says."""
 STARTS = Operand("starts", Role.GUIDE, optional=True)
 """Where fractional windows start. Other windows have none."""
+VALID = Operand("valid", Role.GUIDE, optional=True)
+"""Which elements count: the caller's `mask`, under another name than the record of winners."""
 
 
 class Operation(AnyOperation):
-    POOL = "pool", Purpose.FORWARD, (INPUT, STARTS), (POOLED,)
-    POOL_WITH_MASK = "pool_with_mask", Purpose.FORWARD, (INPUT, STARTS), (POOLED, MASK)
+    POOL = "pool", Purpose.FORWARD, (INPUT, STARTS, VALID), (POOLED,)
+    POOL_WITH_MASK = "pool_with_mask", Purpose.FORWARD, (INPUT, STARTS, VALID), (POOLED, MASK)
     BACKWARD = "backward", Purpose.BACKWARD, (GRADIENT, SAVED, STARTS), (INPUT_GRADIENT,)
     LOCATE = "locate", Purpose.AUXILIARY, (MASK, STARTS), (LOCATED,)
     # Objects to an entry that names no real element of its window.

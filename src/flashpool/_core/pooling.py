@@ -34,10 +34,19 @@ class Pooling(NamedTuple):
     result_dtype: torch.dtype | None = None
     correction: float = 0.0
     empty: float | None = None  # None is NaN, which as part of a key would never equal itself
+    masked: bool = False  # a bool operand says which elements count
+    skip_nan: bool = False
+    # PyTorch's habits hold: which layout a result has, which dimensions may be empty, which dtypes are taken.
+    as_pytorch: bool = True
 
     @property
     def rank(self) -> int:
         return len(self.sizes)
+
+    @property
+    def omits(self) -> bool:
+        """Whether some real elements may not count."""
+        return self.masked or self.skip_nan
 
     @property
     def value_if_empty(self) -> float:

@@ -53,6 +53,7 @@ _dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _function_modes = _find("_C._is_torch_function_mode_enabled")
 _transforms = _find("_C._are_functorch_transforms_active")
 _tracing = _find("_C._is_tracing")
+_tracing_state, _set_tracing_state = _find("_C._get_tracing_state"), _find("_C._set_tracing_state")
 _saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
@@ -93,6 +94,21 @@ def is_plain(tensor: object) -> bool:
 def is_exporting() -> bool:
     """In torch 2.11, Dynamo answers the public question with True under `torch.compile` as well."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def is_saving_graph() -> bool:
+    """Whether this call is being written into a graph that may be loaded where flashpool is not."""
+    return bool(torch.jit.is_tracing()) or is_exporting()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def paused_trace() -> Iterator[None]:
+    state = _tracing_state()
+    try:
+        _set_tracing_state(None)
+        yield
+    finally:
+        _set_tracing_state(state)
 
 
 def is_checkpointing() -> bool:

@@ -44,7 +44,10 @@ class Problem(NamedTuple):
     index_dtype: torch.dtype = torch.int64
     result_dtype: torch.dtype | None = None  # if it is not the input's
     correction: float = 0.0  # what a variance takes off its count
-    empty: float = math.nan  # a variance's result where that leaves nothing
+    empty: float = math.nan  # the result of a window in which too few elements count, unless it is a sum
+    omits: bool = False  # some real elements may not count, for either of the next two reasons
+    skip_nan: bool = False
+    valid: tuple[int, ...] | None = None  # the shape of the operand VALID, which is broadcast to the input's
 
     @property
     def groups(self) -> str:
@@ -76,7 +79,7 @@ class Problem(NamedTuple):
 
     @property
     def mask(self) -> MaskFormat:
-        return MaskFormat.of(self.axes)
+        return MaskFormat.of(self.axes, may_be_empty=self.omits)
 
     def in_simplest_layout(self) -> "Problem":
         """With one channel both layouts are the same memory, and the default one has longer rows."""
@@ -91,6 +94,8 @@ class Problem(NamedTuple):
         if operand == operations.SAVED:
             saved = self.reduction.saves.pick(operations.INPUT, operations.MASK)
             return None if saved is None else self.form(saved)
+        if operand == operations.VALID and self.valid is None:
+            return None
         return None if operand == operations.STARTS and not self.fractional else self.form(operand)
 
     def form(self, operand: Operand) -> Slot:
@@ -117,6 +122,10 @@ class Problem(NamedTuple):
                 )
                 strides = [stride * width for stride in entries.strides]
                 return Slot((*entries.shape, width), (*strides, 1), torch.uint8, operand)
+            case operations.VALID if self.valid is not None:
+                return Slot(
+                    self.valid, dense_strides(self.valid, self.layout, self.rank), torch.bool, operand
+                )
             case operations.STARTS:
                 # For each plane, the start of every window along depth, then height, then width.
                 count = sum([axis.outputs for axis in self.axes])

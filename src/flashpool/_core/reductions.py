@@ -36,6 +36,13 @@ class FromIntegers(Enum):
     DEFAULT_FLOAT = "default float"
 
 
+def in_dtype(number: float, dtype: torch.dtype) -> float:
+    """A number as a tensor of the dtype can be filled with it. As a float, the largest int64 is too large."""
+    if dtype.is_floating_point:
+        return number if abs(number) <= torch.finfo(dtype).max else number * math.inf
+    return int(number) if dtype == torch.bool else min(int(number), torch.iinfo(dtype).max)
+
+
 class Reduction(Enum):
     """A member's value is its name in an operator's arguments."""
 
@@ -53,6 +60,8 @@ class Reduction(Enum):
     MIN = "min", Saves.MASK, FromIntegers.SAME, math.nan
     SUM = "sum", Saves.NOTHING, FromIntegers.INT64, 0.0
     MEAN = "mean", Saves.NOTHING, FromIntegers.DEFAULT_FLOAT, math.nan
+    VAR = "var", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, math.nan
+    STD = "std", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, math.nan
     NORM = "norm", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, 0.0
 
     @property

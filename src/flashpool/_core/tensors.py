@@ -1,14 +1,15 @@
 """Checks on the tensors that a caller hands over, whatever is done with them."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flashpool._core.arguments import describe
-from flashpool._core.private import is_plain
+from flashpool._core.private import is_plain, paused_trace
 
 
 def check_tensor(function: str, name: str, value: object) -> None:
@@ -39,6 +40,13 @@ def check_storage(function: str, name: str, tensor: Tensor) -> None:
             f"{function}: {name} has a storage of {held} bytes, but its elements reach to {needed}; "
             "was it freed or resized?"
         )
+
+
+@contextmanager
+def outside_trace(tensor: Tensor) -> Iterator[Tensor]:
+    """Under `torch.jit.trace` sizes are tensors. This gives checks a stand-in whose sizes are numbers."""
+    with paused_trace():
+        yield torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def span(tensor: Tensor) -> int:

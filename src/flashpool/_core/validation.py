@@ -34,7 +34,7 @@ def is_channels_last(tensor: Tensor, pooling: Pooling) -> bool:
     """
     shape, strides = tensor.shape, tensor.stride()
     channels = tensor.dim() - pooling.rank - 1
-    if channels not in (0, 1) or strides[channels] == 0:
+    if channels < 0 or (channels > 1 and pooling.as_pytorch) or strides[channels] == 0:
         return False
     # PyTorch's Lp pooling starts by making a dense tensor, which forgets strides that are never taken.
     forgets = pooling.reduction is Reduction.NORM and pooling.rank == 2
@@ -47,25 +47,38 @@ def is_channels_last(tensor: Tensor, pooling: Pooling) -> bool:
         reach = strides[dimension] * shape[dimension]
     if reach == strides[channels]:
         return False
-    if channels == 0 or strides[0] >= reach:
+    if channels == 0 or strides[channels - 1] >= reach:
         return True
     return pooling.reduction is Reduction.NORM and (strides[0] == 0 or (forgets and shape[0] == 1))
 
 
 def bind(pooling: Pooling, input: Tensor) -> Pooling:
+    """Notes the input's layout. A trace leaves that to PyTorch's operators, when it runs."""
+    if torch.jit.is_tracing() and not pooling.as_pytorch:  # type: ignore[attr-defined]
+        return pooling
     return pooling._replace(channels_last=is_channels_last(input, pooling))
 
 
 def resolve(
-    operation: Operation, pooling: Pooling, planes: Sequence[int], dtype: torch.dtype, device: torch.device
+    operation: Operation,
+    pooling: Pooling,
+    planes: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    valid: tuple[int, ...] | None = None,
 ) -> Problem:
-    """`planes` is the shape in front of the pooled axes."""
+    """`planes` is the shape in front of the pooled axes, and `valid` that of the caller's mask."""
     rank = pooling.rank
     check_dtype(operation, pooling, dtype)
-    _check_emptiness(operation, pooling, planes)
+    if pooling.as_pytorch:
+        _check_emptiness(operation, pooling, planes)
+    if valid is not None:
+        _check_broadcast(pooling, valid, (*planes, *pooling.sizes))
     axes = [_axis(pooling, axis) for axis in range(rank)]
     _check_limits(pooling, axes, planes)
-    stays = pooling.channels_last and _keeps_layout(operation, pooling, axes, planes, device)
+    stays = pooling.channels_last and (
+        not pooling.as_pytorch or _keeps_layout(operation, pooling, axes, planes, device)
+    )
     depth, height, width = [UNIT] * (3 - rank) + axes
     return Problem(
         pooling.reduction,
@@ -83,7 +96,23 @@ def resolve(
         pooling.result_dtype,
         pooling.correction,
         pooling.value_if_empty,
+        pooling.omits,
+        pooling.skip_nan,
+        valid,
     )
+
+
+def _check_broadcast(pooling: Pooling, valid: Sequence[int], shape: Sequence[int]) -> None:
+    """`pool` has checked this, but the operator may be called without it."""
+    pairs = zip(valid, shape, strict=False)
+    if (
+        not pooling.masked
+        or len(valid) != len(shape)
+        or any(surely(a != 1) and surely(a != b) for a, b in pairs)
+    ):
+        raise RuntimeError(
+            f"{pooling.function}: a mask of shape {valid} does not go with an input of {shape}"
+        )
 
 
 def _keeps_layout(
@@ -111,7 +140,7 @@ def check_dtype(operation: Operation, pooling: Pooling, dtype: torch.dtype) -> N
         allowed += (torch.complex64, torch.complex128)
     elif operation is not Operation.BACKWARD and pooling.kind is not Kind.FRACTIONAL:
         if pooling.reduction.selects or pooling.result_dtype is not None:
-            allowed += INTEGERS
+            allowed += INTEGERS if pooling.as_pytorch else (*INTEGERS, torch.uint16)
         elif pooling.reduction.is_linear and pooling.kind is Kind.SLIDING:
             allowed += (torch.int64,)
     if dtype not in allowed:
@@ -131,7 +160,9 @@ def _check_emptiness(operation: Operation, pooling: Pooling, planes: Sequence[in
         needs_channels = pooling.kind is Kind.SLIDING
     else:
         needs_channels = backward or not (adaptive and pooling.reduction is Reduction.MEAN and len(sizes) < 3)
-    if any(surely(size == 0) for size in sizes) or (needs_channels and surely(planes[-1] == 0)):
+    if any(surely(size == 0) for size in sizes) or (
+        needs_channels and any(surely(size == 0) for size in planes[-1:])
+    ):
         shape = (*planes, *sizes)
         raise RuntimeError(f"{pooling.function}: input has shape {shape}, but only the batch may be empty")
     if adaptive and backward and any(surely(count == 0) for count in pooling.outputs):

@@ -5,15 +5,16 @@ If a graph is being saved it is then written in PyTorch's operators, and otherwi
 """
 
 import math
-import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.overrides import has_torch_function_unary
 
 from flashpool._backends.aten import recording
-from flashpool._core import private, tensors
+from flashpool._core import private, standard, tensors
 from flashpool._core.families import FUNCTIONS, Function, Reading
 from flashpool._core.geometry import Kind
 from flashpool._core.operations import Operation
@@ -37,32 +38,34 @@ def call(name: str, input: Tensor, arguments: tuple[Any, ...], operand: Any = No
 
 
 def _call_afresh(function: Function, input: Tensor, arguments: Any, operand: Any) -> Any:
-    if isinstance(input, torch.fx.Proxy):
-        return recording.record(function, input, arguments, operand)
+    if not isinstance(input, Tensor) and has_torch_function_unary(input):
+        # An object that stands in for a tensor knows PyTorch's functions. torch.fx's knows its methods too.
+        is_standard = standard.has_standard_arguments(function, arguments)
+        if is_standard or isinstance(input, torch.fx.Proxy):
+            return recording.record(function, input, arguments, operand, is_standard)
     tensors.check_tensor(function.name, "input", input)
     if not tensors.is_dense(input):
         return _pool_in_own_format(function, input, arguments)
     tensors.check_storage(function.name, "input", input)
     if function.family.reduction is Reduction.NORM and _is_tensor_power(arguments.norm_type, input):
         return _norm_of_tensor_power(function, input, arguments)
-    if torch.jit.is_tracing() or private.is_exporting() or private.MISSING:  # type: ignore[attr-defined]
-        _check(function, input, arguments, operand)
+    if private.is_saving_graph() or private.MISSING:
+        is_standard = _check(function, input, arguments, operand)
         if private.MISSING:
             dispatch.leave_to_pytorch(function.name, private.MISSING)
-        return recording.record(function, input, arguments, operand)
+        return recording.record(function, input, arguments, operand, is_standard and not private.MISSING)
     return _compute(function.read(input, arguments, operand), input, operand)
 
 
-def _check(function: Function, input: Tensor, arguments: Any, operand: Any = None) -> None:
-    """Refuses a wrong call in our own words, before it is left to PyTorch's operators."""
-    if torch.jit.is_tracing():  # type: ignore[attr-defined]
-        with warnings.catch_warnings():
-            # The trace keeps none of the sizes that the checks read.
-            warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
-            form = torch.empty([int(size) for size in input.shape], dtype=input.dtype, device="meta")
-            _resolve(function.read(form, arguments, operand), form)
-    else:
-        _resolve(function.read(input, arguments, operand), input)
+def _check(function: Function, input: Tensor, arguments: Any, operand: Any = None) -> bool:
+    """Refuses a wrong call in our own words. Returns whether PyTorch's function takes a right one."""
+    with tensors.outside_trace(input) if torch.jit.is_tracing() else nullcontext(input) as form:  # type: ignore[attr-defined]
+        reading = function.read(form, arguments, operand)
+        _resolve(reading, form)
+        reading = reading._replace(pooling=bind(reading.pooling, form))
+        return standard.has_standard_arguments(function, arguments) and standard.is_standard_input(
+            reading, input
+        )
 
 
 def _resolve(reading: Reading, input: Tensor) -> None:
@@ -73,7 +76,7 @@ def _resolve(reading: Reading, input: Tensor) -> None:
 def _pool_in_own_format(function: Function, input: Tensor, arguments: Any) -> Any:
     """PyTorch pools quantized and oneDNN tensors, but has little else to build the added features from."""
     is_known = function.family.overridden and (input.is_quantized or input.is_mkldnn)
-    if not is_known or function.uses_additions(arguments):
+    if not is_known or standard.uses_additions(function, arguments):
         tensors.check_dense(function.name, "input", input)
     _check(function, input, arguments)
     dispatch.leave_to_pytorch(function.name, "the input is quantized or in oneDNN's format")
@@ -95,8 +98,10 @@ def _is_tensor_power(power: Any, input: Tensor) -> bool:
 
 
 def _norm_of_tensor_power(function: Function, input: Tensor, arguments: Any) -> Any:
-    power, kernel, stride, ceil_mode, dilation = arguments
-    pooling = function.read(input, arguments._replace(norm_type=2)).pooling
+    (power, kernel, stride, ceil_mode, dilation), with_number = arguments, arguments._replace(norm_type=2)
+    if private.is_saving_graph() and _check(function, input, with_number):
+        return recording.call_pytorch(function, input, arguments, None)
+    pooling = function.read(input, with_number).pooling
     wide = input.to(torch.promote_types(input.dtype, torch.float32))
     mean = call(
         f"avg_pool{function.rank}d", wide.pow(power), (kernel, stride, 0, ceil_mode, False, None, dilation)

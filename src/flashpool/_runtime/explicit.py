@@ -69,7 +69,7 @@ def with_indices(pooling: Pooling, input: Tensor, index_dtype: torch.dtype | Non
             f"{pooling.function}: {name} is {index_dtype!r}, but it must be torch.int64 or torch.int32"
         )
     pooling = pooling._replace(index_dtype=index_dtype)
-    if targets is None and (private.is_exporting() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
+    if targets is None and private.is_saving_graph():
         values, indices = _as_public_call(pooling, input)
         return values, indices.to(index_dtype)
     if targets is None:

@@ -145,7 +145,7 @@ def apply_into(
     if not all(tensor is None or is_plain(tensor) for tensor in (*present, *targets)):
         results = operators.apply(operation, pooling, *operands)
         return list(map(deliver, targets, results if len(targets) > 1 else [results]))
-    launcher = operators.launcher_for(operation, pooling, operands)
+    launcher = operators.launcher_for(operation, pooling, (*operands, None))
     places = []
     for target, slot, allocate in zip(targets, launcher.result_slots, launcher.allocators, strict=True):
         if target is not None and target.shape != slot.shape:

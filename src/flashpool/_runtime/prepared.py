@@ -21,17 +21,24 @@ from flashpool._runtime.launcher import Launcher
 from flashpool._runtime.operators import apply
 
 
-def find(name: str, input: Tensor, arguments: tuple[Any, ...]) -> "Prepared | None":
-    """For a plain input. None if the call has an unusual argument, or takes more than our own operations.
+def key_of(arguments: tuple[Any, ...]) -> bytes | None:
+    """Arguments as a cache's key, or None if one is not of a built-in type.
 
-    The key holds the arguments marshalled because, as keys, True equals 1 and a list has no hash.
+    They are marshalled because, as keys, True equals 1 and a list has no hash.
     """
     try:
-        key = marshal.dumps(arguments, 2)
-    except ValueError:  # An argument is not of a built-in type. Sizes are common enough to convert.
+        return marshal.dumps(arguments, 2)
+    except ValueError:
         if torch.Size not in map(type, arguments):
             return None
-        return find(name, input, tuple([tuple(a) if type(a) is torch.Size else a for a in arguments]))
+    return key_of(tuple([tuple(each) if type(each) is torch.Size else each for each in arguments]))
+
+
+def find(name: str, input: Tensor, arguments: tuple[Any, ...]) -> "Prepared | None":
+    """For a plain input. None if the call has an unusual argument, or takes more than our own operations."""
+    key = key_of(arguments)
+    if key is None:
+        return None
     return _prepare(
         name, key, input.shape, input.stride(), input.dtype, input.device, backend_setting(), isa_setting()
     )
@@ -48,8 +55,8 @@ def _prepare(
     *settings: object,
 ) -> "Prepared | None":
     arguments = marshal.loads(key)
-    if _holds_bytes(arguments):
-        return None  # Marshalling has turned a NumPy value into its bytes.
+    if holds_bytes(arguments):
+        return None
     function, form = FUNCTIONS[name], torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     reading = function.read(form, function.name_arguments(arguments))
     if reading.converts(dtype):
@@ -57,8 +64,9 @@ def _prepare(
     return _PREPARED_BY_KIND.get(reading.pooling.kind, Prepared)(reading, form, device)
 
 
-def _holds_bytes(value: Any) -> bool:
-    return any(map(_holds_bytes, value)) if isinstance(value, (tuple, list)) else isinstance(value, bytes)
+def holds_bytes(value: Any) -> bool:
+    """Marshalling turns a NumPy value into its bytes, so such a key cannot be read back."""
+    return any(map(holds_bytes, value)) if isinstance(value, (tuple, list)) else isinstance(value, bytes)
 
 
 class _Planned:

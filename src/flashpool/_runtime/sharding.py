@@ -25,17 +25,31 @@ def _rules(operation: AnyOperation, *arguments: Any) -> list[Rule]:
     leading = GROUPS[operation].independent_dimensions(operation, settings, operands)
     tensors = [argument for argument in arguments if any(argument is operand for operand in operands)]
     results = max(len(operation.results), 1)
-    return [
-        ([placement] * results, [None if tensor is None else placement for tensor in tensors])
-        for placement in (Replicate(), *map(Shard, range(leading)))
-    ]
+
+    def rule(placement: Placement) -> Rule:
+        return [placement] * results, [None if each is None else place(each, placement) for each in tensors]
+
+    def place(tensor: Any, placement: Placement) -> Placement:
+        # An operand that is broadcast along the sharded dimension is needed whole everywhere.
+        along = placement.dim if isinstance(placement, Shard) else None
+        return (
+            placement
+            if along is not None and tensor.shape[along] == operands[0].shape[along]
+            else Replicate()
+        )
+
+    return [rule(placement) for placement in (Replicate(), *map(Shard, range(leading)))]
+
+
+def replicated(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    return DTensor.from_local(tensor, mesh)
 
 
 def for_each_plane(function: Callable[[Tensor], Tensor], samples: Tensor, mesh: DeviceMesh) -> Tensor:
     """Applies a function that has plain tensors of its own. Plain samples count as replicated."""
     with implicit_replication():
         result = function(samples)
-    return result if isinstance(result, DTensor) else DTensor.from_local(result, mesh)
+    return result if isinstance(result, DTensor) else replicated(result, mesh)
 
 
 for _operation, _operator in OPERATORS.items():

@@ -100,7 +100,7 @@ def _plane_indices(input: Tensor, positions: list[Tensor]) -> Tensor:
     return indices
 
 
-def _select(
+def select(
     input: Tensor, positions: list[Tensor], smallest: bool, with_indices: bool
 ) -> tuple[Tensor, Tensor | None]:
     """For any windows and dtype. Reducing the innermost axis first finds the first in row-major order."""
@@ -138,7 +138,7 @@ def _padded_max_pool(input: Tensor, window: Window, with_indices: bool) -> tuple
     if geometry.is_dilated(window):
         padded = input
         for axis in range(rank):
-            padded = padded.index_select(axis - rank, sources[axis])
+            padded = padded.indexselect(axis - rank, sources[axis])
     else:
         padded = functional.pad(input, margins, mode="replicate")
     values, indices = _max_pool(padded, _unpadded(window), with_indices)
@@ -156,7 +156,7 @@ def extreme(
         positions = geometry.real_positions(
             window, geometry.sizes_of(input, len(window.kernel)), input.device
         )
-        values, indices = _select(wide, positions, smallest, with_indices)
+        values, indices = select(wide, positions, smallest, with_indices)
         return _as_dtype_of(input, values), indices
     wide = -wide if smallest else wide
     if _is_native(window):
@@ -248,7 +248,7 @@ def adaptive_maximum(input: Tensor, counts: list[int], with_indices: bool) -> tu
         if window is not None:
             return extreme(input, window, False, with_indices)
         positions = [geometry.adaptive_positions(sizes[i], counts[i], input.device)[0] for i in range(rank)]
-        values, indices = _select(wide, positions, False, with_indices)
+        values, indices = select(wide, positions, False, with_indices)
     elif rank == 1:
         values, indices = torch.adaptive_max_pool1d(wide, counts)
     elif rank == 2:

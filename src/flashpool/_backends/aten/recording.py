@@ -8,25 +8,55 @@ the graph also serves sizes other than those it was recorded at.
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn import functional
 
 from flashpool._backends.aten.twins import TWINS
 from flashpool._core import private
 from flashpool._core.families import Function
 
+_SIZES = ("kernel_size", "stride", "output_size")
 
-def record(function: Function, input: Tensor, arguments: Any, operand: Any) -> Any:
-    """Runs a public function's call in PyTorch's operators."""
-    twins, keywords = TWINS[function.name], _keywords(function, arguments, operand)
-    return (twins.with_indices if keywords.get("return_indices") else twins.values)(input, **keywords)  # type: ignore[misc]
+
+def record(function: Function, input: Tensor, arguments: Any, operand: Any, standard: bool) -> Any:
+    """Runs a public function's call in PyTorch's operators. If `standard`, PyTorch has that very call."""
+    if not torch.onnx.is_in_onnx_export():
+        return (call_pytorch if standard else _call_twin)(function, input, arguments, operand)
+    # The twins know where PyTorch's ONNX exporters go wrong. ONNX's pooling also needs a batch.
+    if input.dim() != function.rank + 1:
+        return _call_twin(function, input, arguments, operand)
+    operand = operand.unsqueeze(0) if function.family.operand == "indices" else operand
+    results = _call_twin(function, input.unsqueeze(0), arguments, operand)
+    return (
+        tuple(result.squeeze(0) for result in results) if isinstance(results, tuple) else results.squeeze(0)
+    )
 
 
 def call_pytorch(function: Function, input: Tensor, arguments: Any, operand: Any) -> Any:
-    """Calls the function of the same name in `torch.nn.functional`."""
-    keywords = _keywords(function, arguments, operand)
-    standard = {name: value for name, value in keywords.items() if name not in function.added}
-    return getattr(functional, function.name)(input, *standard.values())
+    """Calls the function of the same name in `torch.nn.functional`, by position as its modules do."""
+    standard = [
+        value for name, value in zip(arguments._fields, arguments, strict=True) if name not in function.added
+    ]
+    if function.family.operand is not None:
+        standard.insert(0 if function.family.operand == "indices" else len(standard), operand)
+    return getattr(functional, function.name)(input, *standard)
+
+
+def _call_twin(function: Function, input: Tensor, arguments: Any, operand: Any) -> Any:
+    twins, keywords = TWINS[function.name], _keywords(function, arguments, operand)
+    for name in _SIZES:
+        if isinstance(keywords.get(name), Proxy):
+            keywords[name] = _for_each_axis(keywords[name], function.rank)
+    return (twins.with_indices if keywords.get("return_indices") else twins.values)(input, **keywords)  # type: ignore[misc]
+
+
+def _for_each_axis(sizes: Proxy, rank: int) -> list[Proxy]:
+    """While torch.fx traces, nothing says whether a value such as `x.shape[2:]` is a number or several."""
+    numbers: Any = sizes.tracer.create_proxy("call_function", torch.as_tensor, (sizes,), {})
+    listed = numbers.reshape(-1)[-rank:].expand(rank).tolist()
+    return [listed[axis] for axis in range(rank)]
 
 
 def _keywords(function: Function, arguments: Any, operand: Any) -> dict[str, Any]:

@@ -5,35 +5,36 @@ Pooling itself is the composition that saved graphs hold. The rest is arithmetic
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from flashpool._backends.aten import pools
 from flashpool._backends.aten.geometry import Window
+from flashpool._backends.aten.reductions import COMPOSITIONS, Found, Task, compose
 from flashpool._core.contract import Declined, Plan
 from flashpool._core.geometry import Axis, Kind, sliding
 from flashpool._core.mask import MaskFormat, plane_indices
-from flashpool._core.operations import Operation
+from flashpool._core.operations import VALID, Operation
 from flashpool._core.problem import Problem
 from flashpool._core.reductions import HALVES, Reduction
 
-Found: TypeAlias = tuple[Tensor, Tensor | None]
-
 
 def plan(operation: Operation, problem: Problem) -> Plan:
-    if problem.reduction not in _COMPOSITIONS:
+    if problem.reduction not in COMPOSITIONS:
         raise Declined(f"there is no composition for the reduction {problem.reduction.value}")
-    count = len(problem.slots(operation)[0])
-    compute = partial(_OPERATIONS[operation], problem)
+    if _is_adaptive(problem) and problem.reduction not in (Reduction.MAX, Reduction.MEAN):
+        raise Declined(f"there is no composition for an adaptive {problem.reduction.value}")
+    names = [slot.operand for slot in problem.slots(operation)[0]]
+    count, compute = len(names), partial(_OPERATIONS[operation], problem)
     checked = operation in (Operation.CHECK_MASK, Operation.ENCODE, Operation.UNPOOL)
 
     def run(*tensors: Tensor) -> bool:
         operands = [tensor.detach() for tensor in tensors[:count]]
         if checked and wrong_entries(operation, problem, operands[-1])[1].any():
             return True
-        for result, value in zip(tensors[count:], compute(*operands), strict=True):
+        keywords = {"valid": operands.pop()} if VALID in names else {}
+        for result, value in zip(tensors[count:], compute(*operands, **keywords), strict=True):
             result.copy_(value.reshape(result.shape))
         return False
 
@@ -173,58 +174,44 @@ def _fractional_maximum(problem: Problem, input: Tensor, starts: Tensor) -> tupl
     return values, indices.flatten(2).gather(2, winners).view(indices.shape[:-1])
 
 
-def _extreme(problem: Problem, input: Tensor, starts: Tensor | None, with_indices: bool) -> Found:
-    # PyTorch's channels-last kernels give wrong indices in 3-D, and refuse narrow integers.
-    # With one channel, `contiguous` would leave the strides that choose them.
-    input = input.flatten().view(input.shape)
+def _compose(
+    problem: Problem, input: Tensor, starts: Tensor | None, valid: Tensor | None, with_indices: bool
+) -> Found:
+    valid = None if valid is None else _batched(problem, valid.expand_as(input))
+    input = _batched(problem, input)
+    if problem.reduction.selects:
+        # PyTorch's channels-last kernels give wrong indices in 3-D, and refuse narrow integers.
+        # With one channel, `contiguous` would leave the strides that choose them.
+        input = input.flatten().view(input.shape)
     if starts is not None:
         return _fractional_maximum(problem, input, starts)
-    if _is_adaptive(problem):
-        return pools.adaptive_maximum(input, [axis.outputs for axis in _axes(problem)], with_indices)
-    return pools.extreme(input, _window(problem), problem.reduction is Reduction.MIN, with_indices)
-
-
-def _mean(problem: Problem, input: Tensor) -> Tensor:
     if input.is_complex():
-        return input.mean(tuple(range(2, input.dim())))
-    if _is_adaptive(problem):
-        return pools.adaptive_mean(input, [axis.outputs for axis in _axes(problem)])
-    return pools.mean(input, _window(problem), problem.count_padding, problem.divisor)
-
-
-def _sum(problem: Problem, input: Tensor) -> Tensor:
-    wide = input if input.is_floating_point() else input.long()
-    return pools.mean(wide, _window(problem), True, divisor=1)
-
-
-def _norm(problem: Problem, input: Tensor) -> Tensor:
-    return pools.norm(input.double(), _window(problem), problem.power)
-
-
-# A reduction that selects is given the starts and whether to find indices, and returns values and indices.
-_COMPOSITIONS: dict[Reduction, Callable[..., Any]] = {
-    Reduction.MAX: _extreme,
-    Reduction.MIN: _extreme,
-    Reduction.SUM: _sum,
-    Reduction.MEAN: _mean,
-    Reduction.NORM: _norm,
-}
+        return input.mean(tuple(range(2, input.dim()))), None
+    if not _is_adaptive(problem):
+        return compose(input, Task(_window(problem), problem, valid, with_indices))
+    counts = [axis.outputs for axis in _axes(problem)]
+    if problem.reduction is Reduction.MAX:
+        return pools.adaptive_maximum(input, counts, with_indices)
+    return pools.adaptive_mean(input.to(_summed_as(problem)), counts), None
 
 
 def _summed_as(problem: Problem) -> torch.dtype:
     return torch.float32 if problem.dtype in HALVES else problem.dtype
 
 
-def _pool(problem: Problem, input: Tensor, starts: Tensor | None = None) -> tuple[Tensor, ...]:
-    compose, input = _COMPOSITIONS[problem.reduction], _batched(problem, input)
-    if problem.reduction.selects:
-        return (compose(problem, input, starts, False)[0],)
-    return (compose(problem, input.to(_summed_as(problem))),)
+def _pool(
+    problem: Problem, input: Tensor, starts: Tensor | None = None, valid: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    return (_compose(problem, input, starts, valid, with_indices=False)[0],)
 
 
-def _pool_with_mask(problem: Problem, input: Tensor, starts: Tensor | None = None) -> tuple[Tensor, ...]:
-    values, indices = _COMPOSITIONS[problem.reduction](problem, _batched(problem, input), starts, True)
-    return values, *_encode(problem, indices, starts)
+def _pool_with_mask(
+    problem: Problem, input: Tensor, starts: Tensor | None = None, valid: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    values, indices = _compose(problem, input, starts, valid, with_indices=True)
+    assert indices is not None
+    (mask,) = _encode(problem, indices, starts)
+    return values, mask.masked_fill(indices[..., None] < 0, 255) if problem.omits else mask
 
 
 def _backward(
@@ -239,12 +226,15 @@ def _backward(
     with torch.inference_mode(False), torch.enable_grad():
         input = torch.zeros(shape, dtype=_summed_as(problem), device=gradient.device)
         input = (input if saved is None else input.copy_(_batched(problem, saved))).requires_grad_()
-        output = _COMPOSITIONS[problem.reduction](problem, input)
+        problem = problem._replace(planes=shape[:2])
+        (output,) = _pool(problem, input)
         (result,) = torch.autograd.grad(output, input, gradient.reshape(output.shape).to(output.dtype))
         if saved is None:
             return (result,)
         # An element in no window has no gradient, even where its power has no derivative.
-        (coverage,) = torch.autograd.grad(_mean(problem, input).sum(), input)
+        (coverage,) = torch.autograd.grad(
+            _pool(problem._replace(reduction=Reduction.MEAN), input)[0].sum(), input
+        )
         return (result.masked_fill(coverage == 0, 0),)
 
 

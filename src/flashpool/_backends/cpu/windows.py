@@ -66,15 +66,19 @@ def _reduction(job: Job, isa: InstructionSet) -> Recipe:
     def stage(is_first: bool, **changes: object) -> Step:
         windows = width._replace(**changes).fixing("dilation")  # type: ignore[arg-type]
         staged = Stage(reducer.dtype, reducer.lane, reducer, is_first)
-        return choose(joined._replace(reducer=staged, axes=(depth, height, windows)), isa)
+        part = joined._replace(reducer=staged, axes=(depth, height, windows))
+        return choose(part if is_first else part._replace(broadcasting=None), isa)
 
     parts = sliding(width.sources, part, part, 0, 0, 1, ceil_mode=True)
     first = stage(True, axis=parts, whole=False, divisor=Fixed(1))
     second = stage(False, axis=sliding(parts.outputs, parts.outputs, 1, 0, 0, 1, ceil_mode=False))
-    source, *results = range(job.tensors)
+    sources, results = (
+        range(len(reducer.signature.sources)),
+        range(len(reducer.signature.sources), job.tensors),
+    )
     states = range(job.tensors, job.tensors + len(reducer.members))
     sizes = tuple(job.images * job.channels * parts.outputs * member.itemsize for member in reducer.members)
-    return Recipe((first.on(source, *states), second.on(*states, *results)), sizes)
+    return Recipe((first.on(*sources, *states), second.on(*states, *results)), sizes)
 
 
 def _two_passes(problem: Problem, weigh: Reducer, spread: Reducer, isa: InstructionSet) -> Recipe:
@@ -123,6 +127,8 @@ def _request(operation: Operation, problem: Problem, exact: bool) -> Request:
         power=problem.power,
         correction=problem.correction,
         empty=problem.empty,
+        has_mask=problem.valid is not None,
+        skip_nan=problem.skip_nan and operation in _FORWARD,
     )
 
 
@@ -155,7 +161,7 @@ def _runner(operation: Operation, problem: Problem, isa: InstructionSet, exact: 
     """A batch goes in pieces if its temporaries would be large."""
     whole, batch = recipe(operation, problem, isa, exact), problem.batch
     piece = max(batch * TEMPORARY_BYTES // (sum(whole.temporaries) or 1), 1)
-    if piece >= batch:
+    if piece >= batch or problem.valid is not None:
         return whole.name, runner(whole, isa)
     sizes = sizes_in_bytes(problem.slots(operation))
     runs = {
@@ -174,7 +180,7 @@ def _runner(operation: Operation, problem: Problem, isa: InstructionSet, exact: 
 
 
 def plan(operation: Operation, problem: Problem) -> Plan:
-    if problem.dtype not in (*FLOATS, *INTEGERS):
+    if problem.dtype not in (*FLOATS, *INTEGERS, torch.uint16):
         kind = "complex numbers" if problem.dtype.is_complex else problem.dtype
         raise Declined(f"there is no kernel for {kind}")
     isa, problem = chosen_set(), problem.in_simplest_layout()

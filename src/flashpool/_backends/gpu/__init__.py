@@ -27,6 +27,8 @@ def plan(operation: AnyOperation, problem: AnyProblem) -> Plan:
         raise Declined(f"there is no Triton kernel for {problem.groups}")
     if problem.reduction not in REDUCTIONS:
         raise Declined(f"there is no Triton kernel for the reduction {problem.reduction.value}")
+    if problem.omits:
+        raise Declined("there is no Triton kernel that leaves elements out")
     if problem.dtype not in (*FLOATS, *INTEGERS) or problem.result_dtype not in (None, problem.dtype):
         raise Declined(f"there is no Triton kernel for this reduction of {problem.dtype}")
     if device == "npu" and problem.dtype is torch.float64:

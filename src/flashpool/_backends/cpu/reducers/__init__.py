@@ -3,6 +3,7 @@
 # Importing a module enters its reductions in the table.
 from flashpool._backends.cpu.reducers import (
     extremes,  # noqa: F401
+    moments,  # noqa: F401
     norms,  # noqa: F401
     sums,  # noqa: F401
 )

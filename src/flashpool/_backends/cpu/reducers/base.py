@@ -6,7 +6,9 @@ run while a kernel is being written, and each writes the instructions of one sta
     source --enter--> state --mark--> state --combine--> state --leave--> results
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -118,6 +120,76 @@ class Reducer:
         return state
 
 
+@dataclass(frozen=True)
+class Wrapper(Reducer):
+    """Does as another reducer does, except in the stages that a subclass overrides."""
+
+    inner: Reducer
+
+    @property
+    def signature(self) -> Signature:
+        return self.inner.signature
+
+    @property
+    def members(self) -> tuple[torch.dtype, ...]:
+        return self.inner.members
+
+    @property
+    def misses_nan(self) -> bool:
+        return self.inner.misses_nan
+
+    @property
+    def is_costly(self) -> bool:
+        return self.inner.is_costly
+
+    @property
+    def needs(self) -> Needs:
+        return self.inner.needs
+
+    @property
+    def rounds(self) -> bool:
+        return self.inner.rounds
+
+    def identity(self, width: Width) -> State:
+        return self.inner.identity(width)
+
+    def enter(self, *values: Value) -> State:
+        return self.inner.enter(*values)
+
+    def mark(self, state: State, source: Place, target: Place) -> State:
+        return self.inner.mark(state, source, target)
+
+    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
+        return self.inner.combine(earlier, later, ordered)
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        return self.inner.leave(state, target, *companions)
+
+
+@dataclass(frozen=True)
+class Masked(Wrapper):
+    """Leaves elements out as they are loaded: those that a second source marks with 0, or NaNs, or both."""
+
+    has_mask: bool
+    skip_nan: bool
+
+    @property
+    def signature(self) -> Signature:
+        sources, companions, results = self.inner.signature
+        return Signature((*sources, torch.uint8) if self.has_mask else sources, companions, results)
+
+    @property
+    def misses_nan(self) -> bool:
+        return self.inner.misses_nan and not self.skip_nan
+
+    def enter(self, *values: Value) -> State:
+        conditions = [values[1] != 0] if self.has_mask else []
+        if self.skip_nan:
+            number = convert(values[0], float_lane(self.dtype))
+            conditions.append(number == number)
+        return self.keep(functools.reduce(operator.and_, conditions), self.inner.enter(values[0]))
+
+
 class Request(NamedTuple):
     """What a kernel asks of a reduction."""
 
@@ -132,6 +204,13 @@ class Request(NamedTuple):
     power: float = 2.0
     correction: float = 0.0
     empty: float = math.nan
+    has_mask: bool = False  # a second source says which elements count
+    skip_nan: bool = False
+
+    @property
+    def omits(self) -> bool:
+        """If so, a group may be left with nothing, and its size is not known from its geometry."""
+        return self.has_mask or self.skip_nan
 
     @property
     def sum_lane(self) -> torch.dtype:
@@ -164,4 +243,7 @@ def implements(reduction: Reduction) -> Callable[[Maker], Maker]:
 def reducers_for(reduction: Reduction, request: Request) -> tuple[Reducer, ...]:
     if reduction not in _MAKERS:
         raise Declined(f"there is no reducer for {reduction.value}")
-    return _MAKERS[reduction](request)
+    first, *others = _MAKERS[reduction](request)
+    if request.omits:
+        first = Masked(first.dtype, first.lane, first, request.has_mask, request.skip_nan)
+    return first, *others

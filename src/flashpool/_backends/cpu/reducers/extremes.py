@@ -16,10 +16,11 @@ from flashpool._backends.cpu.reducers.base import (
     Request,
     Signature,
     State,
+    Wrapper,
     float_lane,
     implements,
 )
-from flashpool._core.reductions import Reduction
+from flashpool._core.reductions import Reduction, in_dtype
 
 
 @dataclass(frozen=True)
@@ -170,18 +171,70 @@ class TaggedExtremum(Extremum):
         return convert(value, self.dtype, exact=True), tag - target.tag
 
 
+@dataclass(frozen=True)
+class Witnessed(Wrapper):
+    """Max or min where elements may be left out. A last member holds the least tag of those that count.
+
+    That tells a window with nothing left from one whose elements are all as bad as can be, and in the
+    second case names the element that must win.
+    """
+
+    empty: Operand
+
+    @property
+    def members(self) -> tuple[torch.dtype, ...]:
+        return *self.inner.members, integer_like(self.lane)
+
+    @property
+    def _nobody(self) -> int:
+        return torch.iinfo(integer_like(self.lane)).max
+
+    def identity(self, width: Width) -> State:
+        return *self.inner.identity(width), constant(self._nobody, integer_like(self.lane), width)
+
+    def enter(self, *values: Value) -> State:
+        return *self.inner.enter(*values), constant(0, integer_like(self.lane), values[0].width)
+
+    def mark(self, state: State, source: Place, target: Place) -> State:
+        first = (
+            where(state[-1] == self._nobody, state[-1], state[-1] + source.tag)
+            if self.needs.tag
+            else state[-1]
+        )
+        return *self.inner.mark(state[:-1], source, target), first
+
+    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
+        return *self.inner.combine(earlier[:-1], later[:-1], ordered), earlier[-1].clamp(max=later[-1])
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        value, *entry = self.inner.leave(state[:-1], target._replace(first=state[-1]))
+        nothing = state[-1] == self._nobody
+        # -1 is `MaskFormat.nothing`, in an entry of any width.
+        return where(nothing, convert(self.empty, value.dtype), value), *(
+            where(nothing, -1, each) for each in entry
+        )
+
+
 def _extreme(largest: bool, request: Request) -> tuple[Reducer, ...]:
+    reducer = _plain_extreme(largest, request)
+    if request.omits:
+        empty = in_dtype(request.empty, request.dtype)
+        return (Witnessed(reducer.dtype, reducer.lane, reducer, empty),)
+    return (reducer,)
+
+
+def _plain_extreme(largest: bool, request: Request) -> Reducer:
     dtype, mask = request.dtype, request.mask
     if mask is None:
         if dtype in HALVES:
-            return (HalfExtremum(dtype, torch.int16, largest),)
-        return (Extremum(dtype, dtype, largest, request.exact),)
+            return HalfExtremum(dtype, torch.int16, largest)
+        return Extremum(dtype, dtype, largest, request.exact)
     if request.backward:
-        return (Route(dtype, float_lane(dtype), mask),)
+        return Route(dtype, float_lane(dtype), mask)
     # A value and its tag go in lanes of one size, so that one comparison selects both.
     lane = torch.float64 if dtype.itemsize == 8 or request.wide else torch.float32
     lane = lane if dtype.is_floating_point else integer_like(lane)
-    return (TaggedExtremum(dtype, lane, largest, request.exact, mask),)
+    return TaggedExtremum(dtype, lane, largest, request.exact, mask)
 
 
 implements(Reduction.MAX)(partial(_extreme, True))

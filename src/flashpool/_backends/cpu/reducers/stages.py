@@ -2,48 +2,31 @@
 
 from dataclasses import dataclass
 
-import torch
-
-from flashpool._backends.cpu.jit.values import Value, Width
-from flashpool._backends.cpu.reducers.base import Place, Reducer, Signature, State
+from flashpool._backends.cpu.jit.values import Value
+from flashpool._backends.cpu.reducers.base import Place, Signature, State, Wrapper
 
 
 @dataclass(frozen=True)
-class Stage(Reducer):
+class Stage(Wrapper):
     """One of two kernels that share a reduction. The first hands its states to the second in tensors."""
 
-    whole: Reducer
     is_first: bool
 
     @property
     def signature(self) -> Signature:
         if self.is_first:
-            return Signature(self.whole.signature.sources, (), self.members)
-        return self.whole.signature._replace(sources=self.members)
-
-    @property
-    def members(self) -> tuple[torch.dtype, ...]:
-        return self.whole.members
+            return Signature(self.inner.signature.sources, (), self.members)
+        return self.inner.signature._replace(sources=self.members)
 
     @property
     def misses_nan(self) -> bool:
-        return self.is_first and self.whole.misses_nan
-
-    @property
-    def is_costly(self) -> bool:
-        return self.whole.is_costly
-
-    def identity(self, width: Width) -> State:
-        return self.whole.identity(width)
+        return self.is_first and self.inner.misses_nan
 
     def enter(self, *values: Value) -> State:
-        return self.whole.enter(*values) if self.is_first else values
+        return self.inner.enter(*values) if self.is_first else values
 
     def mark(self, state: State, source: Place, target: Place) -> State:
-        return self.whole.mark(state, source, target) if self.is_first else state
-
-    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
-        return self.whole.combine(earlier, later, ordered)
+        return self.inner.mark(state, source, target) if self.is_first else state
 
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        return state if self.is_first else self.whole.leave(state, target, *companions)
+        return state if self.is_first else self.inner.leave(state, target, *companions)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from flashpool._backends.cpu.jit.values import Value, typed, where
+from flashpool._backends.cpu.jit.values import Operand, Value, Width, constant, typed, where
 from flashpool._backends.cpu.reducers.base import Needs, Place, Reducer, Request, Signature, State, implements
 from flashpool._core.reductions import Reduction
 
@@ -68,8 +68,34 @@ def _sum(request: Request) -> tuple[Reducer, ...]:
     return (Sum(request.dtype, request.sum_lane, request.result_dtype),)
 
 
+@dataclass(frozen=True)
+class CountedMean(Total):
+    """A mean that counts its own elements, since some may have been left out."""
+
+    empty: Operand
+
+    @property
+    def members(self) -> tuple[torch.dtype, ...]:
+        return self.lane, self.lane
+
+    def identity(self, width: Width) -> State:
+        return (constant(0, self.lane, width),) * 2
+
+    def enter(self, *values: Value) -> State:
+        return *super().enter(*values), constant(1, self.lane, values[0].width)
+
+    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
+        return earlier[0] + later[0], earlier[1] + later[1]
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        total, count = state
+        return (where(count == 0.0, typed(self.empty, self.lane), (total + 0.0) / count),)
+
+
 @implements(Reduction.MEAN)
 def _mean(request: Request) -> tuple[Reducer, ...]:
     types = request.dtype, request.sum_lane, request.result_dtype
+    if request.omits:
+        return (CountedMean(*types, float(request.empty)),)
     # Where an element has a share of many windows, a division for each would cost more than the memory does.
     return (Spread(*types, reciprocal=request.overlapping) if request.backward else Mean(*types),)

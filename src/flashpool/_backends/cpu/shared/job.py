@@ -8,7 +8,9 @@ import torch
 from flashpool._backends.cpu.jit.launch import Fixed
 from flashpool._backends.cpu.reducers import Reducer
 from flashpool._backends.cpu.shared.axes import Congruence, Counting, Windows
+from flashpool._backends.cpu.shared.validity import Broadcasting
 from flashpool._core.geometry import UNIT, Axis, Index, Kind, sliding
+from flashpool._core.operations import INPUT, VALID
 from flashpool._core.problem import Layout, Problem
 
 SMALL_TENSOR = 4096
@@ -25,6 +27,7 @@ class Job(NamedTuple):
     planar: bool  # the first result is (images, channels, depth, height, width) instead
     position: torch.dtype  # holds any position in an image, and what geometry computes from one
     small: bool
+    broadcasting: Broadcasting | None = None  # of the second source, if it is a mask smaller than the first
 
     @property
     def geometry(self) -> list[Axis]:
@@ -177,7 +180,17 @@ def make_job(problem: Problem, reducer: Reducer, *, backward: bool = False, plan
         if not small and axis == UNIT:
             windows = windows.fixing(*UNIT._fields[1:])._replace(radix=Fixed(0))
         axes.append(windows)
+    broadcasting = Broadcasting.of(problem.form(INPUT), problem.form(VALID)) if problem.valid else None
     if problem.layout is Layout.DEFAULT or problem.channels == 1:
-        return Job(reducer, tuple(axes), problem.batch * problem.channels, Fixed(1), False, position, small)
+        return Job(
+            reducer,
+            tuple(axes),
+            problem.batch * problem.channels,
+            Fixed(1),
+            False,
+            position,
+            small,
+            broadcasting,
+        )
     planar = planar and problem.output_plane > 1
-    return Job(reducer, tuple(axes), problem.batch, problem.channels, planar, position, small)
+    return Job(reducer, tuple(axes), problem.batch, problem.channels, planar, position, small, broadcasting)

@@ -65,7 +65,7 @@ class Pixels(NamedTuple):
 
     @staticmethod
     def staging_bytes(job: Job, isa: InstructionSet, pixels: int, channels: int) -> int:
-        dtype = job.reducer.dtype
+        dtype = job.reducer.signature.results[0]
         return int((round_up(pixels, isa.lanes(dtype)) + 16) * channels * dtype.itemsize) if job.planar else 0
 
     def write(self, pixel: Value, channel: Value, state: State, place: Place) -> None:

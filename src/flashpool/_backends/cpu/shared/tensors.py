@@ -7,6 +7,7 @@ from flashpool._backends.cpu.jit.memory import Buffer, Flag, Part
 from flashpool._backends.cpu.jit.values import Operand, Value, Width, either_is_nan, integer_like
 from flashpool._backends.cpu.reducers import Place, State
 from flashpool._backends.cpu.shared.job import Job
+from flashpool._backends.cpu.shared.validity import Validity
 
 
 class Tensors:
@@ -18,6 +19,8 @@ class Tensors:
             [Buffer(next(remaining), dtype, length) for dtype in dtypes]
             for dtypes, length in zip(job.reducer.signature, lengths, strict=True)
         )
+        if job.broadcasting is not None:
+            self.sources[1] = Validity(self.sources[1].pointer, job.broadcasting)  # type: ignore[call-overload]
         self._nan = Flag(lanes, integer_like(job.reducer.lane)) if job.reducer.misses_nan else None
 
     def read(self, offset: Operand, width: Width) -> State:

@@ -36,6 +36,8 @@ def _stack(job: Job, isa: InstructionSet) -> int:
 
 def takes(job: Job, isa: InstructionSet) -> bool:
     sources, companions, _ = job.reducer.signature
+    if job.broadcasting is not None:  # Such a mask has no planes to transpose.
+        return False
     fills_blocks = all(job.source_plane * dtype.itemsize >= BLOCK_BYTES for dtype in sources)
     is_small = max(job.source_plane, job.target_plane) <= LARGEST_PLANE
     return (

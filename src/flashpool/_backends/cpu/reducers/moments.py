@@ -1,0 +1,126 @@
+"""Variance and deviation, in one pass and without the cancellation of "mean square less squared mean".
+
+A state measures its elements from a pivot, which is one of them. So the sums stay as small as the spread of
+the data, however far that lies from zero, and equal elements give exactly 0. Unlike a running mean, a pivot
+needs no division when two states combine. All of it is float64, where the square of any float32 fits.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from flashpool._backends.cpu.jit.floats import convert
+from flashpool._backends.cpu.jit.values import Operand, Value, Width, constant, intrinsic, where
+from flashpool._backends.cpu.reducers.base import Place, Reducer, Request, Signature, State, implements
+from flashpool._core.reductions import Reduction
+
+
+@dataclass(frozen=True)
+class Variance(Reducer):
+    """A state is the pivot, the count, and the sums of the distances from the pivot and of their squares."""
+
+    result: torch.dtype
+    root: bool  # the result is the deviation
+    correction: Operand
+    empty: Operand
+
+    @property
+    def signature(self) -> Signature:
+        return Signature((self.dtype,), (), (self.result,))
+
+    @property
+    def members(self) -> tuple[torch.dtype, ...]:
+        return (self.lane,) * 4
+
+    @property
+    def is_costly(self) -> bool:
+        return True
+
+    def identity(self, width: Width) -> State:
+        return (constant(0, self.lane, width),) * 4
+
+    def enter(self, *values: Value) -> State:
+        # Adding negative zero changes no number, so LLVM drops the additions that positive zero would need.
+        one, nothing = (constant(number, self.lane, values[0].width) for number in (1.0, -0.0))
+        return convert(values[0], self.lane), one, nothing, nothing
+
+    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
+        (pivot, count, total, squares), (later_pivot, later_count, later_total, later_squares) = (
+            earlier,
+            later,
+        )
+        pivot = where(count == 0.0, later_pivot, pivot)
+        # Measured from the new pivot, each later distance d becomes d + shift.
+        shift = later_pivot - pivot
+        shifted_total = intrinsic("fmuladd", later_count, shift, later_total)
+        squares = intrinsic("fmuladd", shift, later_total + shifted_total, squares + later_squares)
+        return pivot, count + later_count, total + shifted_total, squares
+
+    def _mean_and_spread(self, state: State) -> tuple[Value, Value]:
+        pivot, count, total, squares = state
+        distance = total / count
+        # An infinite pivot alone in its group has met no subtraction yet, and must give NaN as well.
+        scatter = (squares - total * distance).clamp(min=0.0) + (pivot - pivot)
+        variance = scatter / (count - self.correction)
+        return pivot + distance, intrinsic("sqrt", variance) if self.root else variance
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        return (where(state[1] > self.correction, self._mean_and_spread(state)[1], self.empty),)
+
+
+@dataclass(frozen=True)
+class WeighMoments(Variance):
+    """A group gives each of its elements x the gradient `slope * (x - mean)`.
+
+    This leaves `slope` and `slope * mean`, given the gradient of the group's result.
+    """
+
+    @property
+    def signature(self) -> Signature:
+        return Signature((self.dtype,), (self.dtype,), (self.lane, self.lane))
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        (mean, spread), freedom = self._mean_and_spread(state), state[1] - self.correction
+        gradient, flows = convert(companions[0], self.lane), freedom > 0.0
+        if self.root:
+            slope, flows = gradient / (freedom * spread), flows & (spread != 0.0)
+        else:
+            slope = (gradient + gradient) / freedom
+        # The mean of a group with an infinity is not always NaN, but its gradient is.
+        return where(flows, slope, 0.0), where(flows, slope * where(spread == spread, mean, math.nan), 0.0)
+
+
+@dataclass(frozen=True)
+class SpreadMoments(Reducer):
+    """Adds up what `WeighMoments` left for the groups of an element, and applies it to the element."""
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(self.members, (self.dtype,), (self.dtype,))
+
+    @property
+    def members(self) -> tuple[torch.dtype, ...]:
+        return self.lane, self.lane
+
+    def identity(self, width: Width) -> State:
+        return (constant(0, self.lane, width),) * 2
+
+    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
+        return earlier[0] + later[0], earlier[1] + later[1]
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        slope, offset = state
+        # An element that is in no group gets 0, even if it is infinite.
+        return (where(slope == 0.0, 0.0, slope * convert(companions[0], self.lane)) - offset,)
+
+
+def _moments(root: bool, request: Request) -> tuple[Reducer, ...]:
+    types = request.dtype, torch.float64
+    fields = *types, request.result_dtype, root, float(request.correction), float(request.empty)
+    return (WeighMoments(*fields), SpreadMoments(*types)) if request.backward else (Variance(*fields),)
+
+
+implements(Reduction.VAR)(partial(_moments, False))
+implements(Reduction.STD)(partial(_moments, True))
