@@ -167,7 +167,7 @@ def test_while_enable_switches():
             assert runs_on_our_kernels(F.max_pool1d, input)
         assert not runs_on_our_kernels(F.max_pool1d, input)
 
-    check_interrupts_of_a_first_time(switch, check, "enable")
+    check_interrupts_of_a_first_time(switch, check, "_models")
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs an interval timer")

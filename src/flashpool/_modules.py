@@ -49,7 +49,10 @@ class WindowPool(nn.Module):
 
     @property
     def _is_standard(self) -> bool:
-        """Whether PyTorch's own class takes these attributes as they are."""
+        """Whether PyTorch's own class can be scripted with these attributes."""
+        output_size = getattr(self, "output_size", None)
+        if isinstance(output_size, (tuple, list)) and None in output_size:
+            return False
         function = FUNCTIONS[self._function.__name__]
         arguments = function.family.arguments
         return has_standard_arguments(

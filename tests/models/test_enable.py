@@ -13,7 +13,7 @@ from torch.nn.functional import max_pool2d as imported_earlier
 from torch.utils.checkpoint import checkpoint
 
 import flashpool
-from flashpool._models import enable as _enable
+from flashpool._models import overrides
 from flashpool._runtime import dispatch
 
 pytestmark = pytest.mark.filterwarnings("error::flashpool.FallbackWarning")
@@ -36,7 +36,7 @@ def disabled_afterwards():
 
 def large(*plane):
     """Just large enough to gain."""
-    channels = -(-_enable.DEVICES["cpu"].smallest // (2 * math.prod(plane)))
+    channels = -(-overrides.DEVICES["cpu"].smallest // (2 * math.prod(plane)))
     return torch.randn(2, channels, *plane, generator=torch.Generator().manual_seed(0)).requires_grad_()
 
 
@@ -156,12 +156,12 @@ def test_a_small_call_is_left_to_pytorch():
 
 
 def test_endless_modest_shapes_are_left_to_pytorch(monkeypatch):
-    monkeypatch.setattr(_enable, "MODEST_SHAPES", 2)
-    monkeypatch.setattr(_enable._gate, "_modest_shapes", set())
+    monkeypatch.setattr(overrides, "MODEST_SHAPES", 2)
+    monkeypatch.setattr(overrides, "_modest_shapes", set())
     flashpool.enable()
     taken = [bool(backends(pool, large(16, width))) for width in (16, 17, 18, 16, 18, 17)]
     assert taken == [True, True, False, True, False, True]
-    assert backends(pool, torch.ones(1, _enable.REPAYS_ITS_PLAN // 256, 16, 16)) == {"cpu"}
+    assert backends(pool, torch.ones(1, overrides.REPAYS_ITS_PLAN // 256, 16, 16)) == {"cpu"}
 
 
 def test_a_declined_call_is_left_to_pytorch_in_silence(monkeypatch):
@@ -245,7 +245,7 @@ def test_the_override_is_not_compiled_when_it_runs_between_graphs():
 
 def test_switching_never_changes_the_dispatcher_again():
     def tables():
-        return [torch._C._dispatch_dump(f"aten::{name}") for name in _enable.OVERRIDES]
+        return [torch._C._dispatch_dump(f"aten::{name}") for name in overrides.OVERRIDES]
 
     flashpool.enable()
     before = tables()

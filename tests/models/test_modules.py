@@ -31,7 +31,9 @@ def assert_right_on_our_kernels(pools, model):
 
 def test_modules_pool_as_their_functions_do():
     pools = CONVERTIBLE + ADDED + INTEGRAL + [pool("LPPool3d", norm_type=2, kernel_size=2)]
-    assert {each.module for each in pools} == set(flashpool.nn.__all__)
+    assert {each.module for each in pools} == {
+        name for name in flashpool.nn.__all__ if name[-2:] in ("1d", "2d", "3d")
+    }
     assert_right_on_our_kernels(pools, Zoo(pools))
 
 

@@ -244,6 +244,14 @@ def _adaptive_rank(function: "Function", input: Tensor, arguments: Any, operand:
         )
 
 
+class Overridden(NamedTuple):
+    """ATen's operators that `enable` takes over. Most 1-D ones call the 2-D one, and are reached there."""
+
+    suffix: str = ""  # what follows the function's name
+    with_indices: bool = False
+    ranks: tuple[int, ...] = (2, 3)
+
+
 class Family(NamedTuple):
     stem: str  # the name without its rank
     arguments: Any  # one of the classes above
@@ -255,27 +263,26 @@ class Family(NamedTuple):
     in_pytorch: bool = True  # whether `torch.nn.functional` has a function of the same name
     added: tuple[str, ...] = ()  # parameters that PyTorch's function lacks
     added_in_1d: tuple[str, ...] = ()
-    # The ATen operators that `enable` takes over: what follows the name, and whether indices are returned.
-    overridden: tuple[tuple[str, bool], ...] = ()
+    overridden: tuple[Overridden, ...] = ()
 
 
-EXTREME_OPERATORS = ("", False), ("_with_indices", True)
+EXTREME_OPERATORS = Overridden(ranks=(1, 2, 3)), Overridden("_with_indices", with_indices=True)
 
 FAMILIES = (
     Family("max_pool", ExtremeArguments, Reduction.MAX, overridden=EXTREME_OPERATORS),
     Family("min_pool", ExtremeArguments, Reduction.MIN, in_pytorch=False),
     Family(
         "avg_pool", AverageArguments, Reduction.MEAN, _average_rank,
-        added=("dilation",), added_in_1d=("divisor_override",), overridden=(("", False),),
+        added=("dilation",), added_in_1d=("divisor_override",), overridden=(Overridden(),),
     ),
     Family("lp_pool", NormArguments, Reduction.NORM, _norm_rank, added=("dilation",)),
     Family(
         "adaptive_max_pool", AdaptiveArguments, Reduction.MAX, _adaptive_rank,
-        iterated=("output_size",), overridden=(("", True),),
+        iterated=("output_size",), overridden=(Overridden(with_indices=True),),
     ),
     Family(
         "adaptive_avg_pool", AdaptiveAverageArguments, Reduction.MEAN, _adaptive_rank,
-        iterated=("output_size",), overridden=(("", False),),
+        iterated=("output_size",), overridden=(Overridden(),),
     ),
     Family(
         "fractional_max_pool", FractionalArguments, Reduction.MAX, _fractional_rank, ranks=(2, 3),

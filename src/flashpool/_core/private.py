@@ -91,6 +91,11 @@ def is_plain(tensor: object) -> bool:
     )
 
 
+def is_plain_dispatch(keys: Any) -> bool:
+    """As `is_plain`, in a tenth of the time, for a kernel that the dispatcher has handed its keys."""
+    return not (MISSING or keys.raw_repr() & _UNUSUAL or forward_ad._current_level >= 0)
+
+
 def is_exporting() -> bool:
     """In torch 2.11, Dynamo answers the public question with True under `torch.compile` as well."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)

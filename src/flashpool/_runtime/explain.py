@@ -29,7 +29,13 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Runs `fn(*args, **kwargs)` once, without warnings, and reports on its first pooling.
 
     The record has the `backend` and `kernel` that ran, the reasons of the back ends that `declined` before
-    it, and the `saved_bytes` that autograd kept for the backward of all of `fn`.
+    it, and the `saved_bytes` that autograd kept for the backward of all of `fn`. It raises
+    `ValueError` if no pooling ran through flashpool.
+
+    Example:
+        >>> explanation = flashpool.explain(flashpool.max_pool2d, torch.randn(1, 1, 8, 8).requires_grad_(), 2)
+        >>> explanation.backend, explanation.saved_bytes
+        ('cpu', 16)
     """
     saved: list[int] = []
 

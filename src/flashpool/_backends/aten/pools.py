@@ -138,7 +138,7 @@ def _padded_max_pool(input: Tensor, window: Window, with_indices: bool) -> tuple
     if geometry.is_dilated(window):
         padded = input
         for axis in range(rank):
-            padded = padded.indexselect(axis - rank, sources[axis])
+            padded = padded.index_select(axis - rank, sources[axis])
     else:
         padded = functional.pad(input, margins, mode="replicate")
     values, indices = _max_pool(padded, _unpadded(window), with_indices)

@@ -23,6 +23,8 @@ _SIZES = ("kernel_size", "stride", "output_size")
 def record(function: Function, input: Tensor, arguments: Any, operand: Any, standard: bool) -> Any:
     """Runs a public function's call in PyTorch's operators. If `standard`, PyTorch has that very call."""
     if not torch.onnx.is_in_onnx_export():
+        # PyTorch's unpooling fails under its own tracer.
+        standard = standard and not (function.family.operand == "indices" and torch.jit.is_tracing())  # type: ignore[attr-defined]
         return (call_pytorch if standard else _call_twin)(function, input, arguments, operand)
     # The twins know where PyTorch's ONNX exporters go wrong. ONNX's pooling also needs a batch.
     if input.dim() != function.rank + 1:

@@ -1,0 +1,176 @@
+"""The kernels that `enable` puts over ATen's pooling operators.
+
+An operator is overridden at two dispatch keys. At the device's autograd key, flashpool can save a mask in
+place of the input and its indices. One key below autograd is all that inference mode reaches.
+"""
+
+import functools
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import DispatchKey, Tensor
+
+from flashpool._core.families import FUNCTIONS, Family
+from flashpool._core.private import hide_from_dynamo, is_checkpointing, is_plain, is_plain_dispatch
+from flashpool._core.validation import EmptyWindow
+from flashpool._models import switch
+from flashpool._models.switch import Kernel
+from flashpool._runtime.prepared import Prepared, find
+
+
+class Device(NamedTuple):
+    key: str
+    smallest: int  # the fewest elements of an input that gains
+
+
+# On the CPU, this is where every family has overtaken PyTorch in the default layout, in training too.
+# The others are estimates: a launch from Python takes about as long as reading that much.
+DEVICES = {"cpu": Device("CPU", 2**15), "cuda": Device("CUDA", 2**22), "npu": Device("PrivateUse1", 2**22)}
+FEWEST_ELEMENTS = min(device.smallest for device in DEVICES.values())
+# Planning a new shape takes about a millisecond, which only a large input repays in one call. A program
+# whose modest inputs keep changing shape, as crops do, would never stop paying, so their number is capped.
+REPAYS_ITS_PLAN = 2**20
+MODEST_SHAPES = 256
+
+# What `find` raises for an invalid call. PyTorch's kernel then refuses it in its own words.
+REFUSALS = (TypeError, ValueError, IndexError, RuntimeError)
+
+
+class Override(NamedTuple):
+    """The public function that serves one of ATen's operators. Both list their arguments in one order."""
+
+    function: str
+    defaults: Any
+
+    def find(self, input: Tensor, given: tuple[Any, ...]) -> Prepared | None:
+        # The dispatcher leaves out trailing arguments that have their default.
+        return find(self.function, input, given + self.defaults[len(given) :])
+
+
+def _defaults(family: Family, with_indices: bool) -> Any:
+    known = {**family.arguments._field_defaults, "return_indices": with_indices}
+    return family.arguments(*map(known.get, family.arguments._fields))
+
+
+OVERRIDES = {
+    name + twin.suffix: Override(name, _defaults(family, twin.with_indices))
+    for name, family, rank in FUNCTIONS.values()
+    for twin in family.overridden
+    if rank in twin.ranks
+}
+
+_modest_shapes: set[torch.Size] = set()
+
+
+def _gains(input: Tensor) -> bool:
+    """The answer for a shape never changes, so a rerun rounds as the first run did."""
+    elements, device = input.numel(), input.device.type
+    if device not in switch.devices() or elements < DEVICES[device].smallest:
+        return False
+    if elements >= REPAYS_ITS_PLAN:
+        return True
+    if len(_modest_shapes) < MODEST_SHAPES:
+        _modest_shapes.add(input.shape)
+    return input.shape in _modest_shapes
+
+
+def _take(override: Override, input: Tensor, given: tuple[Any, ...], at_autograd: bool) -> Prepared | None:
+    """The call as flashpool would run it, or None if it is to stay PyTorch's."""
+    training = input.requires_grad and torch.is_grad_enabled()
+    if training and is_checkpointing():
+        # The rerun may come after `disable`, or under a mode, so PyTorch must choose what is saved.
+        is_new, training = not at_autograd, False
+    else:
+        # Below autograd, a call that has not skipped it has been turned down once already.
+        is_new = at_autograd or (not training and (torch.is_inference_mode_enabled() or input.is_inference()))
+    # What is not plain may be being traced, and a traced override would live on in caches on disk.
+    if is_new and is_plain(input) and _gains(input):
+        with suppress(*REFUSALS):
+            prepared = override.find(input, given)
+            if prepared and prepared.is_ours(training):
+                return prepared
+    return None
+
+
+def _refuse_empty_windows(override: Override, input: Tensor, given: tuple[Any, ...], at: int) -> None:
+    """PyTorch's backward writes outside the gradient for them. Only dilation lets a window miss the input."""
+    if input.requires_grad and torch.is_grad_enabled() and any(gap != 1 for gap in given[at]):
+        try:
+            override.find(input, given)
+        except EmptyWindow:
+            raise
+        except REFUSALS:
+            pass
+
+
+def _kernel(override: Override, original: Kernel, shortcut: Kernel | None, at_autograd: bool) -> Kernel:
+    fields, is_on = override.defaults._fields, switch.devices
+    dilation_at = fields.index("dilation") if at_autograd and "dilation" in fields else len(fields)
+
+    def kernel(keys: Any, input: Tensor, *given: Any) -> Any:
+        if is_on():
+            if len(given) > dilation_at:
+                _refuse_empty_windows(override, input, given, dilation_at)
+            elements = (
+                input.numel()
+            )  # While a graph is compiled this may be a symbol, which must not be fixed.
+            if type(elements) is int and elements >= FEWEST_ELEMENTS:
+                prepared = _take(override, input, given, at_autograd)
+                if prepared is not None:
+                    return prepared.run(input if at_autograd else input.detach())
+        if shortcut and not input.requires_grad and input.is_cpu and is_plain_dispatch(keys):
+            return shortcut(keys, input, *given)
+        return original(keys, input, *given)
+
+    # Between two compiled graphs, Dynamo would take the kernel for code of the user's.
+    hide_from_dynamo(kernel)
+    return kernel
+
+
+@functools.cache
+def _original(name: str, key: str) -> Kernel:
+    """PyTorch's own kernel. This must be asked for once before ours is registered, and is then remembered."""
+    operator = getattr(torch.ops.aten, name).default
+    if key == DispatchKey.BackendSelect.name:
+        return lambda keys, *arguments: operator.redispatch(
+            keys.remove(DispatchKey.BackendSelect), *arguments
+        )
+    return torch.library.get_kernel(operator, key).call_boxed
+
+
+def _has_kernel(name: str, key: str) -> bool:
+    return bool(getattr(torch.ops.aten, name).default.has_kernel_for_dispatch_key(getattr(DispatchKey, key)))
+
+
+def _shortcut(name: str) -> Kernel | None:
+    """The CPU kernel in which a call ends, if it wants no gradient.
+
+    Each override on the way there costs some microseconds of Python, and a small call would meet up to three.
+    """
+    if _has_kernel(name, "CPU"):
+        return _original(name, "CPU")
+    if f"{name}_with_indices" in OVERRIDES:
+        with_indices = _original(f"{name}_with_indices", "CPU")
+        return lambda *arguments: with_indices(*arguments)[0]
+    return None
+
+
+def _keys_below_autograd(name: str, device: Device) -> list[str]:
+    if _has_kernel(name, "CompositeImplicitAutograd"):
+        # With a device's kernel, export would stop decomposing the operator, and ONNX export would fail.
+        return [DispatchKey.BackendSelect.name]
+    return [device.key] if _has_kernel(name, device.key) else []
+
+
+@functools.cache
+def install(device_type: str) -> None:
+    """Registers a device's overrides. If it is interrupted, the next call does the rest."""
+    device = DEVICES[device_type]
+    autograd = f"Autograd{device.key}"
+    with switch.registering:
+        for name, override in OVERRIDES.items():
+            for key in (autograd, *_keys_below_autograd(name, device)):
+                shortcut = None if key == device.key else _shortcut(name)
+                kernel = _kernel(override, _original(name, key), shortcut, key == autograd)
+                switch.register_once(f"aten::{name}", key, kernel)
