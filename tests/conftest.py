@@ -20,6 +20,12 @@ def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="also run the tests marked `large`")
 
 
+def pytest_itemcollected(item):
+    # `isolated` cannot mark a test itself, because scripts/gpu_check runs some where there is no pytest.
+    if getattr(item.function, "is_isolated", False):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--large"):
         for item in items:

@@ -235,6 +235,7 @@ def test_the_demo_names_the_kernel_and_the_bytes_kept(capsys):
     assert "cpu: " in printed and f"{8 * 64 * 56 * 56:,} B" in printed
 
 
+@pytest.mark.slow
 def test_info_runs_as_a_module():
     printed = run_python("-m", "flashpool", "info")
     assert torch.__version__ in printed and "back end: cpu" in printed and "threads" in printed

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from support import problems
 from support.isolation import isolated
+from support.marks import quick_first
 from torch.utils.data import DataLoader
 
 import flashpool
@@ -76,7 +77,7 @@ def test_python_runs_while_a_kernel_does(set_threads):
     assert 1 in seen
 
 
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("memory_format", quick_first(1, [torch.contiguous_format, torch.channels_last]))
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [

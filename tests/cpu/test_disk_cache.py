@@ -31,6 +31,7 @@ def compiles(number=7, isa=None):
     return optimised.called
 
 
+@pytest.mark.slow
 def test_a_later_process_compiles_nothing(directory):
     script = """
 import sys, torch, flashpool

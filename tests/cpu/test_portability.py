@@ -27,6 +27,7 @@ def innermost_loops(assembly):
     return ["\n".join(lines[start:end]) for start, end in inner]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("foreign", FOREIGN, ids=lambda foreign: foreign.name)
 @pytest.mark.parametrize("entry", CATALOGUE, ids=str)
 def test_inner_loop_is_vector_code(entry, foreign, tuned):

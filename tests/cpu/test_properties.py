@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from support.contract import check
+from support.marks import quick_first
 from support.problems import make_problem, operations, random_problem
 
 from flashpool._backends import cpu
@@ -53,21 +54,21 @@ def small_tiles(monkeypatch, tuned):
             monkeypatch.setattr(module, name, value)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", quick_first(2, range(4)))
 def test_small_tensors_share_general_kernels(seed, isa):
     problem = random_problem(random.Random(f"{isa.name} {seed}"), elements=1000)
     assert job.is_small(problem)
     assert not any("strips" in kernel for kernel in check_operations(problem, seed))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", quick_first(8, range(24)))
 def test_tiles_meet_without_a_seam(seed, isa, small_tiles):
     problem = random_problem(random.Random(f"tiles {isa.name} {seed}"), elements=6000)
     check_operations(problem, seed, operations(problem)[:3])
 
 
 @pytest.mark.parametrize("layout", ["default", "channels_last"])
-@pytest.mark.parametrize("reduction", ["max", "mean"])
+@pytest.mark.parametrize("reduction", quick_first(1, ["max", "mean"]))
 @pytest.mark.parametrize(
     "window", [((70, 90), 9, 1, 4), ((5, 40, 41), (3, 17, 17), (1, 2, 3), (1, 8, 3))], ids=["2d", "3d"]
 )
@@ -77,7 +78,7 @@ def test_scans_cross_tiles(window, reduction, layout, small_tiles):
     assert any("separable" in kernel for kernel in check_operations(problem, 1, operations(problem)[:3]))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", quick_first(2, range(6)))
 def test_positions_in_64_bits(seed, tuned, monkeypatch):
     for module in (job, windows):
         monkeypatch.setattr(module, "position_dtype", lambda problem: torch.int64)

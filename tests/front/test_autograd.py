@@ -272,6 +272,7 @@ def test_autocast_gives_pytorchs_dtypes(rank, dtype):
         )
 
 
+@pytest.mark.slow
 def test_opcheck_passes_for_every_operator():
     class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
@@ -304,6 +305,7 @@ def every_pool(module, input):
     )
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_size():
     def flat(module):
         return lambda input: torch.cat([output.flatten() for output in every_pool(module, input)])
@@ -340,6 +342,7 @@ def test_transforms_inside_a_compiled_graph(transform):
     assert_same(as_tuple(ours), run(torch.nn.functional)(input))
 
 
+@pytest.mark.slow
 def test_compiled_autograd(input):
     def run(module):
         return lambda x: module.lp_pool2d(module.avg_pool2d(module.max_pool2d(x, 2, 1), 2, 1), 2, 2).sum()
@@ -351,6 +354,7 @@ def test_compiled_autograd(input):
     assert_same(input.grad, torch.autograd.grad(run(reference)(input), input))
 
 
+@pytest.mark.slow
 def test_arguments_may_be_symbols():
     def run(module, input, kernel, power):
         halved = module.adaptive_avg_pool2d(input, input.shape[2] // 2)

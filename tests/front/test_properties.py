@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from support import reference, tensors
 from support.comparing import TORCH_HAS_INFINITE_NORMS, as_tuple, assert_same, differentiate
 from support.draw import draw_call
+from support.marks import quick_first
 from support.tensors import FLOATS, INTEGERS
 
 import flashpool
@@ -40,7 +41,7 @@ def pytorchs_calls(family, dtype, count):
             yield call
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_first(1, FAMILIES))
 def test_pytorch_agrees_in_float64(family):
     compared = 0
     for call in pytorchs_calls(family, torch.float64, 150):
@@ -64,7 +65,7 @@ def views(tensor):
     yield tensor[:1].expand_as(tensor)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_first(1, FAMILIES))
 def test_strides_are_pytorchs(family):
     compared = 0
     for call in pytorchs_calls(family, torch.float32, 100):
@@ -82,7 +83,7 @@ def test_strides_are_pytorchs(family):
     assert compared > 200
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "min"])
+@pytest.mark.parametrize("family", quick_first(2, [*FAMILIES, "min"]))
 def test_the_oracle_agrees_in_every_dtype(family, backend):
     selects = family in ("max", "min", "adaptive_max")
     dtypes = FLOATS + (INTEGERS if selects else (torch.int64,) if family == "avg" else ())

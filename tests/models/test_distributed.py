@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as distributed
 from support.isolation import run_python
@@ -94,6 +95,7 @@ def check_data_parallel():
     torch.testing.assert_close(parallel.module.state_dict(), untouched.state_dict())
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
 

@@ -4,11 +4,12 @@ import json
 import re
 
 import numpy as np
-import transformers
+import pytest
 from PIL import Image
 from support.isolation import ROOT, run_python
 
 
+@pytest.mark.slow
 def test_morphology_agrees_with_its_peers_and_saves_a_picture(tmp_path):
     printed = run_python(str(ROOT / "examples" / "morphology.py"), folder=tmp_path)
     assert printed.count(" 0 pixels differ") == 3
@@ -16,7 +17,10 @@ def test_morphology_agrees_with_its_peers_and_saves_a_picture(tmp_path):
     assert 0 < (before != after).mean() < 0.2
 
 
+@pytest.mark.slow
 def test_classify_labels_photographs_with_an_unchanged_model(tmp_path):
+    import transformers  # This takes seconds, which the quick suite need not spend to collect the test.
+
     # A folder with the model's name is found before the hub is asked, so a small untrained network serves.
     folder = tmp_path / "microsoft" / "resnet-50"
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1], num_labels=3)

@@ -104,6 +104,7 @@ def test_a_converted_model_exports_to_the_graph_that_it_had():
     assert operators() == before
 
 
+@pytest.mark.slow
 def test_saved_graphs_load_without_flashpool(tmp_path):
     pools = [PYTORCHS[1], *SIZE_DEPENDENT, ADDED[4]]
     model, inputs = flashpool.convert(Zoo(pools)), draw_inputs(pools)
@@ -118,6 +119,7 @@ def test_saved_graphs_load_without_flashpool(tmp_path):
         assert_right(pools, inputs, results, gradients=False)
 
 
+@pytest.mark.slow
 def test_onnx_runtime_agrees():
     inputs = draw_inputs(IN_ONNX)
     model = torch.onnx.export(Zoo(IN_ONNX).eval(), (inputs,), verbose=False).model_proto
@@ -126,6 +128,7 @@ def test_onnx_runtime_agrees():
     assert_right(IN_ONNX, inputs, run_onnx(model.SerializeToString(), inputs), gradients=False)
 
 
+@pytest.mark.slow
 def test_onnx_runtime_agrees_at_a_size_that_was_not_exported():
     inputs = draw_inputs(SIZE_DEPENDENT)
     program = torch.onnx.export(
@@ -137,6 +140,7 @@ def test_onnx_runtime_agrees_at_a_size_that_was_not_exported():
     assert_right(SIZE_DEPENDENT, inputs, results, gradients=False)
 
 
+@pytest.mark.slow
 def test_onnx_runtime_agrees_with_the_torchscript_exporter():
     inputs, file = draw_inputs(IN_ONNX), io.BytesIO()
     torch.onnx.export(Zoo(IN_ONNX).eval(), (inputs,), file, dynamo=False)

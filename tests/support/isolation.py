@@ -26,7 +26,7 @@ def run_python(*arguments, folder=ROOT, **environment):
 
 
 def isolated(**environment):
-    """Decorates a test whose parameters are literals."""
+    """Decorates a test whose parameters are literals. It counts as slow, as it imports torch anew."""
 
     def decorate(test):
         @functools.wraps(test)
@@ -34,6 +34,7 @@ def isolated(**environment):
             found = f"runpy.run_path({test.__code__.co_filename!r})[{test.__name__!r}].__wrapped__"
             run_python("-c", f"import runpy; {found}(**{parameters!r})", **environment)
 
+        launch.is_isolated = True
         return launch
 
     return decorate
