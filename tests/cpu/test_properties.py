@@ -87,6 +87,11 @@ def test_positions_in_64_bits(seed, tuned, monkeypatch):
     check_operations(problem, seed)
 
 
+def test_a_gradient_whose_sources_are_further_apart_than_a_tile():
+    problem = make_problem("mean", (1, 1, 700, 200), (2, 40), (1, 3), dilation=(300, 1))
+    assert check_operations(problem, 0, [Operation.BACKWARD]) == {"separable"}
+
+
 @pytest.mark.parametrize("layout", ["default", "channels_last"])
 @pytest.mark.parametrize("dilation", [1, 2])
 def test_window_too_wide_for_scratch_memory(layout, dilation, tuned, monkeypatch):

@@ -84,7 +84,8 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     job = job.with_images_as_rows()
     reducer, (_, height, width) = job.reducer, job.axes
     gains_rows = height.targets >= 1.5 * height.sources and height.longest <= 4
-    down_last = job.backward and gains_rows and not job.small
+    # Going down last keeps all the rows between a target's first source and its last, which dilation spreads.
+    down_last = job.backward and gains_rows and not job.small and height.reach(1) <= 16
     down, across = (
         AxisPass(height, Fixed(1)) if down_last else AxisPass.along(height, job),
         AxisPass.along(width, job),
@@ -104,6 +105,8 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     pitch = (round_up(max(read, written), strip.registers) | 1) * lanes
     fitting = min(TILE_BYTES // (pitch * reducer.lane.itemsize * len(reducer.members)), 128)
     held = max(fitting, min(down.group, 256), stack.total) // stack.total * stack.total
+    if down_last:
+        held = max(held, round_up(height.reach(1), stack.total))
     scratch = regions(reducer, held * pitch, read * lanes * stack.total, written * lanes * stack.total)
     if sum(scratch) > SCRATCH_LIMIT:
         return None
