@@ -40,7 +40,21 @@ def max_pool2d_with_indices(
     index_dtype: torch.dtype | None = None,
     out: Pair | None = None,
 ) -> Pair:
-    """The maxima, and their indices in each plane."""
+    """The maxima, and their indices in each plane.
+
+    Args:
+        input: a tensor of shape `(N, C, H, W)` or `(C, H, W)`.
+        kernel_size, stride, padding, dilation, ceil_mode: as for `flashpool.max_pool2d`. The padding may be
+            integers, (before, after) pairs, `"valid"`, `"same"` or `"same_lower"`.
+        index_dtype: `torch.int64` or `torch.int32`. None means that of the indices in `out`, or else int64.
+        out: a pair of tensors to write the results to.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6)
+        >>> values, indices = flashpool.ops.max_pool2d_with_indices(x, 2)
+        >>> values.shape
+        torch.Size([1, 2, 3, 3])
+    """
     window = kernel_size, stride, padding, dilation, ceil_mode
     pooling = explicit.sliding("max_pool2d_with_indices", 2, input, *window)
     return explicit.with_indices(pooling, input, index_dtype, out)
@@ -57,7 +71,21 @@ def max_pool3d_with_indices(
     index_dtype: torch.dtype | None = None,
     out: Pair | None = None,
 ) -> Pair:
-    """The maxima, and their indices in each plane."""
+    """The maxima, and their indices in each plane.
+
+    Args:
+        input: a tensor of shape `(N, C, D, H, W)` or `(C, D, H, W)`.
+        kernel_size, stride, padding, dilation, ceil_mode: as for `flashpool.max_pool3d`. The padding may be
+            integers, (before, after) pairs, `"valid"`, `"same"` or `"same_lower"`.
+        index_dtype: `torch.int64` or `torch.int32`. None means that of the indices in `out`, or else int64.
+        out: a pair of tensors to write the results to.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6, 6)
+        >>> values, indices = flashpool.ops.max_pool3d_with_indices(x, 2)
+        >>> values.shape
+        torch.Size([1, 2, 3, 3, 3])
+    """
     window = kernel_size, stride, padding, dilation, ceil_mode
     pooling = explicit.sliding("max_pool3d_with_indices", 3, input, *window)
     return explicit.with_indices(pooling, input, index_dtype, out)
@@ -73,7 +101,20 @@ def max_pool2d_with_mask(
     *,
     out: Pair | None = None,
 ) -> Pair:
-    """The maxima, and an opaque uint8 record of the winners, for the backward operator alone."""
+    """The maxima, and an opaque uint8 record of the winners, for the backward operator alone.
+
+    Args:
+        input: a tensor of shape `(N, C, H, W)` or `(C, H, W)`.
+        kernel_size, stride, padding, dilation, ceil_mode: as for `flashpool.max_pool2d`. The padding may be
+            integers, (before, after) pairs, `"valid"`, `"same"` or `"same_lower"`.
+        out: a pair of tensors to write the results to.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6)
+        >>> values, mask = flashpool.ops.max_pool2d_with_mask(x, 2)
+        >>> values.shape
+        torch.Size([1, 2, 3, 3])
+    """
     window = kernel_size, stride, padding, dilation, ceil_mode
     return explicit.with_mask(explicit.sliding("max_pool2d_with_mask", 2, input, *window), input, out)
 
@@ -88,7 +129,20 @@ def max_pool3d_with_mask(
     *,
     out: Pair | None = None,
 ) -> Pair:
-    """The maxima, and an opaque uint8 record of the winners, for the backward operator alone."""
+    """The maxima, and an opaque uint8 record of the winners, for the backward operator alone.
+
+    Args:
+        input: a tensor of shape `(N, C, D, H, W)` or `(C, D, H, W)`.
+        kernel_size, stride, padding, dilation, ceil_mode: as for `flashpool.max_pool3d`. The padding may be
+            integers, (before, after) pairs, `"valid"`, `"same"` or `"same_lower"`.
+        out: a pair of tensors to write the results to.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6, 6)
+        >>> values, mask = flashpool.ops.max_pool3d_with_mask(x, 2)
+        >>> values.shape
+        torch.Size([1, 2, 3, 3, 3])
+    """
     window = kernel_size, stride, padding, dilation, ceil_mode
     return explicit.with_mask(explicit.sliding("max_pool3d_with_mask", 3, input, *window), input, out)
 
@@ -105,7 +159,24 @@ def max_pool2d_with_indices_backward(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The input's gradient. The dtype of `indices` says whether it holds indices or a mask."""
+    """The input's gradient. The dtype of `indices` says whether it holds indices or a mask.
+
+    Args:
+        grad_output: the gradient of the pooled result.
+        input: the tensor that was pooled, `(N, C, H, W)` or `(C, H, W)`. A meta tensor of its shape, strides
+            and dtype serves.
+        kernel_size, stride, padding, dilation, ceil_mode: as for `flashpool.max_pool2d`. The padding may be
+            integers, (before, after) pairs, `"valid"`, `"same"` or `"same_lower"`.
+        indices: int64 or int32 indices in the shape of `grad_output`, the uint8 mask of the same window, or
+            Ascend's int8 buffer.
+        out: a tensor to write the gradient to, which gets the shape of `input`.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6)
+        >>> values, mask = flashpool.ops.max_pool2d_with_mask(x, 2)
+        >>> flashpool.ops.max_pool2d_with_indices_backward(values, x, 2, 2, 0, 1, False, mask).shape
+        torch.Size([1, 2, 6, 6])
+    """
     window = kernel_size, stride, padding, dilation, ceil_mode
     pooling = explicit.sliding("max_pool2d_with_indices_backward", 2, input, *window)
     return explicit.backward(pooling, grad_output, input, indices, out)
@@ -123,7 +194,23 @@ def max_pool3d_with_indices_backward(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The input's gradient. The dtype of `indices` says whether it holds indices or a mask."""
+    """The input's gradient. The dtype of `indices` says whether it holds indices or a mask.
+
+    Args:
+        grad_output: the gradient of the pooled result.
+        input: the tensor that was pooled, `(N, C, D, H, W)` or `(C, D, H, W)`. A meta tensor of its shape,
+            strides and dtype serves.
+        kernel_size, stride, padding, dilation, ceil_mode: as for `flashpool.max_pool3d`. The padding may be
+            integers, (before, after) pairs, `"valid"`, `"same"` or `"same_lower"`.
+        indices: int64 or int32 indices in the shape of `grad_output`, or the uint8 mask of the same window.
+        out: a tensor to write the gradient to, which gets the shape of `input`.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6, 6)
+        >>> values, mask = flashpool.ops.max_pool3d_with_mask(x, 2)
+        >>> flashpool.ops.max_pool3d_with_indices_backward(values, x, 2, 2, 0, 1, False, mask).shape
+        torch.Size([1, 2, 6, 6, 6])
+    """
     window = kernel_size, stride, padding, dilation, ceil_mode
     pooling = explicit.sliding("max_pool3d_with_indices_backward", 3, input, *window)
     return explicit.backward(pooling, grad_output, input, indices, out)
@@ -136,7 +223,20 @@ def adaptive_max_pool2d(
     index_dtype: torch.dtype | None = None,
     out: Pair | None = None,
 ) -> Pair:
-    """The maxima of adaptive windows, and their indices in each plane."""
+    """The maxima of adaptive windows, and their indices in each plane.
+
+    Args:
+        input: a tensor of shape `(N, C, H, W)` or `(C, H, W)`.
+        output_size: as for `flashpool.adaptive_max_pool2d`.
+        index_dtype: `torch.int64` or `torch.int32`. None means that of the indices in `out`, or else int64.
+        out: a pair of tensors to write the results to.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6)
+        >>> values, indices = flashpool.ops.adaptive_max_pool2d(x, 3)
+        >>> values.shape
+        torch.Size([1, 2, 3, 3])
+    """
     pooling = explicit.adaptive("adaptive_max_pool2d", 2, input, output_size)
     return explicit.with_indices(pooling, input, index_dtype, out)
 
@@ -148,7 +248,20 @@ def adaptive_max_pool3d(
     index_dtype: torch.dtype | None = None,
     out: Pair | None = None,
 ) -> Pair:
-    """The maxima of adaptive windows, and their indices in each plane."""
+    """The maxima of adaptive windows, and their indices in each plane.
+
+    Args:
+        input: a tensor of shape `(N, C, D, H, W)` or `(C, D, H, W)`.
+        output_size: as for `flashpool.adaptive_max_pool3d`.
+        index_dtype: `torch.int64` or `torch.int32`. None means that of the indices in `out`, or else int64.
+        out: a pair of tensors to write the results to.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6, 6)
+        >>> values, indices = flashpool.ops.adaptive_max_pool3d(x, 3)
+        >>> values.shape
+        torch.Size([1, 2, 3, 3, 3])
+    """
     pooling = explicit.adaptive("adaptive_max_pool3d", 3, input, output_size)
     return explicit.with_indices(pooling, input, index_dtype, out)
 
@@ -156,7 +269,21 @@ def adaptive_max_pool3d(
 def adaptive_max_pool2d_backward(
     grad_output: Tensor, input: Tensor, indices: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
-    """The input's gradient, from int64 or int32 indices."""
+    """The input's gradient, from int64 or int32 indices.
+
+    Args:
+        grad_output: the gradient of the pooled result.
+        input: the tensor that was pooled, `(N, C, H, W)` or `(C, H, W)`. A meta tensor of its shape, strides
+            and dtype serves.
+        indices: int64 or int32 indices in the shape of `grad_output`.
+        out: a tensor to write the gradient to, which gets the shape of `input`.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6)
+        >>> values, indices = flashpool.ops.adaptive_max_pool2d(x, 3)
+        >>> flashpool.ops.adaptive_max_pool2d_backward(values, x, indices).shape
+        torch.Size([1, 2, 6, 6])
+    """
     pooling = explicit.adaptive_of("adaptive_max_pool2d_backward", 2, input, grad_output)
     return explicit.backward(pooling, grad_output, input, indices, out)
 
@@ -164,18 +291,58 @@ def adaptive_max_pool2d_backward(
 def adaptive_max_pool3d_backward(
     grad_output: Tensor, input: Tensor, indices: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
-    """The input's gradient, from int64 or int32 indices."""
+    """The input's gradient, from int64 or int32 indices.
+
+    Args:
+        grad_output: the gradient of the pooled result.
+        input: the tensor that was pooled, `(N, C, D, H, W)` or `(C, D, H, W)`. A meta tensor of its shape,
+            strides and dtype serves.
+        indices: int64 or int32 indices in the shape of `grad_output`.
+        out: a tensor to write the gradient to, which gets the shape of `input`.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6, 6)
+        >>> values, indices = flashpool.ops.adaptive_max_pool3d(x, 3)
+        >>> flashpool.ops.adaptive_max_pool3d_backward(values, x, indices).shape
+        torch.Size([1, 2, 6, 6, 6])
+    """
     pooling = explicit.adaptive_of("adaptive_max_pool3d_backward", 3, input, grad_output)
     return explicit.backward(pooling, grad_output, input, indices, out)
 
 
 def adaptive_avg_pool2d_backward(grad_output: Tensor, input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The input's gradient. For an output of one element a plane, any leading dimensions will do."""
+    """The input's gradient. For an output of one element a plane, any leading dimensions will do.
+
+    Args:
+        grad_output: the gradient of the pooled result.
+        input: the tensor that was pooled, `(N, C, H, W)` or `(C, H, W)`. A meta tensor of its shape, strides
+            and dtype serves.
+        out: a tensor to write the gradient to, which gets the shape of `input`.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6)
+        >>> gradient = torch.ones(1, 2, 3, 3)
+        >>> flashpool.ops.adaptive_avg_pool2d_backward(gradient, x).shape
+        torch.Size([1, 2, 6, 6])
+    """
     return explicit.adaptive_average_backward("adaptive_avg_pool2d_backward", 2, grad_output, input, out)
 
 
 def adaptive_avg_pool3d_backward(grad_output: Tensor, input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The input's gradient. For an output of one element a plane, any leading dimensions will do."""
+    """The input's gradient. For an output of one element a plane, any leading dimensions will do.
+
+    Args:
+        grad_output: the gradient of the pooled result.
+        input: the tensor that was pooled, `(N, C, D, H, W)` or `(C, D, H, W)`. A meta tensor of its shape,
+            strides and dtype serves.
+        out: a tensor to write the gradient to, which gets the shape of `input`.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6, 6)
+        >>> gradient = torch.ones(1, 2, 3, 3, 3)
+        >>> flashpool.ops.adaptive_avg_pool3d_backward(gradient, x).shape
+        torch.Size([1, 2, 6, 6, 6])
+    """
     return explicit.adaptive_average_backward("adaptive_avg_pool3d_backward", 3, grad_output, input, out)
 
 
@@ -191,7 +358,23 @@ def avg_pool2d_backward(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The input's gradient."""
+    """The input's gradient.
+
+    Args:
+        grad_output: the gradient of the pooled result.
+        input: the tensor that was pooled, `(N, C, H, W)` or `(C, H, W)`. A meta tensor of its shape, strides
+            and dtype serves.
+        kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override: as for
+            `flashpool.avg_pool2d`. The padding may be integers, (before, after) pairs, `"valid"`, `"same"` or
+            `"same_lower"`.
+        out: a tensor to write the gradient to, which gets the shape of `input`.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6)
+        >>> gradient = torch.ones(1, 2, 3, 3)
+        >>> flashpool.ops.avg_pool2d_backward(gradient, x, 2, 2, 0, False, True, None).shape
+        torch.Size([1, 2, 6, 6])
+    """
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     pooling = explicit.average("avg_pool2d_backward", 2, input, *window)
     return explicit.backward(pooling, grad_output, input, None, out)
@@ -209,7 +392,23 @@ def avg_pool3d_backward(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The input's gradient."""
+    """The input's gradient.
+
+    Args:
+        grad_output: the gradient of the pooled result.
+        input: the tensor that was pooled, `(N, C, D, H, W)` or `(C, D, H, W)`. A meta tensor of its shape,
+            strides and dtype serves.
+        kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override: as for
+            `flashpool.avg_pool3d`. The padding may be integers, (before, after) pairs, `"valid"`, `"same"` or
+            `"same_lower"`.
+        out: a tensor to write the gradient to, which gets the shape of `input`.
+
+    Example:
+        >>> x = torch.randn(1, 2, 6, 6, 6)
+        >>> gradient = torch.ones(1, 2, 3, 3, 3)
+        >>> flashpool.ops.avg_pool3d_backward(gradient, x, 2, 2, 0, False, True, None).shape
+        torch.Size([1, 2, 6, 6, 6])
+    """
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     pooling = explicit.average("avg_pool3d_backward", 3, input, *window)
     return explicit.backward(pooling, grad_output, input, None, out)

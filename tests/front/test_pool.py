@@ -10,6 +10,7 @@ import torch
 from scipy import ndimage
 from support import statistics
 from support.comparing import differentiate
+from support.marks import quick_first
 
 import flashpool
 from flashpool import explain, pool
@@ -51,9 +52,10 @@ def assert_close(found, expected, message=None):
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_values_and_gradients_follow_the_definition(reduce, backend):
-    rng = random.Random(reduce)
-    for _ in range(25):
+@pytest.mark.parametrize("count", quick_first(1, [4, 30]))
+def test_values_and_gradients_follow_the_definition(reduce, count, backend):
+    rng = random.Random(f"{reduce} {count}")
+    for _ in range(count):
         input, options = draw(rng, reduce)
         with dispatch.recording() as ran:
             found = differentiate(lambda x, options=options: pool(x, reduce, **options), input)

@@ -64,6 +64,26 @@ def check_shards():
         for batch, dimension in [(input, 0), (input, 1), (input[0], 0)]:
             check(Cage(each, flashpool.nn).forward, batch, dimension)
 
+    mask = torch.rand(4, 1, 11) < 0.6
+    for reduce, options in [
+        ("std", {"padding_mode": "reflect"}),
+        ("mean", {"mask": mask[0, 0]}),
+        ("max", {"skip_nan": True}),
+    ]:
+        for dimension in 0, 1, 2:
+
+            def statistic(input, reduce=reduce, options=options):
+                return [flashpool.pool(input, reduce, (3,), 2, 1, empty=0.0, **options)]
+
+            check(statistic, torch.randn(4, 3, 2, 11), dimension)
+
+    def masked(input):
+        return [
+            flashpool.pool(input, "var", (None,), mask=shard(mask, 0) if isinstance(input, DTensor) else mask)
+        ]
+
+    check(masked, torch.randn(4, 3, 11), 0)
+
     input, samples = torch.randn(4, 3, 9, 11), torch.rand(4, 3, 2)
     for dimension in 0, 1:
 

@@ -3,12 +3,11 @@
 import io
 
 import onnx
-import onnxruntime
 import pytest
 import torch
 from support import reference
 from support.isolation import run_python
-from support.zoo import ADDED, FRACTIONAL, INTEGRAL, PYTORCHS, Zoo, assert_right, draw_inputs, pool
+from support.zoo import ADDED, FRACTIONAL, INTEGRAL, PYTORCHS, Zoo, assert_right, draw_inputs, pool, run_onnx
 
 import flashpool
 from flashpool._runtime import dispatch
@@ -52,19 +51,12 @@ def assert_right_at_two_sizes(pools, model):
         assert_right(pools, inputs, model(inputs))
 
 
-def run_onnx(serialized, inputs):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
-    names = [slot.name for slot in session.get_inputs()]
-    feed = {name: input.detach().numpy() for name, input in zip(names, inputs, strict=True)}
-    return [torch.from_numpy(result) for result in session.run(None, feed)]
-
-
 def test_a_scripted_model_serves_any_size():
     # Optimizing a graph this large takes longer than the rest of the test.
     with torch.jit.optimized_execution(False):
-        assert_right_at_two_sizes(EVERY, torch.jit.script(Zoo(EVERY)))
+        # A script has no dtypes, so where PyTorch takes the arguments, it takes only PyTorch's dtypes.
+        pools = [each for each in EVERY if each.dtype != torch.int32]
+        assert_right_at_two_sizes(pools, torch.jit.script(Zoo(pools)))
 
 
 def test_a_traced_model_serves_any_size():

@@ -171,3 +171,14 @@ def assert_right(pools, inputs, results, gradients=True):
         leaves = [input for input in inputs if input.requires_grad]
         ours, oracles = (torch.autograd.grad(side, leaves, weights) for side in zip(*pairs, strict=True))
         torch.testing.assert_close(ours, oracles)
+
+
+def run_onnx(serialized, inputs):
+    import onnxruntime  # The runs on Windows and Arm do without it.
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
+    names = [slot.name for slot in session.get_inputs()]
+    feed = {name: input.detach().numpy() for name, input in zip(names, inputs, strict=True)}
+    return [torch.from_numpy(result) for result in session.run(None, feed)]

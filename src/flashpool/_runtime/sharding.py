@@ -23,11 +23,10 @@ def _rules(operation: AnyOperation, *arguments: Any) -> list[Rule]:
     """Every operand and result begins with the same independent dimensions, so all are placed alike."""
     settings, operands = SCHEMAS[operation].split(arguments)
     leading = GROUPS[operation].independent_dimensions(operation, settings, operands)
-    tensors = [argument for argument in arguments if any(argument is operand for operand in operands)]
     results = max(len(operation.results), 1)
 
     def rule(placement: Placement) -> Rule:
-        return [placement] * results, [None if each is None else place(each, placement) for each in tensors]
+        return [placement] * results, [None if each is None else place(each, placement) for each in operands]
 
     def place(tensor: Any, placement: Placement) -> Placement:
         # An operand that is broadcast along the sharded dimension is needed whole everywhere.

@@ -6,12 +6,13 @@ function that may return indices has two twins.
 """
 
 # PyTorch's stubs are narrower than what its functions, and TorchScript, accept.
-# mypy: disable-error-code="call-overload, no-any-return"
+# mypy: disable-error-code="attr-defined, call-overload, no-any-return"
 import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -19,10 +20,42 @@ from flashpool._backends.aten import pools
 from flashpool._backends.aten.geometry import each_axis, fractions, integers, read_output_size, read_window
 
 
+def spread(value: Any, rank: int) -> list[int]:
+    """As `each_axis`, without the loop and the check that would keep TorchScript from folding it away."""
+    values = integers(value)
+    return values * rank if len(values) == 1 else values
+
+
+def is_plain_script(rank: int, numbers: Any, dilation: Any) -> bool:
+    """Whether a scripted call has no dilation, and only integers for its padding or its output's size.
+
+    It then becomes one of PyTorch's operators with constant arguments, which is what the passes that move a
+    frozen graph to oneDNN look for.
+    """
+    if not torch.jit.is_scripting():
+        return False
+    else:
+        is_flat = isinstance(numbers, int) or torch.jit.isinstance(numbers, list[int])
+        is_flat = (
+            is_flat
+            or torch.jit.isinstance(numbers, tuple[int])
+            or torch.jit.isinstance(numbers, tuple[int, int])
+        )
+        is_flat = is_flat or torch.jit.isinstance(numbers, tuple[int, int, int])
+        return is_flat and spread(dilation, rank) == [1] * rank
+
+
 def extreme(
     input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1,
     ceil_mode: bool = False, return_indices: bool = False, rank: int = 0, smallest: bool = False,
 ) -> Tensor:  # fmt: skip
+    if not smallest and is_plain_script(rank, padding, dilation):
+        kernel, steps, margins = spread(kernel_size, rank), spread(stride, rank), spread(padding, rank)
+        if rank == 1:
+            return torch.max_pool1d(input, kernel, steps, margins, [1], ceil_mode)
+        if rank == 2:
+            return torch.max_pool2d(input, kernel, steps, margins, [1, 1], ceil_mode)
+        return torch.max_pool3d(input, kernel, steps, margins, [1, 1, 1], ceil_mode)
     window = read_window(rank, kernel_size, stride, padding, dilation, ceil_mode)
     return pools.extreme(input, window, smallest, False)[0]
 
@@ -41,6 +74,17 @@ def mean(
     input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, dilation: Any = 1, rank: int = 0,
 ) -> Tensor:  # fmt: skip
+    if is_plain_script(rank, padding, dilation) and (rank > 1 or divisor_override is None):
+        kernel, steps, margins = spread(kernel_size, rank), spread(stride, rank), spread(padding, rank)
+        if rank == 1:
+            return functional.avg_pool1d(input, kernel, steps, margins, ceil_mode, count_include_pad)
+        if rank == 2:
+            return functional.avg_pool2d(
+                input, kernel, steps, margins, ceil_mode, count_include_pad, divisor_override
+            )
+        return functional.avg_pool3d(
+            input, kernel, steps, margins, ceil_mode, count_include_pad, divisor_override
+        )
     window = read_window(rank, kernel_size, stride, padding, dilation, ceil_mode)
     return pools.mean(input, window, count_include_pad, divisor_override)
 
@@ -66,6 +110,12 @@ def adaptive_maximum_with_indices(
 
 
 def adaptive_mean(input: Tensor, output_size: Any, rank: int = 0) -> Tensor:
+    if is_plain_script(rank, output_size, 1):
+        if rank == 1:
+            return torch.adaptive_avg_pool1d(input, spread(output_size, rank))
+        if rank == 2:
+            return functional.adaptive_avg_pool2d(input, spread(output_size, rank))
+        return functional.adaptive_avg_pool3d(input, spread(output_size, rank))
     return pools.adaptive_mean(input, read_output_size(input, rank, output_size))
 
 

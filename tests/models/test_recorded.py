@@ -1,0 +1,205 @@
+"""A call that PyTorch can express is recorded as PyTorch's own, so tools that read graphs see no change."""
+
+import copy
+import io
+
+import pytest
+import torch
+from support.marks import quick_first
+from support.zoo import FRACTIONAL, PYTORCHS, Cage, draw_inputs, pool, run_onnx
+from torch import nn
+from torch.nn import functional
+
+import flashpool
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning"
+)
+
+STANDARD = PYTORCHS + FRACTIONAL
+
+
+def kinds(graph):
+    return [node.kind() for node in graph.nodes() if node.kind() not in ("prim::Constant", "prim::GetAttr")]
+
+
+def by_fx(module, input):
+    class ThroughModules(torch.fx.Tracer):
+        def is_leaf_module(self, *_):
+            return False
+
+    return [node.target for node in ThroughModules().trace(module).nodes]
+
+
+RECORDERS = {
+    "fx": by_fx,
+    "script": lambda module, input: kinds(torch.jit.script(module).inlined_graph),
+    "trace": lambda module, input: kinds(
+        torch.jit.trace(module, input, check_trace=False, strict=False).inlined_graph
+    ),
+    "export": lambda module, input: [
+        node.target for node in torch.export.export(module, (input,)).graph.nodes
+    ],
+}
+
+
+@pytest.mark.parametrize("recorder", quick_first(1, RECORDERS))
+def test_a_converted_module_is_recorded_as_it_was(recorder):
+    def is_recordable(each):
+        """PyTorch cannot script a size of None, and can neither script nor trace this unpooling."""
+        sizes = each.arguments.get("output_size")
+        if recorder == "script" and isinstance(sizes, tuple) and None in sizes:
+            return False
+        return not ("Unpool" in each.module and recorder in ("script", "trace"))
+
+    pools = list(filter(is_recordable, STANDARD))
+    for each, input in zip(pools, draw_inputs(pools), strict=True):
+        plain = Cage(each, nn)
+        converted = flashpool.convert(copy.deepcopy(plain))
+        assert RECORDERS[recorder](converted, input) == RECORDERS[recorder](plain, input), each
+
+
+def convolutions_around(pooling):
+    return nn.Sequential(nn.Conv2d(3, 8, 3), pooling, nn.Conv2d(8, 8, 3)).eval()
+
+
+LAYERS = [nn.MaxPool2d(2), nn.AvgPool2d(3, 2, 1), nn.AdaptiveAvgPool2d(4)]
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
+@pytest.mark.slow
+def test_quantization_runs_through_a_converted_pool(layer):
+    from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
+
+    model, input = convolutions_around(layer), torch.randn(2, 3, 16, 16)
+
+    def quantized(model):
+        prepared = quantize_fx.prepare_fx(model, get_default_qconfig_mapping(), (input,))
+        prepared(input)
+        return quantize_fx.convert_fx(prepared)
+
+    ours = quantized(flashpool.convert(copy.deepcopy(model)))
+    assert [node.target for node in ours.graph.nodes].count("dequantize") == 1
+    assert ours(input).equal(quantized(model)(input))
+
+
+def calling(library):
+    class Calls(nn.Module):
+        def forward(self, input):
+            input = library.avg_pool2d(library.max_pool2d(input, 2), (2, 2), 1, 1)
+            return library.adaptive_avg_pool2d(library.max_pool2d(input, 3, 1, [1, 1], ceil_mode=True), 4)
+
+    return Calls()
+
+
+def test_a_script_is_optimized_as_the_plain_one_is():
+    def optimized(pooling):
+        return kinds(torch.jit.optimize_for_inference(torch.jit.script(convolutions_around(pooling))).graph)
+
+    for layer in LAYERS:
+        assert optimized(flashpool.convert(copy.deepcopy(layer))) == optimized(layer)
+    assert optimized(calling(flashpool)) == optimized(calling(functional))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: flashpool.avg_pool2d(x, x.shape[2:]),
+        lambda x: flashpool.max_pool2d(x, (x.size(2), 2)),
+        lambda x: flashpool.lp_pool2d(x, 2, x.size(2)),
+        lambda x: flashpool.adaptive_max_pool2d(x, x.shape[:2]),
+        lambda x: flashpool.min_pool2d(x, x.shape[2:]),
+        lambda x: flashpool.avg_pool2d(x, 2, x.shape[:2], dilation=2),
+        lambda x: flashpool.pool(x, "std", x.shape[2:], mask=x > -1),
+    ],
+)
+def test_an_fx_graph_takes_a_window_from_a_shape(call):
+    graph = torch.fx.symbolic_trace(call)
+    for input in torch.randn(2, 3, 6, 8), torch.randn(1, 2, 5, 7):
+        torch.testing.assert_close(graph(input), call(input))
+
+
+@pytest.mark.slow
+def test_onnx_takes_an_input_without_a_batch():
+    pools = [
+        pool("MaxPool2d", kernel_size=5, stride=1, padding=2),
+        pool("MinPool1d", kernel_size=2, return_indices=True),
+        pool("AvgPool3d", kernel_size=2),
+        pool("LPPool2d", norm_type=2, kernel_size=2),
+        pool("AdaptiveAvgPool2d", output_size=1),
+        pool("AdaptiveMaxPool2d", output_size=(3, 4)),
+        pool("MaxUnpool2d", kernel_size=2),
+    ]
+    for each, input in zip(pools, draw_inputs(pools), strict=True):
+        module, file = Cage(each, flashpool.nn), io.BytesIO()
+        torch.onnx.export(module, (input[0],), file, dynamo=False)
+        torch.testing.assert_close(run_onnx(file.getvalue(), [input[0]]), module(input[0]), msg=str(each))
+
+
+class Statistics(nn.Module):
+    def __init__(self, reductions=("max", "min", "sum", "mean", "var", "std", "median")):
+        super().__init__()
+        self.reductions = [name for name in reductions if name in flashpool._core.statistics.REDUCTIONS]
+
+    def forward(self, input, mask):
+        return [
+            result
+            for reduce in self.reductions
+            for result in (
+                flashpool.pool(input, reduce, (3, 2), 2, "same", padding_mode="symmetric", skip_nan=True),
+                flashpool.pool(input, reduce, (None,), mask=mask, empty=-1.0),
+            )
+        ]
+
+
+def statistics_inputs(height, width):
+    mask = torch.rand(height, width) < 0.4
+    mask[0] = False
+    return torch.randn(2, height, width, requires_grad=True), mask
+
+
+def assert_same_statistics(model, recorded):
+    for inputs in statistics_inputs(7, 9), statistics_inputs(8, 12):
+        found, wanted = recorded(*inputs), model(*inputs)
+        torch.testing.assert_close(found, wanted)
+        totals = (sum(each.square().sum() for each in side) for side in (found, wanted))
+        torch.testing.assert_close(
+            *(torch.autograd.grad(total, inputs[0]) for total in totals), rtol=1e-4, atol=1e-4
+        )
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_pool_is_traced_as_pytorchs_operators():
+    traced = torch.jit.trace(Statistics(), statistics_inputs(7, 9), check_trace=False, strict=False)
+    assert "flashpool::" not in str(traced.inlined_graph)
+    with torch.jit.optimized_execution(False):
+        assert_same_statistics(Statistics(), traced)
+
+
+@pytest.mark.slow
+def test_pool_is_exported_as_pytorchs_operators():
+    size = torch.export.Dim.DYNAMIC
+    shapes = {1: size, 2: size}, {0: size, 1: size}
+    program = torch.export.export(Statistics(), statistics_inputs(7, 9), dynamic_shapes=shapes)
+    assert {getattr(node.target, "namespace", "aten") for node in program.graph.nodes} == {"aten"}
+    assert_same_statistics(Statistics(), program.module())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_pool_is_exported_to_onnx(dynamo, tmp_path):
+    inputs, model = statistics_inputs(7, 9), Statistics().eval()
+    torch.onnx.export(
+        model, inputs, tmp_path / "model.onnx", dynamo=dynamo, verbose=False, external_data=False
+    )
+    torch.testing.assert_close(run_onnx((tmp_path / "model.onnx").read_bytes(), inputs), model(*inputs))
+
+
+@pytest.mark.slow
+def test_pool_compiles_whole_to_our_kernels():
+    model = Statistics(["max", "mean", "std", "median"])
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    with flashpool._runtime.dispatch.recording() as ran:
+        compiled(*statistics_inputs(7, 9))
+    assert {choice.backend for choice in ran} == {"cpu"}
+    assert_same_statistics(model, compiled)

@@ -1,0 +1,80 @@
+"""The variance, and masks of each form, under every strategy."""
+
+import math
+
+import torch
+
+from flashpool._backends import aten
+from flashpool._core.operations import INPUT, VALID, Operation
+from support.catalogue.entry import Entry
+from support.catalogue.windows import last, rows, stack
+from support.oracle import Expected
+from support.problems import make_problem
+
+POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD
+
+
+class Composed:
+    """The oracle is our composition of PyTorch's operators in float64. Other tests hold it to loops."""
+
+    def __init__(self, problem, generator, special):
+        self.problem, self.generator, self.special = problem, generator, special
+
+    def _draw(self, slot):
+        chance = torch.rand(slot.shape, generator=self.generator)
+        if slot.operand == VALID:
+            return chance < 0.6
+        values = torch.randint(-20, 21, slot.shape, generator=self.generator).div(4)
+        if slot.operand == INPUT and self.special:
+            values = values.masked_fill(chance < 0.05, math.nan).masked_fill(chance > 0.97, -math.inf)
+        return values.double()
+
+    def case(self, operation):
+        wide = self.problem._replace(dtype=torch.float64, result_dtype=None)
+        operand_slots, result_slots = wide.slots(operation)
+        self.special &= operation is not BACKWARD
+        operands = list(map(self._draw, operand_slots))
+        results = [torch.empty(slot.shape, dtype=slot.dtype) for slot in result_slots]
+        aten.plan(operation, wide).run(*operands, *results)
+        values, *masks = results
+        tolerance = None if wide.reduction.selects else 1e-5 * (1 + values.abs().nan_to_num(0, 0))
+        return operands, [Expected(values, tolerance), *map(Expected, masks)]
+
+    def objectionable(self, operation, operands):
+        return []
+
+
+def omitting(make, broadcast=None, skip_nan=False):
+    """`broadcast` lists the dimensions along which the mask has size 1. None means that there is no mask."""
+
+    def problem(size, dtype):
+        plain = make(size, dtype)._replace(omits=True, skip_nan=skip_nan, empty=-3.0)
+        if broadcast is None:
+            return plain
+        shape = plain.form(INPUT).shape
+        return plain._replace(valid=tuple(1 if at in broadcast else each for at, each in enumerate(shape)))
+
+    return problem
+
+
+def whole(reduction, planes, length):
+    return lambda size, dtype: make_problem(reduction, (*planes, length + size), length + size, dtype=dtype)
+
+
+def entry(kernel, operation, name, problem, dtype=torch.float32, **options):
+    return Entry(kernel, operation, name, problem, dtype, oracle=Composed, **options)
+
+
+ENTRIES = [
+    entry("strips", POOL, "variance", rows("var", 3, 1, 1, correction=1.0)),
+    entry("separable", POOL, "deviation", rows("std", (3, 20), 1, (1, 10), extra=20), torch.bfloat16),
+    entry("channels+channels", BACKWARD, "deviation", last("std", (5, 6), 3, 2, 1)),
+    entry("planes", POOL, "variance", omitting(stack("var", 9, 1, 4), (), skip_nan=True)),
+    entry("strips", POOL, "masked_rows", omitting(rows("mean", 3, 2, 1), (1, 2), skip_nan=True)),
+    entry("strips", MASK, "masked_columns", omitting(rows("max", 3, 1, 1), (3,)), torch.float16),
+    entry("separable", MASK, "masked", omitting(rows("min", 16, 1, 8, height=18), (1,))),
+    entry("channels", POOL, "masked_pixels", omitting(last("max", (5, 7), 2, 2), (1,)), torch.bfloat16),
+    entry("separable_channels", POOL, "masked", omitting(last("sum", (7, 8), 5, 1, 2), (0, 3))),
+    entry("runs", POOL, "masked", omitting(whole("mean", (3, 7), 70), (1,))),
+    entry("runs+runs", POOL, "masked", omitting(whole("std", (1, 2), 2**18), (1,)), sizes=(1,)),
+]
