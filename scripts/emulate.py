@@ -71,7 +71,8 @@ def install_emulator(platform):
 def install_python(platform, folder):
     """The folder ends up with `python` and `packages`, and a note of what they were made from."""
     constraints = ROOT / "constraints.txt"
-    note, wanted = folder / "installed", repr((platform[2:5], PYTHON, PACKAGES, constraints.read_text()))
+    pins = [line for line in constraints.read_text().splitlines() if line.partition("=")[0] in PACKAGES]
+    note, wanted = folder / "installed", repr((platform[2:5], PYTHON, PACKAGES, pins))
     if note.exists() and note.read_text() == wanted:
         return
     if not shutil.which("micromamba"):
@@ -100,8 +101,8 @@ def under_wine(folder, paths):
         "WINEPATH": windows(folder / "python" / "Library" / "bin"),
         "WINEPREFIX": str(folder / "wine"),
         "WINEDEBUG": "-all",
-        # Wine would offer to download .NET and a browser, and its own C library lacks what NumPy needs.
-        "WINEDLLOVERRIDES": "mscoree,mshtml=;ucrtbase=n,b",
+        # No offers to download .NET or a browser, and no debugger. Wine's C library is not enough for NumPy.
+        "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=;ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b",
         "KMP_AFFINITY": "disabled",  # Intel's OpenMP cannot read Wine's account of the processors.
         "KMP_BLOCKTIME": "0",
     }

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,8 +12,15 @@ import torch
 from flashpool._backends.cpu import recipes
 from flashpool._backends.cpu.jit import launch
 
-protect = ctypes.CDLL(None).mprotect
-protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+def protect(address, size):
+    """Forbids reading and writing."""
+    place = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(*place, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(*place, 0) == 0
 
 
 def guarded_bytes(size, at_end):
@@ -20,7 +28,8 @@ def guarded_bytes(size, at_end):
     page = mmap.PAGESIZE
     inner = -(-size // page) * page
     block = torch.frombuffer(mmap.mmap(-1, inner + 2 * page), dtype=torch.uint8).fill_(0xFF)
-    assert protect(block.data_ptr(), page, 0) == protect(block.data_ptr() + page + inner, page, 0) == 0
+    protect(block.data_ptr(), page)
+    protect(block.data_ptr() + page + inner, page)
     start = page + inner - size if at_end else page
     return block[start : start + size]
 

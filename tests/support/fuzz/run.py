@@ -5,7 +5,6 @@ import faulthandler
 import math
 import multiprocessing
 import os
-import resource
 import shlex
 import sys
 import time
@@ -36,7 +35,10 @@ def start_worker(shared):
     global running
     running = shared
     faulthandler.enable()
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
 
 
 def check_block(number, block):

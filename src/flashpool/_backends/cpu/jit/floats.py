@@ -5,6 +5,7 @@ import math
 import torch
 
 from flashpool._backends.cpu.jit.function import current
+from flashpool._backends.cpu.jit.neon import resize
 from flashpool._backends.cpu.jit.values import Operand, Value, apply, constant, intrinsic, where
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -21,7 +22,7 @@ def convert(value: Value, dtype: torch.dtype, *, exact: bool = False) -> Value:
         return _from_float16(value).to(dtype)
     if dtype is torch.bfloat16:
         return _to_bfloat16(value.to(torch.float32), exact)
-    return _to_float16(value.to(torch.float32)) if dtype is torch.float16 else value.to(dtype)
+    return _to_float16(value.to(torch.float32)) if dtype is torch.float16 else resize(value, dtype)
 
 
 def _to_bfloat16(value: Value, exact: bool) -> Value:

@@ -15,7 +15,9 @@ from flashpool._backends.cpu.jit.values import (
     Operand,
     Value,
     Width,
+    either_is_nan,
     integer_like,
+    intrinsic,
     lane_numbers,
     side_by_side,
     suffix,
@@ -91,6 +93,14 @@ class Buffer(NamedTuple):
 
     def load(self, offset: Operand, width: Width = SCALAR) -> Value:
         vector = type_name(self.dtype, width.lanes)
+        if current().isa.is_arm and width.registers > 1:
+            # An address on Arm takes an index or a constant, but not both. So the registers share the index,
+            # and those that would be nearly empty, such as a mask's, share a load.
+            first, starts = self.at(offset), range(0, width.total, width.lanes)
+            if width.total * self.dtype.itemsize != BLOCK_BYTES or width.lanes == 1:
+                return side_by_side([first.load(start, Width(width.lanes)) for start in starts])
+            whole = first.load(0, Width(width.total))
+            return side_by_side([pick(whole, range(start, start + width.lanes)) for start in starts])
         pointers = [self.at(offset + start).pointer for start in range(0, width.total, width.lanes)]
         names = [current().compute(f"load {vector}, ptr {pointer}, align 1") for pointer in pointers]
         return Value(names, self.dtype, width.lanes)
@@ -220,6 +230,27 @@ class Held:
     @property
     def condition(self) -> Value:
         return self._value if self._value.dtype is torch.bool else self._value < 0
+
+
+class NanWatch:
+    """Whether any lane of the registers that it was shown held NaN."""
+
+    def __init__(self, lanes: int, dtype: torch.dtype) -> None:
+        # NEON needs three instructions to ask about a pair of registers, but its maximum keeps a NaN.
+        self._largest = Variable(typed(0, dtype, Width(lanes))) if current().isa.is_arm else None
+        self._flag = Flag(lanes, integer_like(dtype))
+
+    def note(self, left: Value, right: Value) -> None:
+        if self._largest is None:
+            self._flag.note(either_is_nan(left, right))
+        else:
+            self._largest.value = intrinsic("maximum", self._largest.value, intrinsic("maximum", left, right))
+
+    @property
+    def raised(self) -> Value:
+        if self._largest is None:
+            return self._flag.raised
+        return (self._largest.value != self._largest.value).any()
 
 
 class Flag:

@@ -39,7 +39,7 @@ class Route(Reducer):
 
     def enter(self, *values: Value) -> State:
         gradient, mask = values
-        return convert(gradient, self.lane), mask.to(integer_like(self.lane))
+        return convert(gradient, self.lane), convert(mask, integer_like(self.lane))
 
     def keep(self, condition: Operand, state: State) -> State:
         return where(condition, state[0], 0.0), state[1]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from flashpool._backends.cpu.jit.floats import convert
-from flashpool._backends.cpu.jit.memory import Buffer, Flag, Part
-from flashpool._backends.cpu.jit.values import Operand, Value, Width, either_is_nan, integer_like
+from flashpool._backends.cpu.jit.memory import Buffer, NanWatch, Part
+from flashpool._backends.cpu.jit.values import Operand, Value, Width
 from flashpool._backends.cpu.reducers import Place, State
 from flashpool._backends.cpu.shared.job import Job
 from flashpool._backends.cpu.shared.validity import Validity
@@ -21,7 +21,7 @@ class Tensors:
         )
         if job.broadcasting is not None:
             self.sources[1] = Validity(self.sources[1].pointer, job.broadcasting)  # type: ignore[call-overload]
-        self._nan = Flag(lanes, integer_like(job.reducer.lane)) if job.reducer.misses_nan else None
+        self._nan = NanWatch(lanes, job.reducer.lane) if job.reducer.misses_nan else None
 
     def read(self, offset: Operand, width: Width) -> State:
         """The entered state of sources that all lie inside the tensor."""
@@ -46,7 +46,7 @@ class Tensors:
         if self._nan is not None:
             registers = [register for state in states for register in state[0].registers]
             for pair in zip(registers[::2], [*registers[1::2], registers[-1]], strict=False):
-                self._nan.note(either_is_nan(*pair))
+                self._nan.note(*pair)
 
     @property
     def saw_nan(self) -> Value | None:
