@@ -28,6 +28,7 @@ class Platform(NamedTuple):
     conda_platform: str
     wheel_platforms: list[str]
     torch: str
+    site_packages: str
     tests: list[str]
 
 
@@ -38,6 +39,7 @@ PLATFORMS = {
         "win-64",
         ["win_amd64"],
         "2.13.0",
+        "Lib/site-packages",
         [*CHECKS, "tests/cpu/test_disk_cache.py", "tests/cpu/test_stack.py"],
     ),
     # On PyPI, later builds of torch for aarch64 do not load without gigabytes of CUDA's libraries.
@@ -48,6 +50,7 @@ PLATFORMS = {
         "linux-aarch64",
         ["manylinux_2_28_aarch64", "manylinux2014_aarch64"],
         "2.10.0",
+        f"lib/python{PYTHON}/site-packages",
         CHECKS,
     ),
 }
@@ -88,6 +91,8 @@ def install_python(platform, folder):
     pip += [f"--platform={name}" for name in platform.wheel_platforms]
     run(*pip, "--constraint", constraints, *PACKAGES)
     run(*pip, "--no-deps", f"torch=={platform.torch}")
+    site = folder / "python" / platform.site_packages
+    (site / "packages.pth").write_text(os.path.relpath(folder / "packages", site))
     note.write_text(wanted)
 
 
@@ -128,7 +133,7 @@ def main():
     install_python(platform, folder)
 
     launcher = under_wine if platform.emulator == "wine" else under_qemu
-    python, settings = launcher(folder, [ROOT / "src", ROOT / "tests", folder / "packages"])
+    python, settings = launcher(folder, [ROOT / "src", ROOT / "tests"])
     # Without its bytecode, importing torch takes minutes every time.
     environment = os.environ | settings | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONUNBUFFERED": "1"}
     command = [*python, *(options.arguments or ["-m", "pytest", "-p", "no:cacheprovider", *platform.tests])]

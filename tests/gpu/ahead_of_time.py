@@ -31,6 +31,7 @@ class Usage(NamedTuple):
     spilled_bytes: int
     loads: Counter  # instructions, by their width in bits
     stores: Counter
+    instructions: int
 
 
 @contextmanager
@@ -56,7 +57,7 @@ def compile_plan(target, operation, problem):
     problem = problem._replace(device=torch.device("meta"))
     slots = itertools.chain(*problem.slots(operation))
     tensors = [
-        torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in slots
+        torch.empty_strided(slot.shape, slot.strides, dtype=slot.dtype, device="meta") for slot in slots
     ]
     with compiling(target) as kernels:
         planner.plan(operation, problem).run(*tensors)
@@ -69,6 +70,8 @@ def usage_of(kernel):
         binary.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
         report = subprocess.check_output([tool, "-res-usage", binary.name], text=True)
+        listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, binary.name], text=True)
+    instructions = len(re.findall(r"^\s+/\*\w{4,}\*/\s+(?!NOP)[@A-Z]", listing, re.MULTILINE))
     registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
     loads, stores = (
         Counter(
@@ -77,7 +80,7 @@ def usage_of(kernel):
         )
         for access in ("ld", "st")
     )
-    return Usage(registers, spilled, loads, stores)
+    return Usage(registers, spilled, loads, stores, instructions)
 
 
 def workload_kernels(name, dtype, layout):
@@ -108,6 +111,6 @@ if __name__ == "__main__":
     )
     for setting in settings:
         for operation, kernel in workload_kernels(*setting):
-            registers, spilled, loads, stores = usage_of(kernel)
-            widths = f"loads {dict(loads)} stores {dict(stores)}"
+            registers, spilled, loads, stores, instructions = usage_of(kernel)
+            widths = f"loads {dict(loads)} stores {dict(stores)} instructions {instructions}"
             print(*setting, operation.value, kernel.name, f"registers {registers} spilled {spilled} {widths}")

@@ -23,9 +23,11 @@ EVERY_KERNEL = [
     (make_problem("max", (2, 3, 8, 16), 2, dtype=torch.bfloat16), [op for op in Operation if op is not POOL]),
     (make_problem("mean", (2, 8, 9, 9), outputs=2, dtype=torch.float16, **LAST), [POOL, BACKWARD]),
     (make_problem("norm", (2, 3, 64), 64, dtype=torch.float64, power=2.5), [BACKWARD]),
+    (make_problem("mean", (2, 3, 33, 33), outputs=2), [BACKWARD]),
 ]
 # and these the other branches that are decided at compile time.
 OTHER_BRANCHES = [
+    (make_problem("max", (1, 2, 7, 7), outputs=1), [BACKWARD]),
     (make_problem("min", (1, 2, 40, 40), 35, 1, 17), [MASK, BACKWARD, Operation.CHECK_MASK]),
     (make_problem("max", (1, 4, 9, 9), 2, outputs=5, result_layout="default", **LAST), [MASK, BACKWARD]),
     (make_problem("norm", (1, 2, 9), 2, power=-3.0), [BACKWARD]),
@@ -41,9 +43,8 @@ def launched_kernels():
         import_module(f"{kernels.__name__}.{each.name}") for each in pkgutil.iter_modules(kernels.__path__)
     ]
     functions = [value for module in modules for value in vars(module).values()]
-    return {each.__name__ for each in functions if "first_program" in getattr(each, "arg_names", ())} - {
-        "find_site"
-    }
+    with_grid = {each.__name__ for each in functions if "first_program" in getattr(each, "arg_names", ())}
+    return with_grid - {"find_site", "first_elements"}
 
 
 @cases(["sm_90", "gfx942"])

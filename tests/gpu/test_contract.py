@@ -65,6 +65,20 @@ STRATEGIES = {
         problem("mean", (1, 2, 8, 8), 7, 1, 3, dtype=torch.int64, count_padding=False),
     ),
     "odd planes": ("planes", "planes", problem("mean", (3, 5, 7, 7), outputs=1)),
+    "odd planes of halves": (
+        "planes",
+        "planes",
+        problem("max", (1, 7, 3, 3), outputs=1, dtype=torch.float16),
+    ),
+    "cells": ("windows", "cells", problem("mean", (1, 3, 23, 37), outputs=(3, 5))),
+    "cells of halves": (
+        "windows",
+        "cells",
+        problem("mean", (1, 3, 9, 41), outputs=(2, 5), dtype=torch.float16),
+    ),
+    "cells of a volume": ("windows", "cells", problem("mean", (1, 3, 7, 15, 5), outputs=(2, 3, 1))),
+    "narrow cells": ("windows", "cells", problem("mean", (1, 3, 41, 17), outputs=(2, 7))),
+    "cells of tiles": ("windows", "cells", problem("mean", (3, 1, 45), 9, divisor=3, dtype=torch.float64)),
     "planes of vectors": (
         "planes",
         "planes",
@@ -123,13 +137,13 @@ def test_random_problem(case):
     assert verify(drawn, Operation, seed=case, special=case % 2 == 1).keys() == set(operations(drawn))
 
 
-@cases(["patch of vectors", "adaptive, wide mask", "fractional", "one long plane"])
+@cases(["patch of vectors", "adaptive, wide mask", "fractional", "one long plane", "cells"])
 def test_64_bit_offsets(case):
     with mock.patch.object(launch, "NARROW_LIMIT", 0):
         verify_strategies(case, Operation)
 
 
-@cases(["patch of vectors", "planes of vectors"])
+@cases(["patch of vectors", "planes of vectors", "odd planes", "cells"])
 def test_tensors_off_the_vector_boundary(case):
     def allocate(slot):
         # A wide mask is aligned to its entries.
@@ -143,6 +157,6 @@ def test_tensors_off_the_vector_boundary(case):
 @cases([1023, 1024, 1025])
 def test_a_grid_too_long_for_one_launch(case):
     """In a GPU's tiles, with one lane for each plane: below, at and above a whole number of programs."""
-    with mock.patch.object(launch, "MOST_PROGRAMS", 1), mock.patch.dict(launch.LANES_FACTOR, cpu=1):
+    with mock.patch.dict(launch.MOST_PROGRAMS, {DEVICE: 1}), mock.patch.dict(launch.LANES_FACTOR, cpu=1):
         ran = verify(problem("mean", (case, 1, 4), 3, 4), POOLING)
     assert set(ran.values()) == {"patches"}

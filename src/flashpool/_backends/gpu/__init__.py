@@ -1,7 +1,9 @@
 """The Triton back end. Triton itself is imported by the first plan that needs it."""
 
+import functools
 import importlib
 import os
+import shutil
 from types import ModuleType
 
 import torch
@@ -38,6 +40,8 @@ def plan(operation: AnyOperation, problem: AnyProblem) -> Plan:
 
     if device == "cpu" and not planner.INTERPRETED:
         raise Declined("TRITON_INTERPRET=1 was set after Triton was imported")
+    if not planner.INTERPRETED and (obstacle := _obstacle()):
+        raise Declined(obstacle)
     return planner.plan(operation, problem.in_simplest_layout())
 
 
@@ -48,9 +52,27 @@ def describe() -> dict[str, str]:
         return {"status": f"unavailable: {reason}"}
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None and accelerator.type in DEVICE_TYPES:
-        name = torch.get_device_module(accelerator).get_device_name()
-        return {"status": "usable", "triton": version, "device": name}
+        name, obstacle = torch.get_device_module(accelerator).get_device_name(), _obstacle()
+        return {
+            "status": f"unusable: {obstacle}" if obstacle else "usable",
+            "triton": version,
+            "device": name,
+        }
     return {"status": "interpreter" if _takes_cpu_tensors() else "no GPU", "triton": version}
+
+
+@functools.cache
+def _obstacle() -> str | None:
+    """Why Triton cannot launch a kernel, if it cannot. It builds its way to the driver from C."""
+    triton = _import_triton()
+    # Part of that may be in Triton's cache already, so starting the driver does not prove that there is one.
+    if not (triton.knobs.build.impl or "CC" in os.environ or any(map(shutil.which, ("gcc", "clang")))):
+        return "Triton needs a C compiler, and none was found: install gcc or clang, or set CC"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # It reports a missing header, library or device each in its own way.
+        return f"Triton cannot start its driver, which needs a C compiler and Python's headers ({error})"
+    return None
 
 
 def _takes_cpu_tensors() -> bool:

@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import triton.language as tl
+
 from flashpool._backends.gpu import forward
 from flashpool._backends.gpu.forward import LONG_SUM, MOST_OVERLAP, Tensor
 from flashpool._backends.gpu.kernels.patches import gather_patches
-from flashpool._backends.gpu.kernels.windows import gather_windows, spread_planes
+from flashpool._backends.gpu.kernels.spread import spread_cells, spread_planes, sum_cells
+from flashpool._backends.gpu.kernels.windows import gather_windows
 from flashpool._backends.gpu.launch import (
     Constants,
     Grid,
@@ -15,6 +18,7 @@ from flashpool._backends.gpu.launch import (
     Style,
     Volume,
     flattened,
+    floor_power_of_two,
     hide,
     lanes_for,
     style_of,
@@ -27,6 +31,7 @@ from flashpool._core.problem import Problem
 from flashpool._core.reductions import Reduction
 
 STRIP_SUMS = 32  # in a thread
+LEAST_CELL = 4  # the elements for each cell that repay writing the cells and reading them back
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ def _gather(problem: Problem) -> Plan:
     if axes := flattened(problem):
         return _spread(GridPass.over(axes, by_tap=False), volume, replace(style, by_tap=False))
     whole = GridPass.over(problem.axes, style.by_tap)
+    if cells := _cells(problem, volume, style):
+        return cells
     upper, across = whole.only((0, 1), done=(2,)), whole.only((2,), done=())
     # An element's share of a norm does not factor into axes.
     if problem.reduction is not Reduction.NORM and whole.overlap > max(
@@ -71,11 +78,53 @@ def _gather(problem: Problem) -> Plan:
 def _spread(whole: GridPass, volume: Volume, style: Style) -> Plan:
     plane = whole.sizes[2]
     run = volume.run(plane)
-    style = replace(style, vector=volume.vector, lanes=lanes_for(run * volume.vector, volume))
-    launch = Grid(spread_planes, volume, (1, 1, plane // run), (whole,), (whole.numbers(style),), style, run)
+    # A norm's gradient reads the input, and so keeps to runs that end with their plane.
+    straddles = volume.channels == 1 and run < volume.widest <= plane and style.reduction != "norm"
+    run = volume.widest if straddles else run
+    style = replace(style, vector=volume.vector, run=run, lanes=lanes_for(run * volume.vector, volume))
+    launch = Grid(spread_planes, volume, whole.sizes, (whole,), (whole.numbers(style),), style, straddles)
     return Plan(
         "planes", lambda gradient, witnesses, input, _, result: launch(gradient, witnesses, input, result)
     )
+
+
+def _cells(problem: Problem, volume: Volume, style: Style) -> Plan | None:
+    """For a mean whose windows are large, and share out each axis as adaptive ones do."""
+    counts = [2 * axis.outputs - 1 for axis in problem.axes]
+    run = min(volume.widest, floor_power_of_two(problem.axes[2].size // problem.axes[2].outputs))
+    if not (
+        problem.reduction is Reduction.MEAN
+        and volume.channels == 1
+        and all(map(_shares_out, problem.axes))
+        and LEAST_CELL * math.prod(counts) <= problem.input_plane
+        and run > 1
+        and not backward_patch(problem.axes, volume, style)
+    ):
+        return None
+    depth, height, width = (
+        axis if axis == UNIT else Axis(Kind.ADAPTIVE, axis.size, axis.outputs, axis.kernel)
+        for axis in problem.axes
+    )
+    whole = GridPass.over((depth, height, width), by_tap=False)
+    numbers, most = (whole.numbers(style),), tl.constexpr(tuple(1 + (axis != UNIT) for axis in whole.axes))
+    style = replace(style, lanes=lanes_for(run, volume))
+    add_up = Grid(sum_cells, volume, counts, (whole,), numbers, style, most)
+    spread = Grid(spread_cells, volume, whole.sizes, (whole,), numbers, replace(style, run=run))
+
+    def launch(gradient: Tensor, _: Tensor, __: Tensor, ___: Tensor, result: Tensor) -> None:
+        cells = volume.scratch(counts, problem.dtype)
+        add_up(gradient, cells)
+        spread(cells, result)
+
+    return Plan("cells", launch)
+
+
+def _shares_out(axis: Axis) -> bool:
+    """Whether the windows are those of adaptive pooling, and no more than the elements."""
+    if axis.kind is Kind.SLIDING:
+        is_tiled = (axis.before, axis.dilation, axis.outputs * axis.kernel) == (0, 1, axis.size)
+        return is_tiled and (axis.stride == axis.kernel or axis.outputs == 1)
+    return axis.kind is Kind.ADAPTIVE and axis.outputs <= axis.size
 
 
 def _separable(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 import triton.language as tl
 
+from flashpool._backends.gpu import direct
 from flashpool._core.geometry import UNIT, Axis, Kind
 from flashpool._core.problem import Layout, Problem
 from flashpool._core.reductions import Reduction
@@ -19,7 +20,9 @@ THREADS = 128
 VECTOR_BYTES = 16  # the widest access that one thread can make
 ACCESSES_IN_FLIGHT = 4  # of the widest kind, for each thread
 LONGEST_VECTOR = 8  # narrow elements are widened, so more would only cost registers
-MOST_PROGRAMS = 65_535  # Ascend's limit on a grid. CUDA's is 2^31 - 1.
+# The programs of one launch. Ascend has the lowest limit, and AMD counts a grid's threads in 32 bits.
+MOST_PROGRAMS = {"npu": 65_535}
+MOST_PROGRAMS_ELSEWHERE = (2**32 - 1) // THREADS if torch.version.hip else 2**31 - 1
 # Offsets are 32-bit below this. The margin is for the idle lanes of the last program.
 NARROW_LIMIT = 2**31 - 2**20
 # Ascend's cores and the interpreter have no warps to fill, and pay for each program.
@@ -57,6 +60,7 @@ class Style(Constants):
     index: tl.dtype = tl.int32
     lanes: int = THREADS  # in a program
     vector: int = 1  # channels in a lane
+    run: int = 1  # places of the grid from one lane to the next
     tracks: bool = False  # whether the winner's mask entry is wanted
     partial: bool = False  # whether the results are states, for a later pass to finish
     transposed: bool = False  # whether channels-last operands give a result in the default layout
@@ -291,11 +295,14 @@ class Grid:
         # An axis that the problem lacks costs no division.
         absent = [all(each.axes[number] == UNIT for each in passes) for number in range(3)]
         radixes = tuple(map(divisor, grid, (False, *absent, volume.channels == 1)))
-        self.kernel = kernel
-        self.programs = -(-math.prod(grid) // lanes)
-        self.arguments = (radixes, *numbers, style, *constants)
+        arguments = (radixes, *numbers, style, *constants)
+        programs = -(-math.prod(grid) // (lanes * style.run))
+        most = MOST_PROGRAMS.get(volume.device.type, MOST_PROGRAMS_ELSEWHERE)
+        self._launches = [
+            direct.launcher(kernel, min(programs - first, most), (first, *arguments), **OPTIONS)
+            for first in range(0, programs, most)
+        ]
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
-        for first in range(0, self.programs, MOST_PROGRAMS):
-            grid = (min(self.programs - first, MOST_PROGRAMS),)
-            self.kernel[grid](*tensors, first, *self.arguments, **OPTIONS)
+        for launch in self._launches:
+            launch(*tensors)

@@ -53,11 +53,21 @@ def _peel(number: tl.tensor, radix: Divisor) -> tl.tuple:
 
 
 @triton.jit
-def find_site(first_program: tl.tensor, grid: tl.tuple, style: tl.constexpr) -> Site:
+def first_elements(first_program: tl.tensor, style: tl.constexpr) -> tl.tensor:
     """Lanes are numbered in memory order, so a warp's accesses are adjacent however short the rows are."""
-    outers, depths, rows, columns, vectors = [Divisor(*reveal(count, style)) for count in grid]
     program = (first_program + tl.program_id(0)).to(style.index)
-    rest, vector = _peel(program * style.lanes + tl.arange(0, style.lanes)[:, None], vectors)
+    return (program * style.lanes + tl.arange(0, style.lanes)[:, None]) * style.run
+
+
+@triton.jit
+def find_site(first_program: tl.tensor, grid: tl.tuple, style: tl.constexpr) -> Site:
+    return site_of(first_elements(first_program, style), grid, style)  # type: ignore[no-any-return]
+
+
+@triton.jit
+def site_of(number: tl.tensor, grid: tl.tuple, style: tl.constexpr) -> Site:
+    outers, depths, rows, columns, vectors = [Divisor(*reveal(count, style)) for count in grid]
+    rest, vector = _peel(number, vectors)
     rest, column = _peel(rest, columns)
     rest, row = _peel(rest, rows)
     outer, depth = _peel(rest, depths)

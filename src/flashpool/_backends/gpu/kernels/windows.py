@@ -260,33 +260,3 @@ def gather_windows(
             store_vector(result_columns, site, sizes, at, sums[row][2], False, style)
     if result_columns is not None:
         tl.store(conflict, 1, tl.max(clashes.to(tl.int32)) != 0)
-
-
-@triton.jit(do_not_specialize=["first_program"])
-def spread_planes(
-    gradient: tl.tensor,
-    witnesses: tl.tensor,
-    input: tl.tensor,
-    result: tl.tensor,
-    first_program: tl.tensor,
-    grid: tl.tuple,
-    pass_axes: tl.tuple,
-    style: tl.constexpr,
-    run: tl.constexpr,
-) -> None:
-    """The backward of a window that is its whole plane, flattened to the width: one broadcast pass."""
-    site = find_site(first_program, grid, style)
-    axes = reveal_axes(pass_axes, style)
-    plane = offset_of(site, (1, 1, 1), (0, 0, 0))
-    portion = load_vector(gradient + plane, site.live, 0, style).to(style.work)
-    if not style.selects:
-        portion = average(portion, axes, (site.depth, site.row, site.row), style)
-    offset = aligned(offset_of(site, (1, 1, axes[2].size), (0, 0, site.column * run)), run)
-    witness, element = portion, portion
-    if witnesses is not None:
-        witness = load_vector(witnesses + plane, site.live, 0, style).to(style.tag)
-    if input is not None:
-        element = tl.load(widen(input + offset, run * style.vector), site.live, 0).to(style.work)
-    entry = widen(site.column * run, run)
-    total = add_share(tl.full((1, 1), 0, style.work), portion, witness, entry, element, style)
-    tl.store(widen(result + offset, run * style.vector), total.to(result.dtype.element_ty), site.live)
