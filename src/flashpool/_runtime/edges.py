@@ -1,6 +1,7 @@
 """Padding that holds copies of real elements: what `padding_mode` asks for."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,6 +63,7 @@ def _filled(
         size, inner = tensor.size(dimension), [slice(None)] * (-1 - dimension)
         sources = _sources(size, before, after, mode, tensor.device)
         for start, count in (0, before), (before + size, after):
-            border = middle(sides[done:])[..., sources[start : start + count], *inner]
+            index: Any = ..., sources[start : start + count], *inner
+            border = middle(sides[done:])[index]
             middle(sides[done + 1 :]).narrow(dimension, start, count).copy_(border)
     return whole

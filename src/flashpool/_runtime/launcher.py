@@ -56,15 +56,9 @@ class Launcher:
 
     def write(self, operands: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
         """Takes operands with any strides. The results must fit their slots."""
-        first, slot = operands[0], self.operand_slots[0]
-        run, strides = self.run, first.stride()
-        if strides == slot.strides or slot.operand.role is not Role.DATA:
-            operands = list(map(self._conform, operands, self.operand_slots))
-        else:
-            self._check(first, slot)
-            check_storage(self.function, "an operand", first)
-            run = self.reading(strides).run
-            operands = [first, *map(self._conform, operands[1:], self.operand_slots[1:])]
+        run = self.run
+        if not self.are_ready(operands):
+            run, operands = self._conform(operands)
         if listeners or is_profiling():
             objects = self._watched(run, *operands, *results)
         else:
@@ -73,14 +67,28 @@ class Launcher:
             raise aten.objection(self.function, self.operation, self.problem, operands)
         return results
 
-    # Two shortcuts, for an operand that is known to be in the right form and that no kernel objects to.
+    def are_ready(self, operands: Sequence[Tensor]) -> bool:
+        """Whether each is exactly as its slot says, at the start of a storage that is large enough."""
+        for tensor, (shape, strides, dtype, _) in zip(operands, self.operand_slots):  # noqa: B905
+            if not (
+                tensor.shape == shape
+                and tensor.stride() == strides
+                and tensor.dtype is dtype
+                and tensor.device == self.device
+                and not tensor.storage_offset()
+                and tensor.nbytes <= tensor.untyped_storage().nbytes()
+            ):
+                return False
+        return True
 
-    def one(self, operand: Tensor) -> Tensor:
+    # Two shortcuts, for operands that are known to be in the right form and that no kernel objects to.
+
+    def one(self, *operands: Tensor) -> Tensor:
         result = self.allocators[0]()
         if listeners or is_profiling():
-            self._watched(self.run, operand, result)
+            self._watched(self.run, *operands, result)
         else:
-            self.run(operand, result)
+            self.run(*operands, result)
         return result
 
     def two(self, operand: Tensor) -> tuple[Tensor, Tensor]:
@@ -112,21 +120,24 @@ class Launcher:
         with private.profiler_range(f"flashpool::{self.function.removesuffix(suffix)}{suffix}"):
             return run(*tensors)
 
-    def _check(self, tensor: Tensor, slot: Slot) -> None:
-        """The caller's tensors were checked earlier, but a hook may have replaced a saved one since."""
-        if tensor.shape != slot.shape or tensor.dtype is not slot.dtype or tensor.device != self.device:
-            raise RuntimeError(
-                f"{self.function}: an operand is {tensor.dtype} of shape {tuple(tensor.shape)} on "
-                f"{tensor.device}, but it must be {slot.dtype} of shape {slot.shape} on {self.device}"
-            )
-
-    def _conform(self, tensor: Tensor, slot: Slot) -> Tensor:
-        self._check(tensor, slot)
-        is_whole = not tensor.storage_offset() and tensor.nbytes <= tensor.untyped_storage().nbytes()
-        if is_whole and tensor.stride() == slot.strides:
-            return tensor
-        check_storage(self.function, "an operand", tensor)
-        return tensor if fits(tensor, slot) else self._allocator(slot)().copy_(tensor.detach())
+    def _conform(self, operands: Sequence[Tensor]) -> tuple[Run, list[Tensor]]:
+        """Copies the operands that do not fit their slots, except a first one that is read where it lies."""
+        run = self.run
+        conformed: list[Tensor] = []
+        for tensor, slot in zip(operands, self.operand_slots, strict=True):
+            # The caller's tensors were checked earlier, but a hook may have replaced a saved one since.
+            if tensor.shape != slot.shape or tensor.dtype is not slot.dtype or tensor.device != self.device:
+                raise RuntimeError(
+                    f"{self.function}: an operand is {tensor.dtype} of shape {tuple(tensor.shape)} on "
+                    f"{tensor.device}, but it must be {slot.dtype} of shape {slot.shape} on {self.device}"
+                )
+            check_storage(self.function, "an operand", tensor)
+            if not conformed and slot.operand.role is Role.DATA:
+                run = self.reading(tensor.stride()).run
+            elif not fits(tensor, slot):
+                tensor = self._allocator(slot)().copy_(tensor.detach())
+            conformed.append(tensor)
+        return run, conformed
 
     def _allocator(self, slot: Slot) -> Callable[[], Tensor]:
         if self.device.type == "cpu" and not private.MISSING:

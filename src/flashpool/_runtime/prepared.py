@@ -174,7 +174,8 @@ class _Direct(private.SingleLevelFunction):
             return None, None
         if is_grad_enabled() or not is_plain(gradient) or (saved and not is_plain(saved[0])):
             return apply(Operation.BACKWARD, prepared.pooling, gradient, *saved), None
-        return prepared.backward(gradient, *saved)[0], None
+        backward, operands = prepared.backward, (gradient, *saved)
+        return backward.one(*operands) if backward.are_ready(operands) else backward(*operands)[0], None
 
 
 @functools.cache

@@ -6,7 +6,7 @@ function that may return indices has two twins.
 """
 
 # PyTorch's stubs are narrower than what its functions, and TorchScript, accept.
-# mypy: disable-error-code="attr-defined, call-overload, no-any-return"
+# mypy: disable-error-code="arg-type, attr-defined, call-overload, no-any-return"
 import inspect
 from collections.abc import Callable
 from types import FunctionType
