@@ -18,7 +18,7 @@ SHARED := OMP_WAIT_POLICY=passive
 CASES ?= 100000
 SEED ?= 0
 
-.PHONY: demo test test-all test-slow test-vision lint test-large fuzz test-install test-versions gpu figures
+.PHONY: demo test test-all test-slow test-vision test-oldest lint test-large fuzz test-install test-versions gpu figures
 .PHONY: test-windows test-arm
 
 demo: .venv/has-flashpool
@@ -28,13 +28,16 @@ test: lint
 	$(SHARED) $(BIN)/pytest -n 2 -m "not slow"
 
 # Everything that CI runs besides `make test`.
-test-all: test-slow test-vision
+test-all: test-slow test-vision test-oldest
 
 test-slow: .venv/has-tools
 	$(SHARED) $(BIN)/pytest -n 2 -m slow
 
 test-vision: $(VISION)/has-packages
 	$(SHARED) $(VISION)/bin/python -m pytest -n 2 tests/vision
+
+test-oldest: $(ENVIRONMENTS)/oldest/has-packages
+	$(SHARED) $(ENVIRONMENTS)/oldest/bin/python -m pytest -n 2 -m "not slow"
 
 lint: .venv/has-tools
 	$(BIN)/ruff check
@@ -54,9 +57,7 @@ test-install:
 
 test-versions: test-with-oldest test-with-newest
 
-test-with-%:
-	$(PYTHON) -m venv $(ENVIRONMENTS)/$*
-	$(ENVIRONMENTS)/$*/bin/python -m pip install --quiet $($*_PACKAGES) --editable '.[test]'
+test-with-oldest test-with-newest: test-with-%: $(ENVIRONMENTS)/%/has-packages
 	$(SHARED) $(ENVIRONMENTS)/$*/bin/python -m pytest -n 2
 
 test-windows test-arm: test-%:
@@ -80,6 +81,11 @@ $(BIN)/python:
 .venv/has-peers: .venv/has-tools
 	$(INSTALL) '.[examples,peers]'
 	$(INSTALL) . --no-deps openvino
+	touch $@
+
+$(ENVIRONMENTS)/%/has-packages: pyproject.toml Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $($*_PACKAGES) --editable '.[test]'
 	touch $@
 
 $(VISION)/has-packages: pyproject.toml constraints.txt Makefile
