@@ -1,5 +1,6 @@
 """What a process pays before its calls are warm, with and without kernels on disk."""
 
+import compileall
 import tempfile
 import time
 
@@ -79,6 +80,8 @@ def first_calls(calls, training):
 
 
 def later_processes():
+    # pip compiles the bytecode of what it installs. A checkout may have none, and would compile it each time.
+    compileall.compile_dir(flashpool.__path__[0], quiet=1)
     for model, calls in MODELS.items():
         for mode in ("inference", "training"):
             seconds = []

@@ -1,7 +1,10 @@
 """The sweep's calls made through PyTorch's own functions, under `enable()` and without it."""
 
 import functools
+import statistics
 from typing import NamedTuple
+
+import torch
 
 import flashpool
 from benchmarks.judging import Quantity, Target, at_most
@@ -10,9 +13,10 @@ from benchmarks.tables import losses
 from benchmarks.targets import WITHIN_A_TWENTIETH, is_long
 from flashpool._bench import rows, sweep, timing
 from flashpool._bench.cases import Case
+from flashpool._bench.display import number
 from flashpool._bench.results import OURS, PYTORCH, Setting
 from flashpool._bench.suites import SUITES
-from flashpool._bench.trial import WindowTrial, seeded
+from flashpool._bench.trial import Trial, WindowTrial, seeded
 
 MICROSECONDS_LOST = Quantity("time lost", lambda row: 1e6 * (row.seconds[OURS] - row.seconds[PYTORCH]), " µs")
 TINY_ARGUMENTS = {"max": "2", "avg": "2", "lp": "2, 2", "adaptive_max": "2", "adaptive_avg": "2"}
@@ -20,11 +24,11 @@ TINY_ARGUMENTS = {"max": "2", "avg": "2", "lp": "2, 2", "adaptive_max": "2", "ad
 
 @functools.cache
 def passing_through():
-    """What each operator's call costs once `enable` has been undone, beyond what it cost before.
+    """For each operator and mode: a tiny call, and the share of its time that goes on switched-off overrides.
 
     The overrides stay in the dispatcher for good, so PyTorch cannot be timed without them in turns with them.
-    They cost the same at any size. That cost is found here, on tiny tensors in a new process, and is taken
-    off PyTorch's times.
+    But they cost the same at any size. So tiny calls are timed here, in a new process, before the first
+    `enable` and after it is undone. A negation beside each cancels the drift in the machine's speed.
     """
     steps = {}
     for family, arguments in TINY_ARGUMENTS.items():
@@ -32,12 +36,17 @@ def passing_through():
             case = Case.parse(f"{family}_pool{rank}d(1x1{'x4' * rank}, {arguments})")
             for mode in ("inference", "training"):
                 trial = WindowTrial(case, Setting(mode=mode))
-                steps[case.operator, mode] = trial.step(trial.baseline)
-    before = timing.race(steps, laps=2, turn_seconds=sweep.GLANCE_SECONDS)
+                negation = Trial("negation", trial.setting, trial.operands, torch.neg)
+                steps[case.operator, mode] = trial.step(trial.baseline), negation.step(torch.neg)
+
+    def in_negations(pair):
+        rounds = (timing.race(dict(enumerate(pair)), turn_seconds=sweep.GLANCE_SECONDS / 4) for _ in range(5))
+        return statistics.median(seconds[0] / seconds[1] for seconds in rounds)
+
+    before = {key: in_negations(pair) for key, pair in steps.items()}
     with flashpool.enabled():
         pass
-    after = timing.race(steps, laps=2, turn_seconds=sweep.GLANCE_SECONDS)
-    return {key: max(after[key] - before[key], 0) for key in steps}
+    return {key: (pair[0], max(1 - before[key] / in_negations(pair), 0)) for key, pair in steps.items()}
 
 
 class Enabled(NamedTuple):
@@ -51,7 +60,7 @@ class Enabled(NamedTuple):
         return self.case.takes(setting) and setting.mode != "indices"
 
     def measure(self, setting, device, peers):
-        overhead = passing_through()[self.case.operator, setting.mode]
+        tiny, share = passing_through()[self.case.operator, setting.mode]
         trial = WindowTrial(self.case, setting)
         if trial.baseline is None:
             return rows.start_row(self.name, trial)
@@ -62,18 +71,28 @@ class Enabled(NamedTuple):
             # A call that is left to PyTorch rounds as PyTorch does, which is coarser in 16 bits.
             if row.kernel:
                 trial.check(seeded(step), expected, "enable()")
+        switches = {OURS: flashpool.enable, PYTORCH: flashpool.disable}
         try:
-            row.seconds = sweep.settle(
-                {OURS: step, PYTORCH: step}, {OURS: flashpool.enable, PYTORCH: flashpool.disable}
-            )
+            row.seconds = sweep.settle({OURS: step, PYTORCH: step, "tiny": tiny}, switches)
         finally:
             flashpool.disable()
-        row.seconds[PYTORCH] -= overhead
+        row.seconds[PYTORCH] -= share * min(row.seconds.pop("tiny"), row.seconds[PYTORCH])
         return row
 
 
 def is_short(row):
     return PYTORCH in row.seconds and not is_long(row)
+
+
+def summary(results):
+    def median_loss(mode):
+        left = [row for row in results.sweep if is_short(row) and not row.kernel and row.setting.mode == mode]
+        return number(round(statistics.median(map(MICROSECONDS_LOST.of, left)), 1), " µs")
+
+    return (
+        f"A short call that `enable()` leaves to PyTorch loses a median of {median_loss('inference')} in"
+        f" inference, and {median_loss('training')} in training.\n{losses(results)}"
+    )
 
 
 ENTRIES = [(Enabled(case), setting) for case, setting in SUITES["sweep"].entries]
@@ -88,5 +107,5 @@ BENCHMARK = Benchmark(
             "under enable(): shorter calls", ENTRIES, each={MICROSECONDS_LOST: at_most(5)}, where=is_short
         ),
     ],
-    tables={"sweep-enabled": losses},
+    tables={"sweep-enabled": summary},
 )
