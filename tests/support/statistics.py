@@ -39,7 +39,7 @@ def _reduce(reduce, elements, empty, correction):
         variance = elements.var(correction=correction)
         return variance if reduce == "var" or variance == 0 else variance.sqrt()
     if elements.isnan().any():
-        return elements[elements.isnan()][-1]
+        return elements[elements.isnan()][0 if reduce == "median" else -1]
     place = {"max": -1, "min": 0, "median": (len(elements) - 1) // 2}[reduce]
     return elements[elements == elements.sort().values[place]][0]
 

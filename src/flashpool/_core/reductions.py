@@ -62,6 +62,7 @@ class Reduction(Enum):
     MEAN = "mean", Saves.NOTHING, FromIntegers.DEFAULT_FLOAT, math.nan
     VAR = "var", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, math.nan
     STD = "std", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, math.nan
+    MEDIAN = "median", Saves.MASK, FromIntegers.SAME, math.nan
     NORM = "norm", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, 0.0
 
     @property

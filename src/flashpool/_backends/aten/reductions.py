@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flashpool._backends.aten import geometry, pools
+from flashpool._backends.aten import geometry, medians, pools
 from flashpool._backends.aten.geometry import Window
 from flashpool._core.pooling import Pooling
 from flashpool._core.problem import Problem
@@ -141,6 +141,7 @@ def _integer_limits(dtype: torch.dtype) -> tuple[int, int]:
 COMPOSITIONS: dict[Reduction, Callable[[Tensor, Task], Found]] = {
     Reduction.MAX: partial(_extreme, False),
     Reduction.MIN: partial(_extreme, True),
+    Reduction.MEDIAN: lambda input, task: medians.median(input, task.window, task.valid, task.with_indices),
     Reduction.SUM: _sum,
     Reduction.MEAN: _mean,
     Reduction.NORM: _norm,

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from flashpool._backends.cpu import medians
 from flashpool._backends.cpu.choosing import choose, choose_gather, longest_chain
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 from flashpool._backends.cpu.jit.launch import Fixed
@@ -25,7 +26,7 @@ from flashpool._core.contract import Declined, Plan
 from flashpool._core.geometry import Kind, ceil_divide, sliding
 from flashpool._core.operations import Operation
 from flashpool._core.problem import Problem
-from flashpool._core.reductions import FLOATS, INTEGERS
+from flashpool._core.reductions import FLOATS, INTEGERS, Reduction
 
 LONGEST_FLOAT32_SUM = 160
 """So many float32 additions in a chain err by under 1e-5 of the terms' magnitudes. More need float64."""
@@ -36,6 +37,8 @@ MOST_PARTS = 128
 TEMPORARY_BYTES = 8 * 2**20
 
 _FORWARD = Operation.POOL, Operation.POOL_WITH_MASK
+_WITHOUT_REDUCER = {Reduction.MEDIAN: medians.recipe}
+"""The forward recipes of reductions that are not associative."""
 _INDEX_KERNELS = {
     Operation.LOCATE: indices.locate,
     Operation.CHECK_MASK: indices.check_mask,
@@ -140,6 +143,9 @@ def recipe(operation: Operation, problem: Problem, isa: InstructionSet, exact: b
     planar = problem.result_layout is not problem.layout and not backward
     if operation not in (*_FORWARD, Operation.BACKWARD):
         return Recipe((_by_index(operation, problem, planar, isa),))
+
+    if not backward and problem.reduction in _WITHOUT_REDUCER:
+        return _WITHOUT_REDUCER[problem.reduction](operation, problem, isa)
 
     def steps(*reducers: Reducer) -> Recipe:
         if len(reducers) == 2:

@@ -93,6 +93,16 @@ def when(condition: Operand, *, rarely: bool = False) -> Iterator[None]:
             yield
 
 
+def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
+    """As `while`."""
+    function = current()
+    head, body, done = function.label(), function.label(), function.label()
+    function.do(f"br label %{head}\n{head}:")
+    function.do(f"br {condition()}, label %{body}, label %{done}\n{body}:")
+    yield
+    function.do(f"br label %{head}\n{done}:")
+
+
 def at_most_once(start: Value, end: Value) -> Iterator[Value]:
     """As `loop`, for a range that is known to be no longer than 1."""
     with when(start < end):

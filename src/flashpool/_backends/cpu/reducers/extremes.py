@@ -20,6 +20,7 @@ from flashpool._backends.cpu.reducers.base import (
     float_lane,
     implements,
 )
+from flashpool._core.contract import Declined
 from flashpool._core.reductions import Reduction, in_dtype
 
 
@@ -239,3 +240,11 @@ def _plain_extreme(largest: bool, request: Request) -> Reducer:
 
 implements(Reduction.MAX)(partial(_extreme, True))
 implements(Reduction.MIN)(partial(_extreme, False))
+
+
+@implements(Reduction.MEDIAN)
+def _median(request: Request) -> tuple[Reducer, ...]:
+    """The median selects too, so its gradient is routed in the same way."""
+    if not request.backward:
+        raise Declined("the median is not associative, so it has no reducer")
+    return _extreme(True, request)

@@ -86,5 +86,8 @@ class Validity:
     def load(self, offset: Operand, width: Width = SCALAR) -> Value:
         return self.near(offset, width.total).load(0, width)
 
+    def gather(self, offsets: Value) -> Value:
+        return self._mask.gather(self._find(offsets)[0])
+
     def prefetch(self, offset: Operand, count: int) -> None:
         """A broadcast mask is read many times over, so it is in the cache already."""

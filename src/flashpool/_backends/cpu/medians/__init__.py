@@ -1,0 +1,45 @@
+"""The median of windows. It is no associative operation, so it has strategies of its own and no reducer.
+
+It records its winners as max pooling does, and backward is that of max pooling.
+"""
+
+from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
+from flashpool._backends.cpu.jit.values import integer_like
+from flashpool._backends.cpu.medians import bisection, histograms, ranking, sorting
+from flashpool._backends.cpu.medians.keys import Median
+from flashpool._backends.cpu.recipes import Recipe, Step
+from flashpool._backends.cpu.reducers import Reducer
+from flashpool._backends.cpu.shared.job import make_job
+from flashpool._core.contract import Declined
+from flashpool._core.geometry import Kind
+from flashpool._core.operations import Operation
+from flashpool._core.problem import Problem
+from flashpool._core.reductions import in_dtype
+
+MOST_GATHERED_TAPS = 8192
+"""Bisection reads a vector of windows once for each bit of a key, so they must stay in the cache."""
+FEWEST_GATHERED_WINDOWS = 8
+
+
+def _choose(median: Median, isa: InstructionSet) -> Step:
+    job = median.job
+    if not job.small:
+        if launch := sorting.launch(median, isa):
+            return Step("median_network", launch)
+        if launch := ranking.launch(median, isa):
+            return Step("median_ranks", launch)
+        windows = job.images * job.channels * job.target_plane
+        if median.taps > MOST_GATHERED_TAPS or windows < FEWEST_GATHERED_WINDOWS:
+            return Step("median_histograms", histograms.launch(median, isa))
+    return Step("median_bisection", bisection.launch(median, isa))
+
+
+def recipe(operation: Operation, problem: Problem, isa: InstructionSet) -> Recipe:
+    slides = all(axis.kind is Kind.SLIDING for axis in problem.axes)
+    if not slides or problem.result_layout is not problem.layout:
+        raise Declined("the median's kernels take sliding windows, and keep the input's layout")
+    empty = in_dtype(problem.empty if problem.omits else 0.0, problem.dtype)
+    job = make_job(problem, Reducer(problem.dtype, integer_like(problem.dtype)))
+    entry = problem.mask.dtype if operation is Operation.POOL_WITH_MASK else None
+    median = Median(job, problem.valid is not None, problem.skip_nan, empty, entry)
+    return Recipe((_choose(median, isa),))
