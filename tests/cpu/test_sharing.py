@@ -34,6 +34,20 @@ def test_each_task_runs_once(monkeypatch, tasks, workers):
     assert times_run(monkeypatch, tasks, workers) == [1] * tasks
 
 
+@pytest.mark.parametrize(
+    ("kilobytes", "pool", "wakes"),
+    [(95, 2, False), (96, 2, True), (96, 64, False), (1000, 64, False), (1100, 64, True), (200, 8, True)],
+)
+def test_a_larger_pool_is_woken_only_for_more_work(monkeypatch, kilobytes, pool, wakes):
+    calls = []
+    spy = ParallelFor(lambda *_: calls.append(True) or 0)
+    monkeypatch.setattr(threads, "parallel_for_address", lambda: ctypes.cast(spy, ctypes.c_void_p).value)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: pool)
+    counts = torch.zeros(100, dtype=torch.int64)
+    prepare(Launch(count, (), 1, len(counts), 1024 * kilobytes), sets_of_host()[0])(counts.data_ptr())
+    assert bool(calls) == wakes == (counts.sum() == 0)
+
+
 def test_a_worker_takes_what_its_neighbours_have_not_begun(monkeypatch):
     @ParallelFor
     def last_worker_alone(begin, end, grain, body, frame):

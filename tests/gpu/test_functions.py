@@ -18,7 +18,7 @@ from support.tensors import FLOATS, INTEGERS
 import flashpool
 from flashpool import ops
 from flashpool._backends import gpu as _gpu
-from flashpool._backends.gpu import launch
+from flashpool._backends.gpu import direct
 from flashpool._core.contract import Declined
 from flashpool._core.operations import Operation
 
@@ -113,15 +113,14 @@ def test_a_long_sum_loses_no_small_terms():
 
 def test_offsets_past_2_to_the_31():
     """Only the last program runs, so that a host never touches the rest of the memory."""
-    run_all = launch.Grid.__call__
+    launcher = direct.launcher
 
-    def run_last(self, *tensors):
-        with mock.patch.object(launch, "range", lambda *_: [self.programs - 1], create=True):
-            run_all(self, *tensors)
+    def last_program(kernel, programs, arguments, **options):
+        return launcher(kernel, 1, (arguments[0] + programs - 1, *arguments[1:]), **options)
 
     input = torch.empty(1, 1, 2**31 + 1024, dtype=torch.uint8, device=DEVICE)
     tail = input[..., -1024:].random_()
-    with on_triton() as ran, mock.patch.object(launch.Grid, "__call__", run_last):
+    with on_triton() as ran, mock.patch.object(direct, "launcher", last_program):
         values = flashpool.max_pool1d(input, 4)
     assert strategies(ran) == ["patches"]
     assert values[..., -256:].equal(tail.view(1, 1, 256, 4).amax(3))
