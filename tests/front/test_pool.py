@@ -191,6 +191,12 @@ def test_neither_the_input_nor_a_broadcast_mask_is_copied(reduce):
     assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) <= result.nbytes
 
 
+@pytest.mark.parametrize(("reduce", "kept"), [("max", 6), ("mean", 24), ("var", 24 + 24 * 4)])
+def test_what_a_masked_call_keeps_for_backward(reduce, kept):
+    input = torch.randn(4, 6, requires_grad=True)
+    assert explain(pool, input, reduce, (2, 2), mask=input > 0).saved_bytes == kept
+
+
 def test_any_leading_axis_may_be_empty():
     for shape in (0, 5), (3, 0, 5), (0, 2, 2, 5):
         input = torch.empty(shape, requires_grad=True)
@@ -224,6 +230,8 @@ IMAGE, BYTES = torch.ones(4, 6), torch.ones(4, 6, dtype=torch.uint8)
         (IMAGE, ("max", (2, 2)), {"mask": IMAGE[None] > 0}, RuntimeError, "must broadcast"),
         (BYTES, ("max", (2, 2)), {"mask": IMAGE < 0}, ValueError, "empty is nan.*from 0 to 255"),
         (BYTES, ("min", (2, 2)), {"mask": IMAGE < 0, "empty": -1}, ValueError, "empty is -1"),
+        (BYTES.long(), ("min", (2, 2)), {"empty": 2**62 + 1}, ValueError, "must hold it exactly"),
+        (IMAGE, ("sum", (2, 2), 1, [(2**30, 0)]), {"padding_mode": "replicate"}, RuntimeError, "no memory"),
         (IMAGE, ("mean", (2, 2)), {"correction": 1}, ValueError, "only var and std"),
         (IMAGE, ("var", (2, 2)), {"correction": -1}, ValueError, "at least 0"),
         (IMAGE, ("var", (2, 2)), {"skip_nan": 1}, TypeError, "skip_nan is 1"),

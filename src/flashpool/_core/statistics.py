@@ -40,6 +40,10 @@ class StatisticArguments(NamedTuple):
             raise ValueError(reader.complaint("padding_mode", self.padding_mode, rule))
         pooling = sliding(reader, reduction, *self[1:6], whole_axes=True)
         empty = reader.real("empty", self.empty, self.empty)
+        # The operators carry it as a float, from which only the largest int64 is recovered.
+        is_rounded = type(self.empty) is int and self.empty not in (int(empty), 2**63 - 1)
+        if is_rounded and reduction.selects and dtype in _WHOLE:
+            raise ValueError(reader.complaint("empty", self.empty, "a float64 must hold it exactly"))
         pooling = pooling._replace(
             as_pytorch=False,
             count_padding=False,
@@ -91,6 +95,13 @@ class StatisticArguments(NamedTuple):
 
     def _check_reach(self, reader: Reader, pooling: Pooling) -> None:
         """Padding may mirror or wrap an axis once. Reflection leaves out the element at the edge."""
+        sizes = [
+            size + sum(pooling.padding[2 * axis : 2 * axis + 2]) for axis, size in enumerate(reader.sizes)
+        ]
+        if surely(math.prod(sizes) >= 2**48):
+            raise RuntimeError(
+                reader.complaint("padding", self.padding, "no memory holds a copy with so much")
+            )
         for axis, size in enumerate(reader.sizes if self.padding_mode != "replicate" else ()):
             most = size - 1 if self.padding_mode == "reflect" else size
             if any(surely(amount > most) for amount in pooling.padding[2 * axis : 2 * axis + 2]):

@@ -81,8 +81,10 @@ class WindowGroups(Groups):
         if operation not in (Operation.POOL, Operation.POOL_WITH_MASK):
             return others
         mask = results[1] if operation is Operation.POOL_WITH_MASK else None
-        needs_input = pooling.skip_nan and pooling.reduction.is_linear  # It says where the NaNs are.
-        return first if needs_input else pooling.reduction.saves.pick(first, mask), *others
+        reduction, (starts, valid) = pooling.reduction, others
+        needs_input = pooling.skip_nan and reduction.is_linear  # It says where the NaNs are.
+        kept = first if needs_input else reduction.saves.pick(first, mask)
+        return kept, starts, None if reduction.selects else valid
 
     def transpose(
         self,
