@@ -29,6 +29,8 @@ from flashpool._functional import (
     min_pool2d,
     min_pool3d,
     pool,
+    roi_align,
+    roi_pool,
 )
 from flashpool._models.convert import convert, revert
 from flashpool._models.enable import disable, enable, enabled
@@ -70,6 +72,8 @@ __all__ = [
     "ops",
     "pool",
     "revert",
+    "roi_align",
+    "roi_pool",
 ]
 
 _recording.make_scriptable(_functional)

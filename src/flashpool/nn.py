@@ -20,6 +20,7 @@ __all__ = [
     "MaxUnpool1d", "MaxUnpool2d", "MaxUnpool3d",
     "MinPool1d", "MinPool2d", "MinPool3d",
     "Pool",
+    "RoIAlign", "RoIPool",
 ]  # fmt: skip
 
 
@@ -552,6 +553,61 @@ class Pool(nn.Module):
             empty=self.empty,
             correction=self.correction,
         )
+
+    def extra_repr(self) -> str:
+        return _modules.given_arguments(self)
+
+
+class RoIAlign(nn.Module):
+    """Applies `flashpool.roi_align` to a map of shape (N, C, H, W), a signal or a volume, and its boxes.
+
+    Args:
+        output_size: the number of bins along every axis, or along each.
+        spatial_scale: what a corner is multiplied by to give a position in the input.
+        sampling_ratio: the samples along each axis of a bin, or if it is not positive, one for each pixel.
+        aligned: whether to take 0.5 off each scaled corner.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 16, 16, 90, 120]])
+        >>> flashpool.nn.RoIAlign(7, 1 / 8, 2)(torch.randn(1, 32, 20, 20), boxes).shape
+        torch.Size([1, 32, 7, 7])
+    """
+
+    def __init__(
+        self, output_size: Sizes, spatial_scale: float = 1.0, sampling_ratio: int = -1, aligned: bool = False
+    ) -> None:
+        super().__init__()
+        self.output_size, self.spatial_scale = output_size, spatial_scale
+        self.sampling_ratio, self.aligned = sampling_ratio, aligned
+
+    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
+        return _functional.roi_align(
+            input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned
+        )
+
+    def extra_repr(self) -> str:
+        return _modules.given_arguments(self)
+
+
+class RoIPool(nn.Module):
+    """Applies `flashpool.roi_pool` to a map of shape (N, C, H, W) and its boxes.
+
+    Args:
+        output_size: the number of bins along both axes, or down and across.
+        spatial_scale: what a corner is multiplied by to give a position in the input.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 16, 16, 90, 120]])
+        >>> flashpool.nn.RoIPool(7, 1 / 8)(torch.randn(1, 32, 20, 20), boxes).shape
+        torch.Size([1, 32, 7, 7])
+    """
+
+    def __init__(self, output_size: Sizes, spatial_scale: float = 1.0) -> None:
+        super().__init__()
+        self.output_size, self.spatial_scale = output_size, spatial_scale
+
+    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
+        return _functional.roi_pool(input, rois, self.output_size, self.spatial_scale)
 
     def extra_repr(self) -> str:
         return _modules.given_arguments(self)

@@ -12,6 +12,7 @@ from flashpool._functional.averages import avg_pool1d, avg_pool2d, avg_pool3d, l
 from flashpool._functional.fractional import fractional_max_pool2d, fractional_max_pool3d
 from flashpool._functional.maxima import max_pool1d, max_pool2d, max_pool3d
 from flashpool._functional.minima import min_pool1d, min_pool2d, min_pool3d
+from flashpool._functional.regions import roi_align, roi_pool
 from flashpool._functional.statistics import pool
 from flashpool._functional.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
 
@@ -40,6 +41,8 @@ __all__ = [
     "min_pool2d",
     "min_pool3d",
     "pool",
+    "roi_align",
+    "roi_pool",
 ]
 
 # A pickle names a function by its module. This one stays, whichever file holds the function.

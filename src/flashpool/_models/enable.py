@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from flashpool._models import overrides, switch
+from flashpool._models import overrides, region_overrides, switch
 
 PROVEN_ON_HARDWARE = ("cpu",)
 
@@ -20,6 +20,8 @@ def _install(function: str, devices: Iterable[str] | None) -> tuple[str, ...]:
             raise ValueError(f"{function}: devices holds {name!r}, but the types are {types}")
     for name in names:
         overrides.install(name)
+    if "cpu" in names:
+        region_overrides.install()
     return names
 
 

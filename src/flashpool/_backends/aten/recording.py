@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn import functional
 
+from flashpool._backends.aten import recorded_regions
 from flashpool._backends.aten.twins import TWINS
 from flashpool._core import private
 from flashpool._core.families import Function
@@ -68,6 +69,8 @@ def _keywords(function: Function, arguments: Any, operand: Any) -> dict[str, Any
 
 def make_scriptable(functions: ModuleType) -> None:
     """Has TorchScript compile a public function's twin wherever it meets the function."""
+    functions.roi_align.__prepare_scriptable__ = lambda: recorded_regions.roi_align
+    functions.roi_pool.__prepare_scriptable__ = lambda: recorded_regions.roi_pool
     for name, twins in TWINS.items():
         function = getattr(functions, name)
         function.__prepare_scriptable__ = lambda twins=twins: twins.values

@@ -75,6 +75,11 @@ class Buffer(NamedTuple):
         step = f"getelementptr {type_name(self.dtype)}, ptr {self.pointer}, {typed(offset)}"
         return Buffer(current().compute(step), self.dtype)
 
+    def unless(self, condition: Value, other: Buffer) -> Buffer:
+        """This memory, or the other if the condition holds."""
+        chosen = current().compute(f"select {condition}, ptr {other.pointer}, ptr {self.pointer}")
+        return Buffer(chosen, self.dtype)
+
     def near(self, offset: Operand, count: int) -> Buffer:
         """`count` elements from an offset on, safe to read even where they pass an end of the buffer.
 

@@ -1,0 +1,115 @@
+"""Sends torchvision's `roi_align` and `roi_pool` to flashpool, without importing torchvision.
+
+The dispatcher takes a kernel for an operator that is not yet defined, so it does not matter which package is
+imported first. torchvision registers at the keys `CPU` and `Autograd`, and would replace a kernel of ours
+there. So ours are at two keys that it leaves alone: `AutogradCPU`, which takes precedence over `Autograd`,
+and `BackendSelect`, which inference mode passes through too.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import DispatchKey, Tensor
+
+from flashpool._core import regions
+from flashpool._core.private import hide_from_dynamo, is_checkpointing, is_plain
+from flashpool._core.reductions import Reduction
+from flashpool._core.regions import RegionOperation, RegionPooling
+from flashpool._models import switch
+from flashpool._models.overrides import REFUSALS
+from flashpool._runtime import operators, region_calls
+
+Translation = tuple[RegionOperation, RegionPooling, tuple[Tensor | None, ...]]
+"""One of torchvision's calls, as an operation of ours with its settings and operands."""
+
+
+def _align(input: Tensor, boxes: Tensor, scale: float, *others: Any) -> Translation:
+    height, width, ratio, aligned = others
+    pooling = region_calls.read("roi_align", input, boxes, ((height, width), scale, ratio, aligned))
+    return RegionOperation.POOL, pooling, (input, region_calls.as_rows(input, boxes))
+
+
+def _pool(input: Tensor, boxes: Tensor, scale: float, *bins: int) -> Translation:
+    pooling = region_calls.read("roi_pool", input, boxes, (bins, scale, 0, False))
+    return RegionOperation.POOL_WITH_WINNERS, pooling, (input, region_calls.as_rows(input, boxes))
+
+
+def _align_backward(gradient: Tensor, boxes: Tensor, scale: float, *others: Any) -> Translation:
+    bins, shape, (ratio, aligned) = others[:2], others[2:6], others[6:]
+    regions.check_boxes("roi_align", gradient, boxes)
+    pooling = RegionPooling("roi_align", Reduction.MEAN, bins, scale, max(ratio, 0), aligned, shape, False)
+    return RegionOperation.BACKWARD, pooling, (gradient, region_calls.as_rows(gradient, boxes), None)
+
+
+def _pool_backward(
+    gradient: Tensor, boxes: Tensor, winners: Tensor, scale: float, *sizes: int
+) -> Translation:
+    regions.check_boxes("roi_pool", gradient, boxes)
+    pooling = RegionPooling("roi_pool", Reduction.MAX, sizes[:2], scale, 0, False, sizes[2:], False)
+    return RegionOperation.BACKWARD, pooling, (gradient, region_calls.as_rows(gradient, boxes), winners)
+
+
+# Eager training never reaches the last two, but a compiled graph and a checkpoint call them by name.
+TRANSLATORS: dict[str, Callable[..., Translation]] = {
+    "roi_align": _align,
+    "roi_pool": _pool,
+    "_roi_align_backward": _align_backward,
+    "_roi_pool_backward": _pool_backward,
+}
+
+
+def _accept(name: str, arguments: tuple[Any, ...]) -> Translation | None:
+    """None for a call that is left to torchvision, which then refuses an invalid one in its own words."""
+    if "cpu" not in switch.devices():
+        return None
+    # What is not plain may be being traced, and a traced override would live on in caches on disk.
+    if all(is_plain(each) and each.is_cpu for each in arguments[:3] if isinstance(each, Tensor)):
+        with suppress(*REFUSALS):
+            operation, pooling, operands = translation = TRANSLATORS[name](*arguments)
+            if operators.launcher_for(operation, pooling, operands).choice.backend != "torch":
+                return translation
+    return None
+
+
+@functools.cache
+def _operator(name: str) -> Any:
+    return getattr(torch.ops.torchvision, name).default
+
+
+@functools.cache
+def _original_autograd(name: str) -> switch.Kernel:
+    """Ours hides it for the CPU, but torchvision has the same kernel for every device."""
+    return torch.library.get_kernel(_operator(name), "AutogradMeta").call_boxed
+
+
+def _at_autograd(name: str) -> switch.Kernel:
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        # A checkpoint's rerun may come after `disable`, so torchvision must choose what is saved.
+        if switch.devices() and not is_checkpointing() and (translation := _accept(name, arguments)):
+            operation, pooling, operands = translation
+            return operators.apply(operation, pooling, *operands)
+        return _original_autograd(name)(keys, *arguments)
+
+    return kernel
+
+
+def _below_autograd(name: str) -> switch.Kernel:
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        if translation := _accept(name, arguments):
+            operation, pooling, (first, *others) = translation
+            return operators.apply(operation, pooling, first.detach(), *others)  # type: ignore[union-attr]
+        return _operator(name).redispatch(keys.remove(DispatchKey.BackendSelect), *arguments)
+
+    return kernel
+
+
+def install() -> None:
+    kernels = [(name, "BackendSelect", _below_autograd(name)) for name in TRANSLATORS]
+    kernels += [(name, "AutogradCPU", _at_autograd(name)) for name in ("roi_align", "roi_pool")]
+    for name, key, kernel in kernels:
+        # Between two compiled graphs, Dynamo would take the kernel for code of the user's.
+        hide_from_dynamo(kernel)
+        switch.register_once(f"torchvision::{name}", key, kernel)
