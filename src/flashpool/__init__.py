@@ -32,6 +32,7 @@ from flashpool._functional import (
     roi_align,
     roi_pool,
 )
+from flashpool._models import compiling as _compiling
 from flashpool._models.convert import convert, revert
 from flashpool._models.enable import disable, enable, enabled
 from flashpool._runtime.dispatch import FallbackWarning
@@ -77,6 +78,7 @@ __all__ = [
 ]
 
 _recording.make_scriptable(_functional)
+_compiling.register()
 
 # A pickle names a function by its module, and those of release 0.1.0 name these.
 _sys.modules["flashpool._convert"] = _sys.modules[convert.__module__]

@@ -4,9 +4,11 @@ If PyTorch lacks one, `MISSING` says which, no tensor counts as plain, and calls
 """
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial, reduce
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -153,6 +155,32 @@ def key_sharding_on_every_argument(operator: Any) -> None:
 
     propagator = DTensor._op_dispatcher.sharding_propagator
     propagator.op_to_schema_info[operator].static_argnum = 1
+
+
+BACKEND_REGISTRY = "torch._dynamo.backends.registry"
+
+
+def offer_backends(*backends: Callable[..., Any]) -> None:
+    """Lets `torch.compile` find functions by their names, as it finds those of a package's entry points.
+
+    `register_backend` will not do. When Dynamo loads an entry point, and so imports flashpool, it goes on to
+    register that function itself, and refuses a name that is taken.
+    """
+    known = sys.modules[BACKEND_REGISTRY]._BACKENDS
+    for backend in backends:
+        known.setdefault(backend.__name__, SimpleNamespace(load=lambda backend=backend: backend))
+
+
+def compile_with_inductor(graph: Any, inputs: Any, mode: Any = None, options: Any = None) -> Any:
+    return torch._TorchCompileInductorWrapper(mode, options, None)(graph, inputs)
+
+
+def is_plain_fake(tensor: Tensor) -> bool:
+    """Whether a tensor that Dynamo traces with stands for an ordinary one, and for no subclass."""
+    return type(tensor) is torch._subclasses.FakeTensor and getattr(tensor, "pytype", None) in (
+        None,
+        *_PLAIN_TYPES,
+    )
 
 
 def environment_reader(name: str) -> Callable[[], object]:

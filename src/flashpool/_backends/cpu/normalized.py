@@ -1,0 +1,245 @@
+"""Plans the fused batch norm and pool, from the passes of a norm and the kernels for windows.
+
+    forward    normalize a piece into scratch memory, and pool it from there
+    backward   1. take each window's winner from the input, and add up the norm's two sums over the winners
+               2. send a piece's gradient to its winners, and finish it while it is still in the cache
+
+Pooling the normalized values, and not the input, needs no second kernel for the channels whose scale is
+negative and no rule for those where it is 0. It also serves every window that the other kernels do.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import torch
+
+from flashpool._backends.cpu import windows
+from flashpool._backends.cpu.choosing import choose
+from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
+from flashpool._backends.cpu.recipes import Recipe, Step, chosen_set, on_tensors, runner
+from flashpool._backends.cpu.reducers import batch_norm
+from flashpool._backends.cpu.reducers.ties import CountTies, ShareAmongTies
+from flashpool._backends.cpu.shared.job import make_job, position_dtype
+from flashpool._backends.cpu.strategies import pieces, sweeps, tallies
+from flashpool._backends.cpu.strategies.sweeps import Formula, Stack
+from flashpool._backends.cpu.strategies.tallies import Column, Tally
+from flashpool._core.contract import Plan
+from flashpool._core.normalized import NormalizedOperation, NormalizedProblem, channel_dtype
+from flashpool._core.operations import Operation
+from flashpool._core.problem import Layout
+
+PIECE_BYTES = 128 * 1024
+"""Of the input. With what is made from it, a piece stays in any processor's second-level cache."""
+FEWEST_PIECES = 4
+LARGEST_SCRATCH = 8 * 2**20
+
+Line: TypeAlias = tuple[Recipe, str]
+"""Some kernels, and the names of their tensors."""
+TABLES = "mean variance weight bias weight_gradient bias_gradient pivot scale shift slope offset".split()  # noqa: SIM905
+"""The tensors with an entry for each channel. Every other has so many bytes for each plane."""
+
+
+class _Planner(NamedTuple):
+    """Plans for the whole problem, or for a piece of it. `options` are always those of the whole."""
+
+    problem: NormalizedProblem
+    options: batch_norm.Options
+    isa: InstructionSet
+    exact: bool
+
+    # Sizes
+
+    @property
+    def lane(self) -> torch.dtype:
+        return channel_dtype(self.problem.dtype)
+
+    def stack(self, is_large: bool) -> Stack:
+        problem = self.problem.windows
+        plane = problem.input_plane if is_large else problem.output_plane
+        return Stack(problem.batch, problem.channels, plane, problem.layout is Layout.CHANNELS_LAST)
+
+    def bytes_for_each(self, name: str) -> int:
+        """For each channel of a table, or for each plane of another tensor."""
+        problem = self.problem.windows
+        large, small, size = problem.input_plane, problem.output_plane, problem.dtype.itemsize
+        sizes = {
+            "input input_gradient normalized routed": large * size,
+            "pooled gradient winners": small * size,
+            "maxima shares": small * self.lane.itemsize,
+            "mask": small * problem.mask.dtype.itemsize,
+            "indices": small * problem.index_dtype.itemsize,
+            "totals squares": self.stack(True).parts.number * 8,
+            "sums products": self.stack(self.problem.shares_ties).parts.number * 8,
+            " ".join(TABLES): self.lane.itemsize,
+        }
+        return next(size for names, size in sizes.items() if name in names.split())
+
+    # Kernels
+
+    def sweep(self, compute: Callable[..., Any], sources: str, tables: str, results: str) -> Line:
+        counts = len(sources.split()), len(tables.split())
+        formula = Formula(compute, self.options, *counts, sums=len(results.split()) == 2)
+        stack = self.stack(is_large="input" in sources.split())
+        launch = sweeps.launch(formula, stack, self.problem.dtype, self.lane, self.isa)
+        return Recipe((Step("sweep", launch),)), f"{sources} {tables} {results}"
+
+    def tally(self, compute: Callable[..., Any], sources: str, results: str) -> Line:
+        columns = tuple(map(self._column, sources.split()))
+        tally = Tally(compute, self.options, columns, (self.lane,) * len(results.split()))
+        launch = tallies.launch(tally, self.problem.windows.channels)
+        return Recipe((Step("tally", launch),)), f"{sources} {results}"
+
+    def _column(self, name: str) -> Column:
+        batch, channels, plane, channels_last = self.stack(is_large=True)
+        if name in TABLES:
+            return Column(self.lane)
+        if name == "input":
+            return Column(self.problem.dtype, 1 if channels_last else plane)
+        parts = self.bytes_for_each(name) // 8
+        across, down = (1, channels) if channels_last else (parts, 1)
+        return Column(torch.float64, across, ((batch, channels * parts), (parts, down)))
+
+    def on_windows(self, operation: Operation, names: str) -> Line:
+        problem = self.problem.windows
+        if operation in (Operation.LOCATE, Operation.TAKE):
+            problem = problem._replace(result_layout=problem.layout)
+        return windows.recipe(operation, problem.in_simplest_layout(), self.isa, self.exact), names
+
+    # Putting kernels together
+
+    def chain(self, given: Sequence[str], lines: Sequence[Line]) -> Recipe:
+        """One recipe whose tensors are those `given`. Any other that the lines name is a temporary."""
+        problem, steps, temporaries = self.problem.windows, [], []
+        numbers = {name: number for number, name in enumerate(given)}
+
+        def temporary(size: int) -> int:
+            temporaries.append(size)
+            return len(given) + len(temporaries) - 1
+
+        for recipe, names in lines:
+            for name in names.split():
+                if name not in numbers:
+                    count = problem.channels * (1 if name in TABLES else problem.batch)
+                    numbers[name] = temporary(count * self.bytes_for_each(name))
+            own = [*map(numbers.__getitem__, names.split()), *map(temporary, recipe.temporaries)]
+            for step in recipe.steps:
+                steps.append(step.on(*[own[number] for number in step.tensors or range(step.launch.tensors)]))
+        return Recipe(tuple(steps), tuple(temporaries))
+
+    def in_pieces(self, lines: Callable[[Self], Sequence[Line]], names: str) -> Line:
+        """Runs the lines on one piece at a time, unless the pieces are too few for the threads or too large.
+
+        A piece is some whole samples or, in the default layout, some of the channels of one.
+        """
+        problem, given = self.problem.windows, names.split()
+        planes = PIECE_BYTES // self.bytes_for_each("input")
+        is_split = problem.layout is Layout.DEFAULT
+        channels = _largest_divisor(problem.channels, planes) if is_split else problem.channels
+        samples = _largest_divisor(problem.batch, planes // problem.channels)
+        piece = self._replace(
+            problem=self.problem._replace(windows=problem._replace(planes=(samples, channels)))
+        )
+        sizes = [(self.bytes_for_each(name), name not in TABLES) for name in given]
+        moves = [(size * samples * problem.channels * by_plane, size * channels) for size, by_plane in sizes]
+        recipe = piece.chain(given, lines(piece))
+        launch = pieces.launch(recipe, problem.batch // samples, problem.channels // channels, moves)
+        if launch.tasks < FEWEST_PIECES or sum(launch.scratch) > LARGEST_SCRATCH:
+            return self.chain(given, lines(self)), names
+        return Recipe((Step(f"pieces({recipe.name})", launch),)), names
+
+    # The operations
+
+    def moments(self) -> list[Line]:
+        return [
+            self.tally(batch_norm.pivot, "input", "pivot"),
+            self.sweep(batch_norm.deviations, "input", "pivot", "totals squares"),
+            self.tally(batch_norm.moments, "totals squares pivot", "mean variance"),
+        ]
+
+    def scale_and_shift(self) -> Line:
+        return self.tally(batch_norm.scale_and_shift, "mean variance weight bias", "scale shift")
+
+    def normalize(self) -> Line:
+        return self.sweep(batch_norm.normalized, "input", "scale shift", "normalized")
+
+    def pool(self, operation: Operation, results: str) -> list[Line]:
+        def lines(piece: _Planner) -> list[Line]:
+            return [piece.normalize(), piece.on_windows(operation, f"normalized {results}")]
+
+        return [self.scale_and_shift(), self.in_pieces(lines, f"input scale shift {results}")]
+
+    def route(self, result: str) -> list[Line]:
+        """Sends each window's gradient to the elements that won it."""
+        if not self.problem.shares_ties:
+            return [self.on_windows(Operation.BACKWARD, f"gradient mask {result}")]
+        problem, dtypes = self.problem.windows.in_simplest_layout(), (self.problem.dtype, self.lane)
+        count = choose(make_job(problem, CountTies(*dtypes)), self.isa)
+        share = choose(make_job(problem, ShareAmongTies(*dtypes), backward=True), self.isa)
+        return [
+            self.normalize(),
+            (Recipe((count,)), "normalized gradient maxima shares"),
+            (Recipe((share,)), f"maxima shares normalized {result}"),
+        ]
+
+    def add_up(self) -> list[Line]:
+        if self.problem.shares_ties:
+            lines, sources = self.route("routed"), "routed input"
+        else:
+            locate = self.on_windows(Operation.LOCATE, "mask indices")
+            lines = [locate, self.on_windows(Operation.TAKE, "input indices winners")]
+            sources = "gradient winners"
+        return [*lines, self.sweep(batch_norm.gradient_terms, sources, "scale shift mean", "sums products")]
+
+    def finish(self) -> list[Line]:
+        tables = "scale shift mean slope offset"
+        in_place = self.sweep(batch_norm.input_gradient, "input_gradient input", tables, "input_gradient")
+        return [*self.route("input_gradient"), in_place]
+
+    def backward(self) -> list[Line]:
+        read = "gradient input scale shift mean" + ("" if self.problem.shares_ties else " mask")
+        results = "weight_gradient bias_gradient slope offset"
+        return [
+            self.scale_and_shift(),
+            self.in_pieces(_Planner.add_up, f"{read} sums products"),
+            self.tally(batch_norm.channel_gradients, "sums products variance scale", results),
+            self.in_pieces(_Planner.finish, f"{read} slope offset input_gradient"),
+        ]
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return next(each for each in range(max(min(limit, number), 1), 0, -1) if number % each == 0)
+
+
+def recipe(
+    operation: NormalizedOperation, problem: NormalizedProblem, isa: InstructionSet, exact: bool = False
+) -> Recipe:
+    """`exact` asks for kernels that handle NaN, in place of those that report it."""
+    pooling = problem.windows.in_simplest_layout()
+    problem = problem._replace(windows=pooling._replace(index_dtype=position_dtype(pooling)))
+    count = float(pooling.batch * pooling.input_plane)
+    # Only backward depends on whose moments they are, so the other kernels serve both cases.
+    of_batch = problem.of_batch and operation is NormalizedOperation.BACKWARD
+    options = batch_norm.Options(problem.rectified, of_batch, float(problem.epsilon), count)
+    planner = _Planner(problem, options, isa, exact)
+    match operation:
+        case NormalizedOperation.MOMENTS:
+            lines = planner.moments()
+        case NormalizedOperation.POOL:
+            lines = planner.pool(Operation.POOL, "pooled")
+        case NormalizedOperation.POOL_WITH_MASK:
+            lines = planner.pool(Operation.POOL_WITH_MASK, "pooled mask")
+        case NormalizedOperation.BACKWARD:
+            lines = planner.backward()
+    return planner.chain([slot.operand.name for slot in itertools.chain(*problem.slots(operation))], lines)
+
+
+def plan(operation: NormalizedOperation, problem: NormalizedProblem) -> Plan:
+    isa = chosen_set()
+    usual = recipe(operation, problem, isa)
+    fast = runner(usual, isa)
+    exact = functools.cache(lambda: runner(recipe(operation, problem, isa, exact=True), isa))
+    # What a kernel reports here is a NaN that it may have dropped.
+    run = on_tensors(lambda *addresses: fast(*addresses) and exact()(*addresses), problem.slots(operation))
+    return Plan(usual.name, run)

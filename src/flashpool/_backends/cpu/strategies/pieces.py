@@ -1,0 +1,68 @@
+"""Several kernels as one, run on a piece of their tensors at a time.
+
+What one kernel hands to the next is then a thread's scratch memory, which stays in its cache, where it would
+otherwise be a temporary as large as the tensors.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from flashpool._backends.cpu.jit.control import Variable, loop, unravel
+from flashpool._backends.cpu.jit.launch import Fixed, Generator, Launch, Worker
+from flashpool._backends.cpu.jit.memory import Buffer
+from flashpool._backends.cpu.jit.values import Operand, Value, constant, typed
+from flashpool._backends.cpu.recipes import Recipe
+
+
+class Inner(NamedTuple):
+    generator: Generator
+    arguments: Any
+    tasks: Operand
+    tensors: tuple[int, ...]  # numbered as a step's are
+    regions: int  # of scratch memory
+
+
+class Tiling(NamedTuple):
+    steps: tuple[Inner, ...]
+    temporaries: int
+    columns: Operand
+    moves: tuple[tuple[Operand, Operand], ...]
+
+
+def launch(recipe: Recipe, rows: int, columns: int, moves: Sequence[tuple[int, int]]) -> Launch:
+    """`recipe` does one piece of a grid. A tensor `moves` by so many bytes a row, and so many a column."""
+    launches = [step.launch for step in recipe.steps]
+    steps = tuple(
+        Inner(
+            each.generator,
+            each.arguments,
+            each.tasks,
+            tuple(map(Fixed, step.tensors or range(each.tensors))),
+            Fixed(len(each.scratch)),
+        )
+        for step, each in zip(recipe.steps, launches, strict=True)
+    )
+    tiling = Tiling(steps, Fixed(len(recipe.temporaries)), columns, tuple(moves))
+    scratch = recipe.temporaries + tuple(size for each in launches for size in each.scratch)
+    work = rows * columns * sum(each.work for each in launches)
+    return Launch(kernel, tiling, len(moves), rows * columns, work, scratch)
+
+
+def kernel(tiling: Tiling, worker: Worker) -> Value:
+    reported = Variable(constant(0, torch.bool))
+    for piece in loop(worker.first, worker.end):
+        row, column = unravel(piece, tiling.columns)
+        scratch = iter(worker.scratch)
+        tensors = [
+            Buffer(pointer, torch.uint8).at(row * down + column * across).pointer
+            for pointer, (down, across) in zip(worker.tensors, tiling.moves, strict=True)
+        ] + [next(scratch) for _ in range(tiling.temporaries)]
+        for step in tiling.steps:
+            regions = [next(scratch) for _ in range(step.regions)]
+            inner = Worker(typed(0), typed(step.tasks), [tensors[number] for number in step.tensors], regions)
+            report = step.generator(step.arguments, inner)
+            if report is not None:
+                reported.value |= report
+    return reported.value

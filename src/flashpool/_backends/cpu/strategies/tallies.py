@@ -1,0 +1,55 @@
+"""Works out a few numbers for each channel, from others and from the partial sums that a sweep left."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from flashpool._backends.cpu.jit.control import Variable, loop
+from flashpool._backends.cpu.jit.floats import convert
+from flashpool._backends.cpu.jit.launch import Launch, Worker
+from flashpool._backends.cpu.jit.memory import Buffer
+from flashpool._backends.cpu.jit.values import Operand, Value, constant
+
+
+class Column(NamedTuple):
+    """A tensor that gives each channel one number: the sum of some rows and parts, or a single entry."""
+
+    dtype: torch.dtype
+    step: Operand = 1  # from one channel to the next
+    sums: tuple[tuple[Operand, Operand], ...] = ()  # the count and the step of each dimension that is summed
+
+
+class Tally(NamedTuple):
+    compute: Callable[..., Sequence[Value]]  # of the options and each column's number, in float64
+    options: Any
+    columns: tuple[Column, ...]
+    results: tuple[torch.dtype, ...]
+
+
+def launch(tally: Tally, channels: int) -> Launch:
+    terms = math.prod(count for count, _ in tally.columns[0].sums)
+    return Launch(kernel, tally, len(tally.columns) + len(tally.results), channels, 16 * channels * terms)
+
+
+def _total(entries: Buffer, sums: Sequence[tuple[Operand, Operand]]) -> Value:
+    if not sums:
+        return convert(entries.load(0), torch.float64)
+    (count, step), total = sums[0], Variable(constant(0, torch.float64))
+    for number in loop(0, count):
+        total.value += _total(entries.at(number * step), sums[1:])
+    return total.value
+
+
+def kernel(tally: Tally, worker: Worker) -> None:
+    for channel in loop(worker.first, worker.end):
+        pointers = iter(worker.tensors)
+        numbers = [
+            _total(Buffer(next(pointers), column.dtype).at(channel * column.step), column.sums)
+            for column in tally.columns
+        ]
+        for pointer, dtype, value in zip(
+            pointers, tally.results, tally.compute(tally.options, *numbers), strict=True
+        ):
+            Buffer(pointer, dtype).store(channel, value.to(dtype))

@@ -1,0 +1,62 @@
+"""The back ends of `torch.compile`: `flashpool` and `flashpool_inductor`.
+
+`import flashpool` imports this module, so it must not import Dynamo, which takes a second.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from torch.fx import GraphModule
+
+from flashpool._core import private
+from flashpool._models.importing import when_imported
+from flashpool._runtime import normalized  # noqa: F401  (a cached graph of Inductor's may name its operators)
+
+if TYPE_CHECKING:
+    from flashpool._models.rewrites import Rewrite
+
+_watched: ContextVar["list[Rewrite] | None"] = ContextVar("watched", default=None)
+
+
+@contextmanager
+def watching() -> Iterator[list["Rewrite"]]:
+    """Lists the rewrites in the graphs that run, whenever they were compiled."""
+    seen: list[Rewrite] = []
+    token = _watched.set(seen)
+    try:
+        yield seen
+    finally:
+        _watched.reset(token)
+
+
+def _announcing(compiled: Callable[..., Any], done: Sequence["Rewrite"]) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        if (seen := _watched.get()) is not None:
+            seen += done
+        return compiled(*inputs)
+
+    return run
+
+
+def flashpool(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Rewrites a graph, and those of its checkpoints and branches, and runs it eagerly."""
+    from flashpool._models.rewrites import RULES, rewrite
+
+    parts = [] if private.MISSING else [part for part in graph.modules() if isinstance(part, GraphModule)]
+    done = [each for part in parts for each in rewrite(part, RULES)]
+    return _announcing(graph.forward, done)
+
+
+def flashpool_inductor(graph: GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+    """Makes the rewrites that Inductor would not match, and hands it the graph, its `mode` and `options`."""
+    from flashpool._models.rewrites import RULES, rewrite
+
+    done = [] if private.MISSING else rewrite(graph, RULES)
+    return _announcing(private.compile_with_inductor(graph, inputs, **options), done)
+
+
+def register() -> None:
+    """An installed flashpool is also found through its entry points, without being imported first."""
+    when_imported(private.BACKEND_REGISTRY, lambda: private.offer_backends(flashpool, flashpool_inductor))

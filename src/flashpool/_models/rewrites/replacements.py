@@ -1,0 +1,61 @@
+"""The functions that rewritten graphs call, besides the public ones. Inductor's tracer goes through them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashpool._core.families import FUNCTIONS
+from flashpool._runtime import calls
+from flashpool._runtime.normalized import BatchNorm, normalized_pool
+
+
+def _spanning(input: Tensor, dimensions: Sequence[int]) -> tuple[str, tuple[Any, ...]]:
+    """The max pooling whose windows span these dimensions, which come after a batch and channels."""
+    kernel = [size if number in dimensions else 1 for number, size in enumerate(input.shape)][2:]
+    return f"max_pool{len(kernel)}d", (kernel, None, 0, 1, False, False)
+
+
+def _as_reduced(pooled: Tensor, dimensions: Sequence[int], keep: bool) -> Tensor:
+    """PyTorch's reductions answer in the default layout."""
+    return (pooled if keep else pooled.squeeze(tuple(dimensions))).contiguous()
+
+
+def maximum_along(input: Tensor, dimensions: Sequence[int], keep: bool) -> Tensor:
+    """`torch.max(input, dimension)[0]`. The channels are pooled as one more axis of a single channel."""
+    if 1 in dimensions:
+        return maximum_along(input.unsqueeze(1), [each + 1 for each in dimensions], keep).squeeze(1)
+    name, arguments = _spanning(input, dimensions)
+    return _as_reduced(calls.call(name, input, arguments), dimensions, keep)
+
+
+def batch_norm_pool(
+    input: Tensor,
+    norm: Sequence[Any],
+    rectified: bool,
+    name: str,
+    arguments: Sequence[Any],
+    shares_ties: bool = False,
+) -> Any:
+    """A batch norm, a ReLU if `rectified`, and the max pooling of that name."""
+    function = FUNCTIONS[name]
+    pooling = function.read(input, function.name_arguments(arguments)).pooling
+    return normalized_pool(input, BatchNorm(*norm), rectified, pooling, shares_ties)
+
+
+def batch_norm_maximum(
+    input: Tensor,
+    norm: Sequence[Any],
+    rectified: bool,
+    dimensions: Sequence[int],
+    keep: bool,
+    shares_ties: bool,
+) -> Tensor:
+    """Likewise, for a maximum along some dimensions after the channels."""
+    pooled = batch_norm_pool(input, norm, rectified, *_spanning(input, dimensions), shares_ties)
+    return _as_reduced(pooled, dimensions, keep)
+
+
+def with_channels_last(input: Tensor) -> Tensor:
+    return input.contiguous(memory_format=torch.channels_last)
