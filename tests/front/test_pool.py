@@ -175,6 +175,12 @@ def test_no_gradient_flows_from_a_window_with_nothing_left(reduce):
     assert gradient[:2].tolist() == [0, 0] and gradient.isfinite().all()
 
 
+def test_an_infinity_outside_every_window_gets_no_gradient_under_a_mask():
+    input = torch.tensor([1.0, 3.0, math.inf], requires_grad=True)
+    result = pool(input, "var", (2,), mask=torch.ones(3, dtype=torch.bool))
+    assert torch.autograd.grad(result, input)[0].tolist() == [-1, 1, 0]
+
+
 def test_a_masked_element_never_wins_a_tie(backend):
     for taps in 4, 256, 300:
         input = torch.full((2 * taps,), -math.inf, requires_grad=True)

@@ -18,6 +18,15 @@ def test_morphology_agrees_with_its_peers_and_saves_a_picture(tmp_path):
 
 
 @pytest.mark.slow
+def test_denoise_agrees_with_its_peers_and_removes_the_noise(tmp_path):
+    printed = run_python(str(ROOT / "examples" / "denoise.py"), folder=tmp_path)
+    assert printed.count(" 0 values differ") == 3
+    before, after = np.hsplit(np.asarray(Image.open(tmp_path / "denoise.png")), 2)
+    assert (before == 255).all(-1).mean() > 0.1 > 0.01 > (after == 255).all(-1).mean()
+    assert float(re.search(r"(\S+) dB after", printed)[1]) > 25
+
+
+@pytest.mark.slow
 def test_classify_labels_photographs_with_an_unchanged_model(tmp_path):
     import transformers  # This takes seconds, which the quick suite need not spend to collect the test.
 

@@ -9,7 +9,7 @@ import torch
 NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap", "symmetric": "symmetric"}
 
 
-def _axis(size, kernel, stride, padding, dilation, ceil_mode, mode):
+def axis_windows(size, kernel, stride, padding, dilation, ceil_mode, mode):
     """The positions that each window holds, after padding has been left out or traced to its source."""
     kernel = size if kernel is None else kernel
     stride, extent = stride or kernel, (kernel - 1) * dilation + 1
@@ -54,7 +54,10 @@ def pool(
         value if isinstance(value, (tuple, list)) else [value] * rank
         for value in (kernel_size, stride, padding, dilation)
     ]
-    axes = [_axis(*along, ceil_mode, padding_mode) for along in zip(input.shape[-rank:], *each, strict=True)]
+    axes = [
+        axis_windows(*along, ceil_mode, padding_mode)
+        for along in zip(input.shape[-rank:], *each, strict=True)
+    ]
     valid = torch.ones(input.shape, dtype=torch.bool) if mask is None else mask.expand(input.shape)
     wide = input.to(torch.complex128 if input.is_complex() else torch.float64)
     valid = valid & ~wide.isnan() if skip_nan else valid

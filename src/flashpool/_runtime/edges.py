@@ -1,14 +1,18 @@
 """Padding that holds copies of real elements: what `padding_mode` asks for."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from flashpool._core.arguments import surely
 from flashpool._core.private import is_plain
 from flashpool._core.problem import Layout, dense_strides
+
+_PADDED_BY_PYTORCH = (torch.float32, torch.float64, torch.uint8, torch.int8, torch.int16, torch.int32)
 
 
 def _sources(size: int, before: int, after: int, mode: str, device: torch.device) -> Tensor:
@@ -32,6 +36,8 @@ def padded(tensor: Tensor, margins: Sequence[tuple[int, int]], mode: str, channe
     rank = len(margins)
     sides = [(axis - rank, *pair) for axis, pair in enumerate(margins) if not surely(pair[0] + pair[1] == 0)]
     if is_plain(tensor) and sides:
+        if mode in ("reflect", "replicate") and not channels_last and tensor.dtype in _PADDED_BY_PYTORCH:
+            return _in_one_pass(tensor, margins, mode)
         return _filled(tensor, sides, mode, rank, Layout.CHANNELS_LAST if channels_last else Layout.DEFAULT)
     for dimension, before, after in sides:
         sources = _sources(tensor.size(dimension), before, after, mode, tensor.device)
@@ -41,6 +47,14 @@ def padded(tensor: Tensor, margins: Sequence[tuple[int, int]], mode: str, channe
             sources = replicated(sources, tensor.device_mesh)
         tensor = tensor.index_select(tensor.dim() + dimension, sources)
     return tensor
+
+
+def _in_one_pass(tensor: Tensor, margins: Sequence[tuple[int, int]], mode: str) -> Tensor:
+    """PyTorch has one kernel for these two modes, and one for their gradient. They take a batch of planes."""
+    planes, sizes = tensor.shape[: -len(margins)], tensor.shape[-len(margins) :]
+    amounts = [amount for pair in reversed(margins) for amount in pair]
+    whole = functional.pad(tensor.reshape(math.prod(planes), 1, *sizes), amounts, mode)
+    return whole.view(*planes, *whole.shape[2:])
 
 
 def _filled(

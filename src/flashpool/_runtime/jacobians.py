@@ -112,6 +112,11 @@ def _times(factor: Tensor | None, tensor: Tensor) -> Tensor:
     return tensor if factor is None else factor * tensor
 
 
+def _along(slope: Tensor | None, share: Tensor) -> Tensor:
+    """An element that no window gives a share has no gradient, even if its slope is infinite."""
+    return share if slope is None else _only(slope.isfinite() | (share != 0), slope) * share
+
+
 def push_forward(pooling: Pooling, input: Tensor | None, valid: Tensor | None, tangent: Tensor) -> Tensor:
     """The tangent of the result."""
     valid = _validity(pooling, input, valid)
@@ -128,7 +133,7 @@ def pull_back(pooling: Pooling, input: Tensor | None, valid: Tensor | None, grad
     linear, terms, stopped = _jacobian(pooling, input, valid, gradient)
     flowing = None if stopped is None else ~stopped
     parts = [
-        _times(
+        _along(
             slope, apply(Operation.BACKWARD, linear, _only(flowing, _times(weight, _only(flowing, gradient))))
         )
         for weight, slope in terms
