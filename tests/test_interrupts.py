@@ -99,7 +99,7 @@ def in_a_child(function, *arguments):
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def run():
-        faulthandler.dump_traceback_later(120, exit=True)
+        faulthandler.dump_traceback_later(40, exit=True)
         sender.send(function(*arguments))
 
     child = multiprocessing.get_context("fork").Process(target=run)

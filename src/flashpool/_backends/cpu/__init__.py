@@ -15,7 +15,7 @@ def _obstacle() -> str | None:
     try:
         from flashpool._backends.cpu.jit import compiler, instruction_sets, threads
     except (ImportError, OSError) as error:
-        return f"llvmlite does not load: {error}"
+        return f"the compiler does not load: {error}"
     try:
         compiler.start()
         threads.parallel_for_address()

@@ -49,10 +49,10 @@ def plan(problem: Problem) -> Plan:
         return gather
     # Only the input was kept, so the norms are computed again, and this time not rounded.
     pool = forward.plan(problem._replace(result_layout=problem.layout), with_mask=False).run
-    volume, outputs = Volume.of(problem), [axis.outputs for axis in problem.axes]
+    new_norms = Volume.of(problem).scratch([axis.outputs for axis in problem.axes], work_dtype(problem.dtype))
 
     def run(gradient: Tensor, _: Tensor, input: Tensor, starts: Tensor, result: Tensor) -> None:
-        norms = volume.scratch(outputs, work_dtype(problem.dtype))
+        norms = new_norms()
         pool(input, starts, norms, None)
         gather.run(gradient, norms, input, starts, result)
 
@@ -110,9 +110,10 @@ def _cells(problem: Problem, volume: Volume, style: Style) -> Plan | None:
     style = replace(style, lanes=lanes_for(run, volume))
     add_up = Grid(sum_cells, volume, counts, (whole,), numbers, style, most)
     spread = Grid(spread_cells, volume, whole.sizes, (whole,), numbers, replace(style, run=run))
+    new_cells = volume.scratch(counts, problem.dtype)
 
     def launch(gradient: Tensor, _: Tensor, __: Tensor, ___: Tensor, result: Tensor) -> None:
-        cells = volume.scratch(counts, problem.dtype)
+        cells = new_cells()
         add_up(gradient, cells)
         spread(cells, result)
 
@@ -135,10 +136,12 @@ def _separable(
     # An overriding divisor is applied once.
     second = _direct(across, whole, volume, replace(style, divisor=style.divisor and 1)).run
     again = _windows(whole, whole, volume, style)
+    new_sums = volume.scratch(upper.sizes, work_dtype(problem.dtype))
+    new_columns = volume.scratch(upper.sizes, problem.mask.dtype)
 
     def run(gradient: Tensor, mask: Tensor, _: Tensor, __: Tensor, result: Tensor) -> None:
-        sums = volume.scratch(upper.sizes, work_dtype(problem.dtype))
-        columns = None if mask is None else volume.scratch(upper.sizes, problem.mask.dtype)
+        sums = new_sums()
+        columns = None if mask is None else new_columns()
         conflict = None if mask is None else volume.flag()
         first(gradient, mask, None, None, sums, columns, conflict)
         second(sums, columns, None, None, result)

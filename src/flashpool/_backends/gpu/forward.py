@@ -75,13 +75,19 @@ def plan(problem: Problem, with_mask: bool) -> Plan:
     value_dtype = problem.dtype if style.selects else work_dtype(problem.dtype)
     tag_dtype = problem.mask.dtype if with_mask else value_dtype if style.scaled else None
 
-    shapes = [each.outputs for each in passes]
+    earlier = [
+        (
+            step,
+            volume.scratch(each.outputs, value_dtype),
+            tag_dtype and volume.scratch(each.outputs, tag_dtype),
+        )
+        for each, step in zip(passes, steps, strict=False)
+    ]
 
     def run(source: Tensor, starts: Tensor, values: Tensor, mask: Tensor) -> None:
         tags = None
-        for shape, step in zip(shapes, steps, strict=False):
-            states = volume.scratch(shape, value_dtype)
-            state_tags = None if tag_dtype is None else volume.scratch(shape, tag_dtype)
+        for step, new_states, new_tags in earlier:
+            states, state_tags = new_states(), new_tags() if new_tags else None
             step(source, tags, None, states, state_tags)
             source, tags = states, state_tags
         finish(source, tags, starts, values, mask)

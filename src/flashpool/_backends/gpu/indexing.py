@@ -61,9 +61,10 @@ def plan(operation: Operation, problem: Problem) -> Callable[..., bool | None]:
         by_element(kernels.claim, small, large),
         by_element(kernels.take, large, small, transposed=result_style.transposed),
     )
+    new_claims = volume.scratch((large,), torch.int32 if small < NARROW_LIMIT else torch.int64)
 
     def unpool(values: Tensor, indices: Tensor, result: Tensor, flag: Tensor) -> None:
-        claims = volume.scratch((large,), torch.int32 if small < NARROW_LIMIT else torch.int64).fill_(-1)
+        claims = new_claims().fill_(-1)
         claim(indices, claims, flag)
         take(values, claims, result)
 

@@ -1,8 +1,9 @@
 """What every kernel is told, at compile time and at run time, and how it is launched."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -260,8 +261,9 @@ class Volume(NamedTuple):
         """How many columns a thread can move at once, if each access starts at a multiple of `lengths`."""
         return math.gcd(self.widest, *lengths) if self.channels == 1 else 1
 
-    def scratch(self, sizes: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(self.planes * math.prod(sizes), dtype=dtype, device=self.device)
+    def scratch(self, sizes: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """A function that allocates planes of these sizes."""
+        return partial(torch.empty, self.planes * math.prod(sizes), dtype=dtype, device=self.device)
 
     def flag(self) -> torch.Tensor:
         return torch.zeros(1, dtype=torch.int32, device=self.device)

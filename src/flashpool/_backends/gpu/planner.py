@@ -50,6 +50,7 @@ def _adapt(
     given = [slot.operand for slot in operands + results]
     mask_at = given.index(MASK) if MASK in given and not problem.mask.by_tap else None
     absent = [place for place, parameter in enumerate(parameters) if parameter not in given]
+    switches = problem.device.index is not None and torch.accelerator.device_count() > 1
 
     def adapted(*tensors: torch.Tensor) -> bool | None:
         arguments: list[Any] = list(tensors)
@@ -57,6 +58,8 @@ def _adapt(
             arguments[mask_at] = triton.reinterpret(tensors[mask_at], TRITON_TYPES[problem.mask.dtype])
         for place in absent:
             arguments.insert(place, None)
+        if not switches:
+            return run(*arguments)
         # Triton launches on the current device, and on that device's current stream.
         with torch.accelerator.device_index(problem.device.index):
             return run(*arguments)

@@ -30,8 +30,11 @@ class _Marker(threading.local):
 
 _this_thread = _Marker()
 _turn = threading.RLock()
+"""Held by the thread whose job is running."""
+_starting = threading.RLock()
+"""Held while the size of new stacks, which is a setting of the process, is changed for one thread."""
 
-locks: list[Any] = [_turn]
+locks: list[Any] = [_turn, _starting]
 """What `fork` waits for, since a child would inherit it as held by a thread that the child does not have."""
 
 
@@ -56,51 +59,30 @@ def _finish() -> None:
         pass
 
 
-def _start(job: Callable[[], Result]) -> Callable[[], Result]:
-    """Starts a thread, and returns the function that waits for its result."""
-    outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-
-    def run() -> None:
-        was_aside = _this_thread.is_aside
-        try:
-            _this_thread.is_aside = True
-            outcome.put((job(), None))
-        except BaseException as error:
-            outcome.put((None, error))
-        finally:
-            _this_thread.is_aside = was_aside
-
-    def wait() -> Result:
-        result, error = outcome.get()
-        if error:
-            raise error
-        return result
-
-    try:
-        start_new_thread(run, ())
-    except RuntimeError:  # The process is out of threads, or is running its exit handlers.
-        run()
-    return wait
-
-
-def _supervise(job: Callable[[], Result]) -> Result:
-    """Runs the job on a second thread, with two settings of the process changed for it.
-
-    This is itself run on a thread, so that no interrupt can keep the settings from being restored.
-    """
+def _run(job: Callable[[], Any], outcome: SimpleQueue[tuple[Any, BaseException | None]]) -> None:
     with _turn:
-        # A collection would run the program's destructors on the job's thread, and some, such as Tk's, must
-        # run on their own. A full one also takes longer than loading a kernel from the disk.
-        collecting = gc.isenabled()
-        gc.disable()
+        # A collection would run the program's destructors on this thread, and some, such as Tk's, must run on
+        # their own. A full one also takes longer than loading a kernel from the disk.
+        was_collecting = gc.isenabled()
         try:
-            usual = threading.stack_size(STACK_BYTES)
-            wait = _start(job)
-            threading.stack_size(usual)
-            return wait()
+            gc.disable()
+            _this_thread.is_aside = True
+            ending: tuple[Any, BaseException | None] = job(), None
+        except BaseException as error:
+            ending = None, error
         finally:
-            if collecting:
+            _this_thread.is_aside = False
+            if was_collecting:
                 gc.enable()
+    outcome.put(ending)
+
+
+def _start_with_a_large_stack(*arguments: Any) -> None:
+    usual = threading.stack_size(STACK_BYTES)
+    try:
+        start_new_thread(_run, arguments)
+    finally:
+        threading.stack_size(usual)
 
 
 def aside(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -109,6 +91,15 @@ def aside(function: Callable[Parameters, Result]) -> Callable[Parameters, Result
         job = functools.partial(function, *arguments, **keywords)
         if _this_thread.is_aside or sys.is_finalizing():
             return job()
-        return _start(lambda: _supervise(job))()
+        outcome: SimpleQueue[tuple[Result, BaseException | None]] = SimpleQueue()
+        try:
+            with _starting:
+                _start_with_a_large_stack(job, outcome)
+        except RuntimeError:  # The process is out of threads, or is running its exit handlers.
+            _run(job, outcome)
+        result, error = outcome.get()
+        if error:
+            raise error
+        return result
 
     return call

@@ -24,8 +24,8 @@ PIPELINE = 1
 @functools.cache
 @aside
 def start() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     try:
         llvm.check_jit_execution()
     except OSError as error:
@@ -66,7 +66,8 @@ def _optimised(text: str, isa: InstructionSet) -> Iterator[llvm.ModuleRef]:
 @aside
 def assembly(text: str, isa: InstructionSet) -> str:
     """What `text` compiles to, for any instruction set."""
-    start()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     with _optimised(text, isa) as module:
         return str(_compiling_machine(isa).emit_assembly(module))
 
