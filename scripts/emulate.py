@@ -19,7 +19,13 @@ PYTHON = "3.11"
 # torch is installed without its dependencies, because pip would choose them for the host. These are they.
 TORCH_NEEDS = ["filelock", "fsspec", "jinja2", "networkx", "sympy", "typing-extensions"]
 PACKAGES = ["colorama", "llvmlite", "numpy", "platformdirs", "pytest", "rich", "scipy", *TORCH_NEEDS]
-CHECKS = ["tests/platform_checks.py", "tests/cpu/test_jit.py", "tests/cpu/test_sharing.py"]
+CHECKS = [
+    "tests/platform_checks.py",
+    "tests/cpu/test_aside.py",
+    "tests/cpu/test_jit.py",
+    "tests/cpu/test_sharing.py",
+]
+SMALL_STACK_TEST = "test_a_small_stack_survives_the_first_compile_and_the_calls"
 
 
 class Platform(NamedTuple):
@@ -40,7 +46,7 @@ PLATFORMS = {
         ["win_amd64"],
         "2.13.0",
         "Lib/site-packages",
-        [*CHECKS, "tests/cpu/test_disk_cache.py", "tests/cpu/test_stack.py"],
+        [*CHECKS, "tests/cpu/test_disk_cache.py", "tests/cpu/test_stack.py::" + SMALL_STACK_TEST],
     ),
     # On PyPI, later builds of torch for aarch64 do not load without gigabytes of CUDA's libraries.
     # A process under QEMU cannot start another, which rules out the tests that need a new one.

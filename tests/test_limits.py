@@ -1,6 +1,6 @@
 """Absurd sizes get a clear error at once, and a window costs only what its real elements cost."""
 
-import resource
+import sys
 import time
 from contextlib import contextmanager
 
@@ -15,7 +15,10 @@ HUGE, LARGEST = 2**62, 2**31 - 1
 
 
 def cap_memory():
-    resource.setrlimit(resource.RLIMIT_DATA, (8 * 10**9, 8 * 10**9))
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (8 * 10**9, 8 * 10**9))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import faulthandler
 import functools
 import importlib.util
 import multiprocessing
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ import flashpool
 from flashpool._backends import cpu
 from flashpool._core.operations import Operation
 
+USUAL_START = "fork" if sys.platform == "linux" else "spawn"
 on_our_kernels = isolated(FLASHPOOL_BACKEND="cpu")
 always_compiling = isolated(FLASHPOOL_BACKEND="cpu", FLASHPOOL_CACHE="off")
 
@@ -113,10 +115,11 @@ def test_data_loader_workers_before_and_after_the_parent_pools():
         return list(DataLoader(images, batch_size=None, collate_fn=pool, **options))
 
     for _ in ("the parent has not pooled", "it has"):
-        torch.testing.assert_close([load("fork", 2), load("spawn", 1)], [expected] * 2)
+        torch.testing.assert_close([load(USUAL_START, 2), load("spawn", 1)], [expected] * 2)
         torch.testing.assert_close(pool(images[0]), expected[0])
 
 
+@pytest.mark.skipif(USUAL_START != "fork", reason="needs fork")
 @always_compiling
 def test_a_fork_during_another_threads_compile_can_compile():
     input = torch.randn(1, 4, 64, 64)

@@ -7,11 +7,16 @@ from contextvars import ContextVar
 
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 
+LARGEST_STACK_ARRAY = 2048
+"""In bytes. A kernel runs on its caller's stack, which may be as small as 64 KB."""
+
 
 class Function:
     def __init__(self, isa: InstructionSet) -> None:
         self.isa = isa
         self.declarations: set[str] = set()
+        self.annex = "null"  # a pointer to scratch memory for the arrays that are too large for the stack
+        self.annex_bytes = 0
         self._stack: list[str] = []
         self._body: list[str] = []
         self._numbers = itertools.count()
@@ -33,6 +38,14 @@ class Function:
         name = f"%v{next(self._numbers)}"
         self._stack.append(f"{name} = alloca {type_name}, align {self.isa.vector_bytes}")
         return name
+
+    def reserve_array(self, type_name: str, size: int) -> str:
+        """Memory of `size` bytes that this thread has to itself."""
+        if size <= LARGEST_STACK_ARRAY:
+            return self.reserve(type_name)
+        start = self.annex_bytes
+        self.annex_bytes += -(-size // self.isa.vector_bytes) * self.isa.vector_bytes
+        return self.compute(f"getelementptr i8, ptr {self.annex}, i64 {start}")
 
     @property
     def text(self) -> str:

@@ -97,6 +97,11 @@ ret void
 
 
 def text_of(launch: Launch, isa: InstructionSet) -> str:
+    return _write(launch, isa)[0]
+
+
+def _write(launch: Launch, isa: InstructionSet) -> tuple[str, int]:
+    """The kernel's text, and the bytes of its annex, which starts each worker's scratch memory."""
     with writing(isa) as function:
         record = Buffer(function.compute("load ptr, ptr %frame"), torch.int64)
         words = (record.load(number) for number in itertools.count())
@@ -115,7 +120,8 @@ def text_of(launch: Launch, isa: InstructionSet) -> str:
         tensors = [pointer(next(words)) for _ in range(launch.tensors)]
         tasks, share = next(words), next(words)
         piece, number = Value(["%piece"], torch.int64), Value(["%worker"], torch.int64)
-        scratch = [pointer(block + number * share + next(words)) for _ in launch.scratch]
+        own = block + number * share
+        function.annex, scratch = pointer(own), [pointer(own + next(words)) for _ in launch.scratch]
         first, end = (tasks * edge // (workers * pieces) for edge in (piece, piece + 1))
         worker = Worker(first, end, tensors, scratch)
         report = launch.generator(map_leaves(bind, launch.arguments), worker)
@@ -123,7 +129,7 @@ def text_of(launch: Launch, isa: InstructionSet) -> str:
             with when(report, rarely=True):
                 slot = Buffer("%frame", torch.int64).at(1).pointer
                 function.do(f"store atomic {typed(1)}, ptr {slot} monotonic, align 8")
-    return _MODULE.format(
+    text = _MODULE.format(
         triple=isa.triple,
         # A large frame touches each page in turn, lest it leap the stack's guard. On Windows it always does.
         probes="" if isa.is_windows else '"probe-stack"="inline-asm"',
@@ -132,12 +138,14 @@ def text_of(launch: Launch, isa: InstructionSet) -> str:
         body=function.text,
         entry=threads.ENTRY,
     )
+    return text, function.annex_bytes
 
 
 @functools.lru_cache(CACHED_KERNELS)
 @aside
-def _compile(source: _Source) -> Code:
-    return Code(text_of(source.launch, source.isa), source.isa)
+def _compile(source: _Source) -> tuple[Code, int]:
+    text, annex = _write(source.launch, source.isa)
+    return Code(text, source.isa), annex
 
 
 class _Scratch(threading.local):
@@ -162,9 +170,9 @@ scratch = _Scratch()
 def prepare(launch: Launch, isa: InstructionSet) -> Callable[..., bool]:
     """A function of the tensors' addresses that runs the launch, and returns whether a worker reported."""
     source, arguments = _split(launch, isa)
-    code, parallel_for = _compile(source), threads.parallel_for_address()
-    sizes = [-(-size // CACHE_LINE) * CACHE_LINE for size in launch.scratch]
-    *offsets, share = itertools.accumulate(sizes, initial=0)
+    (code, annex), parallel_for = _compile(source), threads.parallel_for_address()
+    sizes = [-(-size // CACHE_LINE) * CACHE_LINE for size in (annex, *launch.scratch)]
+    *offsets, share = itertools.accumulate(sizes)
     gap = SCRATCH_GAP if share else 0
     tail = struct.pack(f"{2 + len(offsets)}Q", launch.tasks, share + gap, *offsets) + arguments
     pack = struct.Struct(f"{5 + launch.tensors}Q{len(tail)}s").pack

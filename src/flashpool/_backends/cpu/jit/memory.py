@@ -68,7 +68,9 @@ class Buffer(NamedTuple):
 
     @staticmethod
     def on_stack(dtype: torch.dtype, length: int) -> Buffer:
-        return Buffer(current().reserve(f"[{length} x {type_name(dtype)}]"), dtype, length)
+        """An array that lasts while the kernel runs. A large one is in fact put in scratch memory."""
+        pointer = current().reserve_array(f"[{length} x {type_name(dtype)}]", length * dtype.itemsize)
+        return Buffer(pointer, dtype, length)
 
     def at(self, offset: Operand) -> Buffer:
         """The memory from an offset on. The offset may lie outside, so long as no access does."""
