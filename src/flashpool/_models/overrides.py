@@ -104,7 +104,10 @@ def _refuse_empty_windows(override: Override, input: Tensor, given: tuple[Any, .
             pass
 
 
-def _kernel(override: Override, original: Kernel, shortcut: Kernel | None, at_autograd: bool) -> Kernel:
+def _kernel(name: str, key: str) -> Kernel:
+    override, original, at_autograd = OVERRIDES[name], _original(name, key), key.startswith("Autograd")
+    without_gradient = None if key == "CPU" else _shortcut(name, "CPU")
+    with_gradient = _shortcut(name, "AutogradCPU") if at_autograd else None
     fields, is_on = override.defaults._fields, switch.devices
     dilation_at = fields.index("dilation") if at_autograd and "dilation" in fields else len(fields)
 
@@ -119,7 +122,8 @@ def _kernel(override: Override, original: Kernel, shortcut: Kernel | None, at_au
                 prepared = _take(override, input, given, at_autograd)
                 if prepared is not None:
                     return prepared.run(input if at_autograd else input.detach())
-        if shortcut and not input.requires_grad and input.is_cpu and is_plain_dispatch(keys):
+        shortcut = with_gradient if input.requires_grad else without_gradient
+        if shortcut and input.is_cpu and is_plain_dispatch(keys):
             return shortcut(keys, input, *given)
         return original(keys, input, *given)
 
@@ -143,17 +147,15 @@ def _has_kernel(name: str, key: str) -> bool:
     return bool(getattr(torch.ops.aten, name).default.has_kernel_for_dispatch_key(getattr(DispatchKey, key)))
 
 
-def _shortcut(name: str) -> Kernel | None:
-    """The CPU kernel in which a call ends, if it wants no gradient.
+def _shortcut(name: str, key: str) -> Kernel | None:
+    """PyTorch's kernel at this key, of the operator in which a call ends.
 
     Each override on the way there costs some microseconds of Python, and a small call would meet up to three.
     """
-    if _has_kernel(name, "CPU"):
-        return _original(name, "CPU")
     if f"{name}_with_indices" in OVERRIDES:
-        with_indices = _original(f"{name}_with_indices", "CPU")
+        with_indices = _original(f"{name}_with_indices", key)
         return lambda *arguments: with_indices(*arguments)[0]
-    return None
+    return _original(name, key) if key == "CPU" and _has_kernel(name, key) else None
 
 
 def _keys_below_autograd(name: str, device: Device) -> list[str]:
@@ -167,10 +169,7 @@ def _keys_below_autograd(name: str, device: Device) -> list[str]:
 def install(device_type: str) -> None:
     """Registers a device's overrides. If it is interrupted, the next call does the rest."""
     device = DEVICES[device_type]
-    autograd = f"Autograd{device.key}"
     with switch.registering:
-        for name, override in OVERRIDES.items():
-            for key in (autograd, *_keys_below_autograd(name, device)):
-                shortcut = None if key == device.key else _shortcut(name)
-                kernel = _kernel(override, _original(name, key), shortcut, key == autograd)
-                switch.register_once(f"aten::{name}", key, kernel)
+        for name in OVERRIDES:
+            for key in (f"Autograd{device.key}", *_keys_below_autograd(name, device)):
+                switch.register_once(f"aten::{name}", key, _kernel(name, key))
