@@ -154,7 +154,10 @@ def _shortcut(name: str, key: str) -> Kernel | None:
     """
     if f"{name}_with_indices" in OVERRIDES:
         with_indices = _original(f"{name}_with_indices", key)
-        return lambda *arguments: with_indices(*arguments)[0]
+        if key == "CPU":
+            return lambda *arguments: with_indices(*arguments)[0]
+        # An autograd kernel dispatches again, and that operator has nothing at this key.
+        return lambda keys, *arguments: with_indices(keys.remove(DispatchKey.BackendSelect), *arguments)[0]
     return _original(name, key) if key == "CPU" and _has_kernel(name, key) else None
 
 
