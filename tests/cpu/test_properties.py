@@ -15,10 +15,13 @@ from flashpool._backends.cpu.shared import job, outputs, pixels
 from flashpool._backends.cpu.strategies import (
     broadcast,
     channels,
+    doubling,
+    plateaus,
     runs,
     scatter,
     separable,
     separable_channels,
+    signals,
     strips,
 )
 from flashpool._core.operations import Operation
@@ -38,6 +41,9 @@ def small_tiles(monkeypatch, tuned):
     """Gives small tensors several tiles along each axis, and shares them among threads."""
     limits = {
         strips: {"TILE_BYTES": 256, "COLUMNS_PER_TILE": 16},
+        doubling: {"TILE_BYTES": 256, "WINDOWS_PER_BAND": (1, 1)},
+        signals: {"PIECE_ELEMENTS": 8, "WINDOWS_PER_PIECE": 1},
+        plateaus: {"ELEMENTS_PER_TASK": 100},
         separable: {"TILE_BYTES": 1, "ROW_ELEMENTS": 12},
         separable_channels: {"COLUMNS_PER_TILE": 4, "ROWS_PER_TILE": 3},
         channels: {"ELEMENTS_PER_TASK": 64},
@@ -45,7 +51,7 @@ def small_tiles(monkeypatch, tuned):
         runs: {"ELEMENTS_PER_TASK": 256},
         broadcast: {"ELEMENTS_PER_TASK": 40},
         outputs: {"OUTPUTS_PER_TASK": 50},
-        scatter: {"TILE_ELEMENTS": 70, "LARGEST_STAGED_TILE": 150, "CHUNK": 64},
+        scatter: {"TILE_ELEMENTS": 70, "LARGEST_STAGED_TILE": 150, "CHUNK": 256},
         windows: {"PART_ELEMENTS": 80},
         threads: {"WORK_PER_THREAD": 1, "WORK_PER_PIECE": 1},
     }
@@ -70,7 +76,7 @@ def test_tiles_meet_without_a_seam(seed, isa, small_tiles):
 @pytest.mark.parametrize("layout", ["default", "channels_last"])
 @pytest.mark.parametrize("reduction", quick_first(1, ["max", "mean"]))
 @pytest.mark.parametrize(
-    "window", [((70, 90), 9, 1, 4), ((5, 40, 41), (3, 17, 17), (1, 2, 3), (1, 8, 3))], ids=["2d", "3d"]
+    "window", [((70, 90), 9, (1, 2), 4), ((5, 40, 41), (3, 17, 17), (1, 2, 3), (1, 8, 3))], ids=["2d", "3d"]
 )
 def test_scans_cross_tiles(window, reduction, layout, small_tiles):
     sizes, *arguments = window
@@ -96,10 +102,11 @@ def test_a_gradient_whose_sources_are_further_apart_than_a_tile():
 @pytest.mark.parametrize("dilation", [1, 2])
 def test_window_too_wide_for_scratch_memory(layout, dilation, tuned, monkeypatch):
     for module in (separable, separable_channels):
-        monkeypatch.setattr(module, "SCRATCH_LIMIT", 0)
+        monkeypatch.setattr(module, "SCRATCH_LIMIT", 200)
+    allowed = {"runs", "channels", "separable_channels", "scatter", "streaks"}
     for reduction in ("max", "mean"):
         problem = make_problem(reduction, (1, 4, 12, 60), (5, 21), (1, 2), (2, 9), dilation, layout=layout)
-        assert check_operations(problem, 1, operations(problem)[:3]) <= {"runs", "channels", "scatter"}
+        assert check_operations(problem, 1, operations(problem)[:3]) <= allowed
 
 
 @pytest.mark.parametrize(

@@ -67,12 +67,15 @@ def entry(kernel, operation, name, problem, dtype=torch.float32, **options):
 
 ENTRIES = [
     entry("strips", POOL, "variance", rows("var", 3, 1, 1, correction=1.0)),
-    entry("separable", POOL, "deviation", rows("std", (3, 20), 1, (1, 10), extra=20), torch.bfloat16),
+    entry(
+        "separable", POOL, "deviation", rows("std", (3, 20), 1, (1, 10), height=9, extra=20), torch.bfloat16
+    ),
     entry("channels+channels", BACKWARD, "deviation", last("std", (5, 6), 3, 2, 1)),
     entry("planes", POOL, "variance", omitting(stack("var", 9, 1, 4), (), skip_nan=True)),
     entry("strips", POOL, "masked_rows", omitting(rows("mean", 3, 2, 1), (1, 2), skip_nan=True)),
     entry("strips", MASK, "masked_columns", omitting(rows("max", 3, 1, 1), (3,)), torch.float16),
-    entry("separable", MASK, "masked", omitting(rows("min", 16, 1, 8, height=18), (1,))),
+    entry("separable", MASK, "masked", omitting(rows("min", 16, (1, 2), 8, height=18), (1,))),
+    entry("doubling", MASK, "masked", omitting(rows("min", 9, 1, 4, height=11), (1,))),
     entry("channels", POOL, "masked_pixels", omitting(last("max", (5, 7), 2, 2), (1,)), torch.bfloat16),
     entry("separable_channels", POOL, "masked", omitting(last("sum", (7, 8), 5, 1, 2), (0, 3))),
     entry("runs", POOL, "masked", omitting(whole("mean", (3, 7), 70), (1,))),

@@ -41,8 +41,20 @@ def long_runs(reduction, scale=1, planes=17):
     )
 
 
+def signal(reduction, *window, scale=8, shortest=1100, channels=1, **options):
+    return lambda size, dtype: make_problem(
+        reduction, (1, channels, scale * size + shortest), *window, dtype=dtype, **options
+    )
+
+
+def colours(reduction, channels):
+    return lambda size, dtype: make_problem(
+        reduction, (2, channels, 3, size + 200), outputs=1, dtype=dtype, layout="channels_last"
+    )
+
+
 STEM, FRACTIONAL = rows("max", 3, 2, 1), rows("max", 2, outputs=(3, 2), extra=3)
-LARGE_WINDOW = rows("max", 17, 1, 8, height=20)
+LARGE_WINDOW = rows("max", 17, (1, 2), 8, height=20)
 PLANAR = {"result_layout": "default"}
 
 ENTRIES = [
@@ -57,17 +69,17 @@ ENTRIES = [
     Entry("strips_backward", BACKWARD, "volume", volume("max", 2, (1, 2, 3), 1), torch.bfloat16),
     Entry("strips_backward", BACKWARD, "mean", rows("mean", 3, 1, 1, count_padding=False)),
     Entry("strips+strips_backward", BACKWARD, "norm", rows("norm", 2, 2, extra=3), torch.float64),
-    Entry("separable", POOL, "adaptive", rows("mean", outputs=(3, 7), extra=7)),
+    Entry("separable", POOL, "adaptive", rows("mean", outputs=(9, 7), height=11, extra=7)),
     Entry("separable", POOL, "bytes", LARGE_WINDOW, torch.int8),
     Entry("separable", MASK, "scanned", LARGE_WINDOW),
     Entry(
         "separable",
         MASK,
         "colours",
-        lambda size, dtype: make_problem("max", (1, 3, 6, size), 3, 2, 1, layout="channels_last"),
+        lambda size, dtype: make_problem("max", (1, 3, 32, size), 3, 2, 1, layout="channels_last"),
     ),
-    Entry("separable", BACKWARD, "scanned", rows("mean", 9, 1, 4, height=12), torch.bfloat16),
-    Entry("separable", POOL, "blocked", rows("mean", (3, 71), 1, (1, 35), extra=110)),
+    Entry("separable", BACKWARD, "scanned", rows("mean", 9, (1, 2), 4, height=12), torch.bfloat16),
+    Entry("separable", POOL, "blocked", rows("mean", (3, 71), 1, (1, 35), height=9, extra=110)),
     Entry("separable", BACKWARD, "adaptive", rows("mean", outputs=(2, 3), height=11, extra=3)),
     Entry("channels", POOL, "stem", last("max", (5, 7), 3, 2, 1)),
     Entry("channels", POOL, "planar", last("mean", (3, 4, 37), 2, 2, **PLANAR), torch.float16),
@@ -81,7 +93,7 @@ ENTRIES = [
     Entry("separable_channels", MASK, "scanned", last("max", (7, 8), 5, 1, 2)),
     Entry("separable_channels", BACKWARD, "scanned", last("mean", (7, 8), 5, 1, 2)),
     Entry("planes", POOL, "adaptive", stack("mean", outputs=(2, 3))),
-    Entry("planes", MASK, "scanned", stack("max", 9, 1, 4), torch.bfloat16),
+    Entry("planes", MASK, "scanned", stack("max", 9, (1, 2), 4), torch.bfloat16),
     Entry("planes", BACKWARD, "adaptive", stack("mean", outputs=(2, 3))),
     Entry("runs", POOL, "mean", long_runs("mean")),
     Entry("runs", POOL, "bytes", long_runs("max", 3), torch.uint8),
@@ -96,7 +108,26 @@ ENTRIES = [
     Entry("broadcast", BACKWARD, "mean", rows("mean", outputs=1, extra=2)),
     Entry("fractional", POOL, "default", FRACTIONAL, torch.float16),
     Entry("fractional", MASK, "planar", last("max", (5, 6), 2, outputs=(3, 4), **PLANAR)),
-    Entry("scatter", BACKWARD, "crowded", LARGE_WINDOW),
+    Entry("doubling", POOL, "bytes", rows("min", 9, 1, 4, height=20), torch.int8),
+    Entry("doubling", POOL, "rows", rows("mean", (1, 9), 1, (0, 3), extra=3, count_padding=False)),
+    Entry("doubling", MASK, "tall", rows("max", (37, 8), 1, (18, 3), height=45, extra=2)),
+    Entry("doubling", BACKWARD, "mean", rows("mean", 9, 1, 4, height=12), torch.bfloat16),
+    Entry("signals", POOL, "mean", signal("mean", 11, 5, 3, ceil_mode=True)),
+    Entry("signals", MASK, "stereo", signal("max", 9, 2, 4, channels=2, layout="channels_last")),
+    Entry("signals", BACKWARD, "mean", signal("mean", 25, 6, 3, count_padding=False), torch.float16),
+    Entry("scans", POOL, "mean", signal("mean", 300, 1, 100, channels=2, count_padding=False)),
+    Entry("scans", MASK, "long", signal("max", 129, 1, 64)),
+    Entry("scans", BACKWARD, "mean", signal("mean", 300, 1, 7), torch.float64),
+    Entry("gather", MASK, "gaps", signal("max", 2, 16, 1)),
+    Entry("gather", BACKWARD, "adaptive", signal("mean", outputs=701, scale=1, shortest=1403)),
+    Entry("plateaus", BACKWARD, "mean", signal("mean", 100, 41, 9)),
+    Entry("runs", POOL, "colours", colours("mean", 3)),
+    Entry("runs", MASK, "pairs", colours("max", 2), torch.float16),
+    Entry("channels", POOL, "long", last("mean", (9, 31), outputs=1, extra=8)),
+    Entry("channels", MASK, "single", last("max", (1, 1), 1)),
+    Entry("scatter", BACKWARD, "crowded", rows("max", (1, 17), 1, (0, 8))),
+    Entry("streaks", BACKWARD, "taps", rows("max", 5, 1, 2, height=9, extra=8)),
+    Entry("streaks", BACKWARD, "indices", rows("max", 17, 1, 8, height=20, extra=8), torch.bfloat16),
     Entry("scatter", BACKWARD, "staged", rows("max", outputs=(2, 3), extra=3), torch.bfloat16),
     Entry("scatter", BACKWARD, "fractional", FRACTIONAL),
     Entry("unpool", Operation.UNPOOL, "default", STEM),

@@ -1,6 +1,10 @@
-"""Which strategy takes a job. The rules look at the layout and the windows, never at a particular shape."""
+"""Which strategy takes a job. The rules look at the layout and the windows, never at a particular shape.
+
+A strategy's own `takes` says what it can do. The rules here say when it is the fastest that can.
+"""
 
 import math
+from types import ModuleType
 
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 from flashpool._backends.cpu.recipes import Step
@@ -8,101 +12,165 @@ from flashpool._backends.cpu.shared.job import Job
 from flashpool._backends.cpu.strategies import (
     broadcast,
     channels,
+    doubling,
     fractional,
+    gather,
     planes,
+    plateaus,
     runs,
+    scans,
     scatter,
     separable,
     separable_channels,
+    signals,
     strips,
     strips_backward,
 )
 
 FEWEST_CHANNELS = 4
 """With fewer, lanes along the channels would leave most of a vector empty."""
+FEWEST_ROWS = 16
+"""With fewer, a row in each lane would leave much of a vector empty."""
 REPEATED_ROWS = 4
 """A gradient that repeats each row this often is best spread across once, which only `separable` does."""
 SEPARATED_READS = 12
 """Two passes through scratch memory cost about as much as reading each source this many times."""
+TRANSPOSED_PER_RUN = 24
+"""To start and finish a window in `runs` costs about as much as to transpose this many elements."""
+TRANSPOSED_PER_LOAD = 4
+"""To load one lane in `gather` costs about as much as to transpose this many elements."""
+DOUBLED_SIDES = 12
+"""From this sum of a window's height and width on, `doubling` takes fewer steps than `strips`."""
 GATHERED_WINDOWS = 25
 """Asking more windows than this whether an element won costs more than a scalar store for each window."""
 SPARSE_WINNERS = 12
 """If no more than one element in this many wins, it costs less to zero them all and store the winners."""
 
 
-def longest_chain(step: Step) -> int:
-    """A bound on how many times any one source is combined, which bounds the error of a sum."""
-    tiling = step.launch.arguments
-    depth, height, width = (windows.longest for windows in tiling.job.axes)
-    if step.strategy == "runs":
-        return depth * height * (width // tiling.stride.total + tiling.stride.registers) + 8
-    if step.strategy.startswith("separable"):
-        return depth * tiling.down.longest_chain + tiling.across.longest_chain
-    return depth * height * width
+def _step(strategy: ModuleType, job: Job, isa: InstructionSet) -> Step | None:
+    """None if the strategy finds that it would need too much scratch memory."""
+    launch = strategy.launch(job, isa)
+    return launch and Step(strategy.__name__.rpartition(".")[2], launch)
+
+
+def _suits_runs(joined: Job, isa: InstructionSet) -> bool:
+    depth, height, width = joined.axes
+    if not runs.takes(joined, isa) or depth.longest * height.longest > 1:
+        return False
+    lanes = isa.lanes(joined.reducer.lane)
+    length, period = width.longest * joined.channels, runs.period(joined, lanes).total
+    # Picking the channels apart at the end takes a step for each vector of the period, for each channel.
+    if length < period * (joined.channels if joined.channels < FEWEST_CHANNELS else 4 * joined.channels):
+        return False
+    advance = width.sources * joined.channels / width.targets
+    return width.overlap < 2 or (
+        joined.channels < FEWEST_CHANNELS and length / lanes + TRANSPOSED_PER_RUN <= advance
+    )
 
 
 def _suits_channels(job: Job, lanes: int) -> bool:
-    if job.planar or job.small:
+    if job.planar or job.small or job.has_gaps:
         return bool(job.channels > 1)
     height = job.axes[1]
     repeats_rows = job.backward and job.source_plane > 1 and height.targets >= REPEATED_ROWS * height.sources
     return bool(job.channels >= max(FEWEST_CHANNELS, lanes if repeats_rows else 0))
 
 
+def _suits_doubling(job: Job, isa: InstructionSet) -> bool:
+    _, height, width = job.axes
+    # Without AVX-512 a shift is two instructions, so small planes are better off in lanes of their own.
+    narrow = isa.lanes(job.reducer.lane) * (1 if isa.has_masks else 4)
+    if not doubling.takes(job, isa) or (width.targets <= narrow and planes.takes(job, isa)):
+        return False
+    # `strips` also walks over the padding, which counts on a low plane if there are tags to carry.
+    is_low = isa.has_masks and job.reducer.needs.tag and height.targets < 8 * height.longest
+    return not strips.takes(job) or height.longest + width.longest >= DOUBLED_SIDES - 2 * is_low
+
+
 def _along_channels(job: Job, isa: InstructionSet) -> Step:
     reads = math.prod(windows.overlap for windows in job.axes)
-    if not job.small and reads > SEPARATED_READS and (launch := separable_channels.launch(job, isa)):
-        return Step("separable_channels", launch)
+    if not job.small and reads > SEPARATED_READS:
+        return Step("separable_channels", separable_channels.launch(job, isa))
     return Step("channels", channels.launch(job.with_rows_joined(), isa))
 
 
-def _specialised(job: Job, isa: InstructionSet) -> Step | None:
+def _along_rows(job: Job, isa: InstructionSet) -> Step | None:
     """A strategy for the default layout that beats `separable` on the windows that it takes."""
-    joined = job.with_rows_joined()
-    depth, height, width = joined.axes
-    is_one_run = depth.longest == height.longest == 1 and width.longest >= isa.lanes(job.reducer.lane)
-    if is_one_run and width.overlap < 2 and runs.takes(joined):
-        return Step("runs", runs.launch(joined, isa))
+    joined, width = job.with_rows_joined(), job.axes[2]
     if broadcast.takes(joined):
-        return Step("broadcast", broadcast.launch(joined, isa))
+        return _step(broadcast, joined, isa)
+    if job.source_plane == 1 and job.view and gather.takes(job):
+        return _step(gather, job, isa)
+    if _suits_doubling(job, isa):
+        return _step(doubling, job, isa)
     if strips_backward.takes(job):
-        return Step("strips_backward", strips_backward.launch(job, isa))
+        return _step(strips_backward, job, isa)
     if not job.backward and strips.takes(job):
-        return Step("strips", strips.launch(job, isa))
+        return _step(strips, job, isa)
     if planes.takes(job, isa):
         inner = _along_channels(planes.stacked(job, isa), isa)
         return Step("planes", planes.launch(job, isa, inner.launch))
+    if scans.takes(job, isa):
+        return _step(scans, job, isa)
+    if width.sources >= TRANSPOSED_PER_LOAD * job.longest_window * width.targets and gather.takes(job):
+        return _step(gather, job, isa)
     return None
+
+
+def _for_few_rows(job: Job, isa: InstructionSet) -> Step | None:
+    width = job.axes[2]
+    if max(width.sources, width.targets) < FEWEST_ROWS * isa.lanes(job.reducer.lane):
+        return None
+    if plateaus.takes(job):
+        return _step(plateaus, job, isa)
+    if step := _step(signals, job, isa):
+        return step
+    if job.lines * TRANSPOSED_PER_LOAD > FEWEST_ROWS:
+        return None
+    if not width.slides and job.longest_window <= TRANSPOSED_PER_RUN and gather.takes(job):
+        return _step(gather, job, isa)
+    return _without_transposing(job, isa) if width.slides or job.axes[1].is_unit else None
+
+
+def _without_transposing(job: Job, isa: InstructionSet) -> Step:
+    """For windows too wide to transpose. Lanes along the channels need little memory, even with only one."""
+    joined, width = job.with_rows_joined(), job.axes[2]
+    reads = math.prod(windows.overlap for windows in job.axes)
+    if runs.takes(joined, isa) and reads <= SEPARATED_READS * isa.lanes(job.reducer.lane) / 4:
+        return Step("runs", runs.launch(joined, isa))
+    if plateaus.takes(job) and width.overlap <= SEPARATED_READS:
+        return Step("plateaus", plateaus.launch(job, isa))
+    return _along_channels(job, isa)
 
 
 def choose(job: Job, isa: InstructionSet) -> Step:
     if job.is_fractional:
         return Step("fractional", fractional.launch(job, isa))
     lanes = isa.lanes(job.reducer.lane)
-    if job.axes[-1].sources >= lanes:
-        job = job.with_width_as_channels()
+    if not job.small:
+        job = job.simplified(lanes)
+        if _suits_runs(job.with_rows_joined(), isa):
+            return Step("runs", runs.launch(job.with_rows_joined(), isa))
     if _suits_channels(job, lanes):
         return _along_channels(job, isa)
-    if not job.small and (choice := _specialised(job, isa)):
-        return choice
-    if launch := separable.launch(job, isa):
-        return Step("separable", launch)
-    # A window too wide for scratch memory is left to the strategies that need none.
-    joined = job.with_rows_joined()
-    if runs.takes(joined):
-        return Step("runs", runs.launch(joined, isa))
-    return Step("channels", channels.launch(joined, isa))
+    if not job.small and (step := _along_rows(job, isa)):
+        return step
+    if not job.small and job.lines < FEWEST_ROWS and (step := _for_few_rows(job, isa)):
+        return step
+    return _step(separable, job, isa) or _without_transposing(job, isa)
 
 
-def choose_gather(job: Job, isa: InstructionSet) -> Step | None:
+def choose_routing(job: Job, isa: InstructionSet) -> Step | None:
     """A strategy in which each element asks its windows whether it won, if that beats scattering."""
-    covering = math.prod(windows.longest for windows in job.axes)
-    if job.small or job.is_fractional or covering > min(GATHERED_WINDOWS, 2 * isa.lanes(job.reducer.lane)):
+    if (
+        job.small
+        or job.is_fractional
+        or job.longest_window > min(GATHERED_WINDOWS, 2 * isa.lanes(job.reducer.lane))
+    ):
         return None
     if job.target_plane >= SPARSE_WINNERS * job.source_plane and not scatter.needs_staging(job):
         return None
+    job = job.simplified(isa.lanes(job.reducer.lane))
     if job.channels >= FEWEST_CHANNELS:
-        return Step("channels", channels.launch(job, isa))
-    if strips_backward.takes(job):
-        return Step("strips_backward", strips_backward.launch(job, isa))
-    return None
+        return _step(channels, job, isa)
+    return _step(strips_backward, job, isa) if strips_backward.takes(job) else None

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from flashpool._backends.cpu import medians
-from flashpool._backends.cpu.choosing import choose, choose_gather, longest_chain
+from flashpool._backends.cpu.choosing import choose, choose_routing
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 from flashpool._backends.cpu.jit.launch import Fixed
 from flashpool._backends.cpu.jit.values import integer_like
@@ -21,8 +21,9 @@ from flashpool._backends.cpu.recipes import (
 from flashpool._backends.cpu.reducers import Reducer, Request, reducers_for
 from flashpool._backends.cpu.reducers.stages import Stage
 from flashpool._backends.cpu.shared.job import Job, is_small, make_job, position_dtype
-from flashpool._backends.cpu.strategies import indices, scatter
-from flashpool._core.contract import Declined, Plan
+from flashpool._backends.cpu.shared.views import View, ways_to_read
+from flashpool._backends.cpu.strategies import indices, scatter, streaks
+from flashpool._core.contract import Declined, Plan, Run
 from flashpool._core.geometry import Kind, ceil_divide, sliding
 from flashpool._core.operations import Operation
 from flashpool._core.problem import Problem
@@ -70,7 +71,7 @@ def _reduction(job: Job, isa: InstructionSet) -> Recipe:
         windows = width._replace(**changes).fixing("dilation")  # type: ignore[arg-type]
         staged = Stage(reducer.dtype, reducer.lane, reducer, is_first)
         part = joined._replace(reducer=staged, axes=(depth, height, windows))
-        return choose(part if is_first else part._replace(broadcasting=None), isa)
+        return choose(part if is_first else part._replace(broadcasting=None, view=None), isa)
 
     parts = sliding(width.sources, part, part, 0, 0, 1, ceil_mode=True)
     first = stage(True, axis=parts, whole=False, divisor=Fixed(1))
@@ -96,10 +97,12 @@ def _two_passes(problem: Problem, weigh: Reducer, spread: Reducer, isa: Instruct
 
 def _routing(problem: Problem, route: Reducer, isa: InstructionSet) -> Step:
     """The gradient of a reduction that selects."""
-    gathers = position_dtype(problem) is torch.int32
-    if gathers and (step := choose_gather(make_job(problem, route, backward=True), isa)):
-        return step
     job = make_job(problem, Reducer(route.dtype, route.lane))
+    if streaks.takes(job, isa):
+        return Step("streaks", streaks.launch(job, isa, problem.mask.dtype))
+    gathers = position_dtype(problem) is torch.int32
+    if gathers and (step := choose_routing(make_job(problem, route, backward=True), isa)):
+        return step
     return Step("scatter", scatter.launch(job, isa, problem.mask.dtype, unpools=False))
 
 
@@ -135,8 +138,10 @@ def _request(operation: Operation, problem: Problem, exact: bool) -> Request:
     )
 
 
-def recipe(operation: Operation, problem: Problem, isa: InstructionSet, exact: bool = False) -> Recipe:
-    """`exact` asks for kernels that handle NaN, in place of those that report it."""
+def recipe(
+    operation: Operation, problem: Problem, isa: InstructionSet, exact: bool = False, view: View | None = None
+) -> Recipe:
+    """`exact` asks for kernels that handle NaN, in place of those that report it. `view` is the input's."""
     if problem.dtype is torch.bool:
         problem = problem._replace(dtype=torch.uint8)
     backward = operation is Operation.BACKWARD
@@ -152,22 +157,27 @@ def recipe(operation: Operation, problem: Problem, isa: InstructionSet, exact: b
             return _two_passes(problem, *reducers, isa)
         if backward and problem.reduction.selects:
             return Recipe((_routing(problem, reducers[0], isa),))
-        return _reduction(make_job(problem, reducers[0], backward=backward, planar=planar), isa)
+        job = make_job(problem, reducers[0], backward=backward, planar=planar)
+        return _reduction(job._replace(view=view), isa)
 
     # Arm's own maximum keeps NaN, so there it is never worth a second run.
-    request = _request(operation, problem, exact or (isa.is_arm and operation is Operation.POOL))
+    keeps_nan = isa.is_arm and operation is Operation.POOL and problem.reduction.selects
+    request = _request(operation, problem, exact or keeps_nan)
     reducers = reducers_for(problem.reduction, request)
     narrow = steps(*reducers)
-    if reducers[0].rounds and sum(map(longest_chain, narrow.steps)) > LONGEST_FLOAT32_SUM:
+    chains = (step.launch.arguments.longest_chain for step in narrow.steps)
+    if reducers[0].rounds and sum(chains) > LONGEST_FLOAT32_SUM:
         return steps(*reducers_for(problem.reduction, request._replace(wide=True)))
     return narrow
 
 
-def _runner(operation: Operation, problem: Problem, isa: InstructionSet, exact: bool) -> tuple[str, Runner]:
+def _runner(
+    operation: Operation, problem: Problem, isa: InstructionSet, exact: bool, view: View | None
+) -> tuple[str, Runner]:
     """A batch goes in pieces if its temporaries would be large."""
-    whole, batch = recipe(operation, problem, isa, exact), problem.batch
+    whole, batch = recipe(operation, problem, isa, exact, view), problem.batch
     piece = max(batch * TEMPORARY_BYTES // (sum(whole.temporaries) or 1), 1)
-    if piece >= batch or problem.valid is not None:
+    if piece >= batch or problem.valid is not None or view is not None:
         return whole.name, runner(whole, isa)
     sizes = sizes_in_bytes(problem.slots(operation))
     runs = {
@@ -185,15 +195,32 @@ def _runner(operation: Operation, problem: Problem, isa: InstructionSet, exact: 
     return whole.name, run
 
 
+def _plan(operation: Operation, problem: Problem, isa: InstructionSet, view: View | None = None) -> Plan:
+    slots = problem.slots(operation)
+    name, fast = _runner(operation, problem, isa, False, view)
+    if operation not in (*_FORWARD, Operation.BACKWARD):
+        return Plan(name, on_tensors(fast, slots))
+    exact = functools.cache(lambda: _runner(operation, problem, isa, True, view)[1])
+    # What a reduction reports is a NaN that it may have dropped, or a number that may have overflowed.
+    return Plan(name, on_tensors(lambda *addresses: fast(*addresses) and exact()(*addresses), slots))
+
+
+def _in_place(
+    operation: Operation, problem: Problem, isa: InstructionSet, strides: tuple[int, ...]
+) -> Run | None:
+    """Reads an input with these strides where it lies, if a kernel can."""
+    ways = ways_to_read(problem, strides, in_order=operation is Operation.POOL_WITH_MASK)
+    return next((_plan(operation, restated, isa, view).run for restated, view in ways), None)
+
+
 def plan(operation: Operation, problem: Problem) -> Plan:
     if problem.dtype not in (*FLOATS, *INTEGERS, torch.uint16):
         kind = "complex numbers" if problem.dtype.is_complex else problem.dtype
         raise Declined(f"there is no kernel for {kind}")
     isa, problem = chosen_set(), problem.in_simplest_layout()
-    slots = problem.slots(operation)
-    name, fast = _runner(operation, problem, isa, exact=False)
-    if operation not in _FORWARD or not problem.reduction.selects:
-        return Plan(name, on_tensors(fast, slots))
-    exact = functools.cache(lambda: _runner(operation, problem, isa, exact=True)[1])
-    # What a forward kernel reports is a NaN that it may have dropped.
-    return Plan(name, on_tensors(lambda *addresses: fast(*addresses) and exact()(*addresses), slots))
+    dense = _plan(operation, problem, isa)
+    # A small tensor is copied faster than a kernel for its view would ever repay. A caller's mask is read at
+    # the input's offsets, so the two must lie alike.
+    if operation not in _FORWARD or is_small(problem) or problem.valid is not None:
+        return dense
+    return dense._replace(restride=functools.partial(_in_place, operation, problem, isa))

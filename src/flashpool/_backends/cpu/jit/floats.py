@@ -106,7 +106,10 @@ def power(base: Value, exponent: Operand, precise: bool) -> Value:
     if isinstance(exponent, int):
         if exponent < 0:
             return 1.0 / power(base, -exponent, precise)
-        return math.prod([base] * exponent, start=constant(1.0, base.dtype, base.width))
+        if exponent < 2:
+            return base if exponent else constant(1.0, base.dtype, base.width)
+        root = power(base, exponent // 2, precise)
+        return root * root * base if exponent % 2 else root * root
     if not isinstance(exponent, Value) and exponent == 0.5:
         return intrinsic("sqrt", base)
     result = _exp2(_log2(abs(base), precise) * exponent, precise)

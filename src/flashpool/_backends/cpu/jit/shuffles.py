@@ -1,9 +1,12 @@
 """Moving lanes within and between single registers."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from flashpool._backends.cpu.jit.function import current
-from flashpool._backends.cpu.jit.values import Value, side_by_side
+from flashpool._backends.cpu.jit.values import Value, intrinsic, side_by_side, suffix
 
 BLOCK_BYTES = 16
 """Shuffles that stay inside blocks of this size are the cheap ones on every instruction set."""
@@ -68,6 +71,45 @@ def highest(value: Value) -> Value:
         half = value.lanes // 2
         value = pick(value, range(half)).clamp(min=pick(value, range(half, value.lanes)))
     return value
+
+
+@functools.cache
+def _compressing_orders(lanes: int) -> str:
+    """A table with a row for each set of lanes, written as bits. The row lists the set's lanes first."""
+    rows = (sorted(range(lanes), key=lambda lane: ~bits >> lane & 1) for bits in range(2**lanes))
+    text = "".join(f"\\{lane:02x}" for row in rows for lane in row)
+    return f'@orders{lanes} = private constant [{lanes << lanes} x i8] c"{text}"'
+
+
+def compress(flags: Value, *values: Value) -> list[Value]:
+    """The number of flags that are set, then each value with its flagged lanes moved to the front."""
+    function, lanes = current(), flags.lanes
+    bits = function.compute(f"bitcast {flags} to i{lanes}")
+    number = Value([function.compute(f"zext i{lanes} {bits} to i64")], torch.int64)
+    if function.isa.has_masks:
+
+        def moved(value: Value) -> str:
+            callee = f"{value.type} @llvm.x86.avx512.mask.compress.{suffix(value.dtype, lanes)}"
+            function.declarations.add(f"declare {callee}({value.type}, {value.type}, {flags.type})")
+            return function.compute(f"call {callee}({value}, {value}, {flags})")
+
+    else:
+        function.declarations.add(_compressing_orders(lanes))
+        row = function.compute(f"getelementptr [{lanes} x i8], ptr @orders{lanes}, {number}")
+        order = Value([function.compute(f"load <{lanes} x i8>, ptr {row}, align 1")], torch.uint8, lanes)
+        order = order.to(torch.int32)
+
+        def moved(value: Value) -> str:
+            # LLVM recognises these instructions as one permutation.
+            result = "poison"
+            for lane in range(lanes):
+                element = Value(
+                    [function.compute(f"extractelement {value}, {pick(order, [lane])}")], value.dtype
+                )
+                result = function.compute(f"insertelement {value.type} {result}, {element}, i32 {lane}")
+            return result
+
+    return [intrinsic("ctpop", number), *(Value([moved(value)], value.dtype, lanes) for value in values)]
 
 
 def transpose(blocks: Sequence[Value]) -> list[Value]:

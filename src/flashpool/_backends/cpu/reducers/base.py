@@ -87,6 +87,11 @@ class Reducer:
         return False
 
     @property
+    def is_idempotent(self) -> bool:
+        """Whether a source may be combined twice, so that a window can be made of parts that overlap."""
+        return False
+
+    @property
     def needs(self) -> Needs:
         return Needs()
 
@@ -116,6 +121,10 @@ class Reducer:
         """Marks a source and combines it with those before it."""
         return self.combine(total, self.mark(entered, source, target))
 
+    def screen(self, *companions: Value) -> State:
+        """If it `misses_nan`, a state that is NaN where the companions call for the `exact` run too."""
+        return self.identity(companions[0].width)
+
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
         return state
 
@@ -141,6 +150,10 @@ class Wrapper(Reducer):
     @property
     def is_costly(self) -> bool:
         return self.inner.is_costly
+
+    @property
+    def is_idempotent(self) -> bool:
+        return self.inner.is_idempotent
 
     @property
     def needs(self) -> Needs:

@@ -68,6 +68,10 @@ class Extremum(Reducer):
         return self.lane.is_floating_point and not self.exact
 
     @property
+    def is_idempotent(self) -> bool:
+        return True
+
+    @property
     def _worst(self) -> float:
         limits = (
             (-math.inf, math.inf)
@@ -103,6 +107,10 @@ class HalfExtremum(Reducer):
     """
 
     largest: bool
+
+    @property
+    def is_idempotent(self) -> bool:
+        return True
 
     @property
     def _rotation(self) -> int:

@@ -16,7 +16,15 @@ from flashpool._backends.cpu.reducers.base import Needs, Place, Reducer, Request
 from flashpool._core.reductions import Reduction
 
 _LIMITS = torch.finfo(torch.float64)
-_MULTIPLIED_POWERS = range(-4, 9)
+_MULTIPLIED_POWERS = range(-16, 17)
+_HIGHEST_HOPEFUL_POWER = 16
+_TERM_BITS, _GRADIENT_BITS = 600, 200
+"""With terms and gradients of no larger exponents than these, sums and products stay well inside float64."""
+
+
+def _is_extreme(value: Value, limit: Operand) -> Value:
+    magnitude = abs(value)
+    return (magnitude > limit) | ((magnitude < 1.0 / limit) & (magnitude != 0.0))
 
 
 @dataclass(frozen=True)
@@ -68,14 +76,28 @@ class PowerSum(Reducer):
 
 @dataclass(frozen=True)
 class Norm(PowerSum):
+    """Scales cost several times what the sum does, and few inputs need them.
+
+    So a norm may do without, if it has a `limit`. It then enters an element that is above the limit, or below
+    its reciprocal, as NaN. The kernel reports that, and the call runs again with scales.
+    """
+
     taps: Operand
+    limit: Operand | None
+
+    @property
+    def misses_nan(self) -> bool:
+        return self.limit is not None
 
     @property
     def needs(self) -> Needs:
         return Needs(divisor=True)
 
     def enter(self, *values: Value) -> State:
-        return self._term(convert(values[0], self.lane), self.exponent)
+        element = convert(values[0], self.lane)
+        if self.limit is not None:
+            element = where(_is_extreme(element, self.limit), math.nan, element)
+        return self._term(element, self.exponent)
 
     def _norm(self, state: State, inflation: Value) -> Value:
         if not isinstance(self.exponent, int):
@@ -98,6 +120,10 @@ class Weigh(Norm):
     @property
     def signature(self) -> Signature:
         return Signature((self.dtype,), (self.dtype,), self.members)
+
+    def screen(self, *companions: Value) -> State:
+        gradient = convert(companions[0], self.lane)
+        return (where(_is_extreme(gradient, 2.0**_GRADIENT_BITS), math.nan, gradient),)
 
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
         inflation = self.taps / target.divisor
@@ -124,7 +150,9 @@ def _norm(request: Request) -> tuple[Reducer, ...]:
     dtype, exponent = request.dtype, request.power
     # A float32 lies within 2^-149 and 2^128, and a float64's exponent reaches about 1000 either way.
     fits = 0 < exponent <= 1 or (dtype is not torch.float64 and max(abs(exponent), abs(1 - exponent)) <= 6)
+    hopes = not fits and not request.exact and 1 < exponent <= _HIGHEST_HOPEFUL_POWER
+    scaled, limit = not (fits or hopes), 2.0 ** (_TERM_BITS // exponent) if hopes else None
     number = Fixed if exponent in _MULTIPLIED_POWERS else float
-    forward = (dtype, torch.float64, number(exponent), exponent > 0, not fits, float(request.taps))
-    spread = SpreadWeights(dtype, torch.float64, number(1 - exponent), exponent < 1, not fits)
+    forward = (dtype, torch.float64, number(exponent), exponent > 0, scaled, float(request.taps), limit)
+    spread = SpreadWeights(dtype, torch.float64, number(1 - exponent), exponent < 1, scaled)
     return (Weigh(*forward, spread.rising), spread) if request.backward else (Norm(*forward),)

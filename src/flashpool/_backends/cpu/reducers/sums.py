@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from flashpool._backends.cpu.jit.control import Variable, both
 from flashpool._backends.cpu.jit.values import Operand, Value, Width, constant, typed, where
 from flashpool._backends.cpu.reducers.base import Needs, Place, Reducer, Request, Signature, State, implements
 from flashpool._core.reductions import Reduction
@@ -37,8 +38,11 @@ class Mean(Total):
             return ((total + 0.0) / divisor,)
         # These two divisors can trap, and lanes past the last window have any.
         divisor = typed(divisor)
-        quotient = total / where((divisor == 0) | (divisor == -1), 1, divisor)
-        return (where(divisor == -1, -total, quotient),)
+        safe, quotient = where((divisor == 0) | (divisor == -1), 1, divisor), Variable(total)
+        # Integers divide one lane at a time. If a float64 holds the total, its quotient truncates alike.
+        for is_huge in both((~(total + 2**52).within(2**53)).any(), rarely=True):
+            quotient.value = total / safe if is_huge else total.to(torch.float64) / safe.to(torch.float64)
+        return (where(divisor == -1, -total, quotient.value),)
 
 
 @dataclass(frozen=True)

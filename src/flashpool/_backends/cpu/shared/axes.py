@@ -74,11 +74,21 @@ class Windows(NamedTuple):
             return ceil_divide(axis.outputs, axis.size) + 1
         return axis.kernel if self.congruence else ceil_divide(axis.kernel, axis.stride)
 
+    @property
+    def lead(self) -> Index:
+        """At a stride of 1, how far before a target its first source lies, padding included."""
+        return self.axis.extent - 1 - self.axis.before if self.backward else self.axis.before
+
     # On the host
 
     @property
     def is_unit(self) -> bool:
         return self.axis == UNIT
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether each element is a window of its own."""
+        return self.axis == UNIT._replace(size=self.axis.size, outputs=self.axis.size)
 
     @property
     def slides(self) -> bool:

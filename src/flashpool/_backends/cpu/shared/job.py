@@ -9,7 +9,8 @@ from flashpool._backends.cpu.jit.launch import Fixed
 from flashpool._backends.cpu.reducers import Reducer
 from flashpool._backends.cpu.shared.axes import Congruence, Counting, Windows
 from flashpool._backends.cpu.shared.validity import Broadcasting
-from flashpool._core.geometry import UNIT, Axis, Index, Kind, sliding
+from flashpool._backends.cpu.shared.views import View
+from flashpool._core.geometry import UNIT, Axis, Index, Kind
 from flashpool._core.operations import INPUT, VALID
 from flashpool._core.problem import Layout, Problem
 
@@ -28,6 +29,7 @@ class Job(NamedTuple):
     position: torch.dtype  # holds any position in an image, and what geometry computes from one
     small: bool
     broadcasting: Broadcasting | None = None  # of the second source, if it is a mask smaller than the first
+    view: View | None = None  # where the sources lie, if they are not dense
 
     @property
     def geometry(self) -> list[Axis]:
@@ -40,6 +42,21 @@ class Job(NamedTuple):
     @property
     def target_plane(self) -> Index:
         return math.prod(axis.targets for axis in self.axes)
+
+    @property
+    def lines(self) -> Index:
+        """The rows of targets in all the images."""
+        return self.images * self.axes[0].targets * self.axes[1].targets
+
+    @property
+    def longest_window(self) -> int:
+        """A bound on the sources of one target."""
+        return math.prod(windows.longest for windows in self.axes)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether something lies between one pixel's channels and the next one's, as in a channel split."""
+        return self.view is not None and self.view.pixel != self.channels
 
     @property
     def backward(self) -> bool:
@@ -60,6 +77,8 @@ class Job(NamedTuple):
         return int(elements * max(self.reducer.lane.itemsize, 2))
 
     def source_offset(self, image: Index, level: Index, row: Index, column: Index) -> Index:
+        if self.view is not None:
+            return self.view.offset(image, level, row, column)
         return self._offset(image, level, row, column, [axis.sources for axis in self.axes])
 
     def target_offset(self, image: Index, level: Index, row: Index, column: Index) -> Index:
@@ -78,13 +97,15 @@ class Job(NamedTuple):
         return Windows(UNIT, self.reducer.lane, self.backward, whole=True).fixing(*UNIT._fields[1:])
 
     def with_images_as_rows(self) -> Self:
-        """A 1-D job as one image whose rows are pooled apart, so that a walk down the rows is long."""
+        """A 1-D job with its images as rows that are pooled apart, so that a walk down the rows is long."""
         depth, height, width = self.axes
         if not (depth.is_unit and height.is_unit) or self.small:
             return self
-        rows = self.unit_axis()
-        rows = rows._replace(axis=rows.axis._replace(size=self.images, outputs=self.images))
-        return self._replace(axes=(depth, rows, width), images=1)
+        rows, view = self.unit_axis(), self.view
+        count = self.images if view is None else view.group
+        rows = rows._replace(axis=rows.axis._replace(size=count, outputs=count))
+        view = view and view._replace(group=1, row=view.image)
+        return self._replace(axes=(depth, rows, width), images=self.images // count, view=view)
 
     def with_rows_joined(self) -> Self:
         """While one window spans each whole row, rows that follow each other are one longer row."""
@@ -92,6 +113,7 @@ class Job(NamedTuple):
         inner, outer = width.axis, height.axis
         spanned = width.slides and width.whole and inner.kernel == inner.size
         adjacent = height.slides and height.whole and outer.dilation == 1
+        adjacent &= self.view is None or self.view.row == inner.size * self.view.pixel
         if not (spanned and adjacent) or (depth.is_unit and height.is_unit):
             return self
         size, kernel, stride = (length * inner.size for length in (outer.size, outer.kernel, outer.stride))
@@ -101,7 +123,8 @@ class Job(NamedTuple):
             joined = joined._replace(radix=height.radix)
         if not isinstance(width.divisor, Counting) and not isinstance(height.divisor, Counting):
             joined = joined._replace(divisor=height.divisor * width.divisor)
-        return self._replace(axes=(self.unit_axis(), depth, joined)).with_rows_joined()
+        view = self.view and self.view._replace(row=self.view.level)
+        return self._replace(axes=(self.unit_axis(), depth, joined), view=view).with_rows_joined()
 
     @property
     def is_tiled(self) -> bool:
@@ -110,7 +133,7 @@ class Job(NamedTuple):
         axis = width.axis
         runs = depth.is_unit and height.is_unit and width.slides and width.whole and axis.dilation == 1
         adjoin = axis.kernel * axis.outputs == axis.size and (axis.stride == axis.kernel or axis.outputs == 1)
-        return runs and adjoin and (width.by_tap or not width.radix)
+        return runs and adjoin and self.view is None and (width.by_tap or not width.radix)
 
     def with_windows_as_images(self) -> Self:
         """A tiled job with one window in each image, whose geometry a kernel works out only once."""
@@ -118,13 +141,33 @@ class Job(NamedTuple):
         single = width._replace(axis=width.axis._replace(size=width.axis.kernel, outputs=1))
         return self._replace(axes=(depth, height, single), images=self.images * width.axis.outputs)
 
-    def with_width_as_channels(self) -> Self:
-        """A width that is not pooled is as good as channels, unless the mask counts elements of the plane."""
+    def _without_width(self, channels: Index) -> Self:
+        """The height takes the width's place, and the depth the height's."""
         depth, height, width = self.axes
-        untouched = width.axis == sliding(width.axis.size, 1, 1, 0, 0, 1, False) and width.divisor == 1
-        if not untouched or self.planar or self.small or (width.radix and not width.by_tap):
+        if not isinstance(width.divisor, Counting) and width.divisor != 1:
+            height = height._replace(
+                divisor=width.divisor
+            )  # The caller's own divisor rides on the last axis.
+        pixel = self.view and (self.view.row if channels > 1 else Fixed(1))
+        view = self.view and self.view._replace(row=self.view.level, pixel=pixel)
+        return self._replace(axes=(self.unit_axis(), depth, height), channels=channels, view=view)
+
+    def simplified(self, lanes: int) -> Self:
+        """The same job without the axes at the end that are not pooled, which are as good as channels."""
+        width = self.axes[2]
+        if self.planar or self.small:
             return self
-        return self._replace(axes=(self.unit_axis(), depth, height), channels=self.channels * width.axis.size)
+        if self.view is None and all(windows.is_untouched for windows in self.axes):
+            elements = self.images * self.channels * self.source_plane
+            last = width._replace(axis=UNIT).fixing(*UNIT._fields[1:])
+            return self._replace(axes=(self.unit_axis(), self.unit_axis(), last), images=1, channels=elements)
+        if width.is_unit and not all(windows.is_unit for windows in self.axes):
+            return self._without_width(self.channels).simplified(lanes)
+        # A mask that counts the elements of the plane needs each one's column.
+        needs_columns = width.radix and not width.by_tap
+        if width.is_untouched and width.sources >= lanes and not (needs_columns or self.has_gaps):
+            return self._without_width(self.channels * width.axis.size)
+        return self
 
 
 def is_small(problem: Problem) -> bool:

@@ -10,9 +10,11 @@ from flashpool._backends.cpu.jit.memory import Buffer, Part, first_lanes
 from flashpool._backends.cpu.jit.values import Value, Width, lane_numbers, typed
 from flashpool._backends.cpu.shared.job import Job
 from flashpool._core.geometry import Kind
-from flashpool._core.mask import MaskFormat, plane_indices
+from flashpool._core.mask import MaskFormat
 
 OUTPUTS_PER_TASK = 2048
+MOST_GATHERED_LANES = 16
+"""Each lane is a load of its own, so more would only lengthen the compile."""
 
 
 class Outputs(NamedTuple):
@@ -45,6 +47,15 @@ class Outputs(NamedTuple):
             return (self.image * self.job.channels + self.channel) * self.job.source_plane + index
         return (self.image * self.job.source_plane + index) * self.job.channels + self.channel
 
+    def source_offsets(self, position: list[Any]) -> tuple[Any, Any]:
+        """Where the sources at this position lie: an offset for all lanes, and each lane's from there."""
+        job, view = self.job, self.job.view
+        if view is None:
+            return self.base * job.source_plane * job.channels, self.input_offset(self.plane_index(position))
+        group, image = unravel(self.image + self.base, view.group)
+        terms = zip((group, image, *position, self.channel), (*view[1:6], 1), strict=True)
+        return 0, sum(typed(number) * stride for number, stride in terms)
+
     def starts(self, table: str | None = None) -> list[Any]:
         """Where tap 0 lies on each axis. Fractional windows have that in `table`, which is not trusted."""
         job, axes = self.job, [windows.axis for windows in self.job.axes]
@@ -67,7 +78,8 @@ class Outputs(NamedTuple):
         return MaskFormat(axes, by_tap=True).digits(entry)
 
     def plane_index(self, coordinates: list[Any]) -> Value:
-        return plane_indices(self.job.geometry).entry(coordinates)
+        level, row, column = coordinates
+        return (level * self.job.axes[1].sources + row) * self.job.axes[2].sources + column
 
     def decode(self, mask: Value, table: str | None = None) -> Value:
         """The index in its plane of the element that a mask names."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from flashpool._backends.cpu.jit.control import Variable, at_most_once, loop, when
+from flashpool._backends.cpu.jit.function import current
 from flashpool._backends.cpu.jit.launch import Fixed
 from flashpool._backends.cpu.jit.memory import Buffer, Table
 from flashpool._backends.cpu.jit.values import Operand, Value, Width
@@ -57,7 +58,7 @@ class Line(NamedTuple):
 
 def sweep(
     along: AxisPass,
-    bounds: tuple[Value, Value],
+    bounds: tuple[Operand, Operand],
     lines: Iterable[Line],
     table: Table,
     reducer: Reducer,
@@ -155,6 +156,14 @@ def _scan(
             prefix.extend(position, element(position))
         reached.value = edge
         line.finish(target, reducer.combine(table.load(line.slot(target), width), prefix.value, ordered))
+
+
+def transpose_table(
+    source: Table, pitch: Operand, shape: tuple[Value, Value], result: Table, result_pitch: Operand
+) -> None:
+    for origin, destination in zip(source.buffers, result.buffers, strict=True):
+        for column, row, vector in origin.columns(pitch, *shape, current().isa.lanes(origin.dtype)):
+            destination.store(column * result_pitch + row, vector)
 
 
 def tables(reducer: Reducer, pointers: Iterable[str]) -> Iterator[Table]:

@@ -14,7 +14,8 @@ class Tensors:
     def __init__(self, job: Job, pointers: Sequence[str], lanes: int) -> None:
         self._reducer = job.reducer
         planes, remaining = job.images * job.channels, iter(pointers)
-        lengths = (planes * job.source_plane, planes * job.target_plane, planes * job.target_plane)
+        sources = planes * job.source_plane if job.view is None else job.view.length
+        lengths = (sources, planes * job.target_plane, planes * job.target_plane)
         self.sources, self._companions, self.results = (
             [Buffer(next(remaining), dtype, length) for dtype in dtypes]
             for dtypes, length in zip(job.reducer.signature, lengths, strict=True)
@@ -32,6 +33,10 @@ class Tensors:
         return self._reducer.enter(
             *(source.near(offset, width.total).load(0, width) for source in self.sources)
         )
+
+    def gather(self, base: Operand, offsets: Value) -> State:
+        """The entered state of the source at each lane's offset from `base`."""
+        return self._reducer.enter(*(source.at(base).gather(offsets) for source in self.sources))
 
     def prefetch(self, offset: Operand, count: int) -> None:
         for source in self.sources:
@@ -58,7 +63,10 @@ class Tensors:
         nearby = (
             buffer.near(offset, width.total) if partial else buffer.at(offset) for buffer in self._companions
         )
-        values = self._reducer.leave(state, place, *(buffer.load(0, width) for buffer in nearby))
+        companions = [buffer.load(0, width) for buffer in nearby]
+        if companions:
+            self.watch(self._reducer.screen(*companions))
+        values = self._reducer.leave(state, place, *companions)
         return [convert(value, result.dtype) for value, result in zip(values, self.results, strict=True)]
 
     def write(self, offset: Operand, state: State, place: Place, part: Part | None = None) -> None:

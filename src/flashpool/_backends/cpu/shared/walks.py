@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from flashpool._backends.cpu.jit.control import Variable, loop
-from flashpool._backends.cpu.jit.values import Operand, Width
+from flashpool._backends.cpu.jit.values import Operand, Value, Width
 from flashpool._backends.cpu.reducers import Reducer, State
 from flashpool._backends.cpu.shared.axes import Span
 from flashpool._core.geometry import ceil_divide, smaller
+
+BLOCKED_TERMS = 64
 
 
 class Blocks(NamedTuple):
@@ -71,3 +73,29 @@ def fold(
     for position in positions(spans):
         total.value = reducer.combine(total.value, element(*position), ordered)
     return total.value
+
+
+def fold_in_blocks(
+    reducer: Reducer, width: Width, count: Value, element: Callable[[Value], State], ways: int = 1
+) -> State:
+    """Combines `element(number)` over a long range.
+
+    It combines `ways` elements with each other before they meet the total, so that fewer operations wait for
+    the one before. It also starts a new total for each block, so that a sum rounds less.
+    """
+    total, size = Variable(reducer.identity(width)), BLOCKED_TERMS * ways
+    for first in loop(0, count, size):
+        block, end = Variable(reducer.identity(width)), smaller(first + size, count)
+        whole = end // ways * ways
+        for number in loop(first, whole, ways):
+            terms = [element(number + way) for way in range(ways)]
+            block.value = reducer.combine(block.value, functools.reduce(reducer.combine, terms))
+        for number in loop(whole, end) if ways > 1 else ():
+            block.value = reducer.combine(block.value, element(number))
+        total.value = reducer.combine(total.value, block.value)
+    return total.value
+
+
+def chain_of_blocks(count: int, ways: int = 1) -> int:
+    """A bound on how many times `fold_in_blocks` combines any one element."""
+    return min(count // ways, BLOCKED_TERMS) + 2 * ways + count // (BLOCKED_TERMS * ways)

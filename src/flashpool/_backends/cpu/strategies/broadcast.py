@@ -1,4 +1,10 @@
-"""The gradient of windows that tile the memory in long runs, as global pooling's do: one pass of stores."""
+"""The gradient of windows that follow each other through memory in long runs, as global pooling's do.
+
+Lanes run along the elements of one window. All get the same share, so the kernel is one pass of stores:
+
+    windows     A           B
+    gradient    a a a a a   b b b b b      for a mean, a is A / 5
+"""
 
 from typing import NamedTuple
 
@@ -23,6 +29,10 @@ class Tiling(NamedTuple):
     windows: Blocks
     parts: Blocks  # of one window
     vector: Width
+
+    @property
+    def longest_chain(self) -> int:
+        return 1
 
 
 def takes(job: Job) -> bool:

@@ -1,6 +1,12 @@
-"""Lanes along the channels: each target's window is reduced whole, in registers.
+"""Any window with channels last. Lanes run along the channels, and a window is reduced whole, in registers.
 
-Geometry is the same in every lane, so this takes any window, in either direction.
+Each letter here is a pixel, whose channels fill one or more vectors:
+
+    a b c d
+    e f g h      gives    a+b+e+f   c+d+g+h
+
+Every lane has the same window, so geometry is scalar arithmetic, and this takes any window in either
+direction. Columns that no edge affects work it out only once, and `Reuse` says what else they share.
 """
 
 import functools
@@ -21,7 +27,7 @@ from flashpool._backends.cpu.shared.axes import Span, Steady, Windows
 from flashpool._backends.cpu.shared.job import Job
 from flashpool._backends.cpu.shared.pixels import Channels, Pixels
 from flashpool._backends.cpu.shared.tensors import Tensors
-from flashpool._backends.cpu.shared.walks import Blocks, fold
+from flashpool._backends.cpu.shared.walks import Blocks, chain_of_blocks, fold, fold_in_blocks
 from flashpool._core.geometry import ceil_divide, smaller
 
 UNROLLED_TAPS = 27
@@ -30,6 +36,9 @@ FEWEST_TASKS = 64
 PREFETCH_BYTES = 8192
 FEWEST_COLUMNS = 32
 LEVEL_RUN = 4
+LONG_ROW = 32
+INDEPENDENT_REGISTERS = 4
+"""So many operations must be under way at once, or each would wait for the one before."""
 
 Position: TypeAlias = tuple[Operand, ...]
 
@@ -49,6 +58,12 @@ class Tiling(NamedTuple):
     steady: Steady
     unrolled: bool
     reuse: Reuse
+    ways: int  # for a long row of a window, the taps that are taken in one step. Otherwise 0
+
+    @property
+    def longest_chain(self) -> int:
+        depth, height, width = (windows.longest for windows in self.job.axes)
+        return depth * height + chain_of_blocks(width, self.ways) if self.ways else depth * height * width
 
     @property
     def ahead(self) -> int:
@@ -91,7 +106,10 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     channels = Channels.of(job, isa, registers, split=rows * width.targets < FEWEST_TASKS)
 
     steady = Steady(*map(Fixed, (0, 0, 1, 0))) if job.small or reuse is Reuse.EVERYTHING else width.steady
-    tiling = Tiling(job, columns, channels, steady, unrolled, reuse)
+    ways = 0
+    if width.longest >= LONG_ROW and not (job.small or job.backward or reducer.is_costly):
+        ways = max(INDEPENDENT_REGISTERS // channels.width.registers, 1)
+    tiling = Tiling(job, columns, channels, steady, unrolled, reuse, Fixed(ways))
     staging = Pixels.staging_bytes(job, isa, columns.size, channels.widest_block)
     return Launch(kernel, tiling, job.tensors, rows * columns.number * channels.blocks, job.work, (staging,))
 
@@ -157,7 +175,10 @@ class _Columns:
         corner = self.job.source_offset(pixels.image, *(span.first for span in spans))
         _, height, width = self.job.axes
         pixel = (target[0] * height.targets + target[1]) * width.targets + target[2]
-        self.steps = (corner, tiling.steady.advance * self.job.channels), (pixel, tiling.steady.period)
+        self.steps = (
+            (corner, self.job.source_offset(0, 0, 0, tiling.steady.advance)),
+            (pixel, tiling.steady.period),
+        )
 
     def _is_new(self, taps: Position) -> bool:
         """Whether no earlier target has read a tap."""
@@ -198,7 +219,15 @@ class _Columns:
             self._each(count)
 
     def _whole(self, start: Value) -> State:
-        return fold(self.reducer, self.vector, self.box, functools.partial(self._element, start))
+        reducer, vector, ways = self.reducer, self.vector, self.tiling.ways
+        if not ways:
+            return fold(reducer, vector, self.box, functools.partial(self._element, start))
+
+        def row(*taps: Operand) -> State:
+            element = functools.partial(self._element, start, *taps)
+            return fold_in_blocks(reducer, vector, self.box[2].length, element, ways)
+
+        return fold(reducer, vector, self.box[:2], row)
 
     def _repeat(self, count: Operand) -> None:
         (corner, _), (first, _) = self.steps

@@ -1,4 +1,12 @@
-"""Fractional windows, which lie differently in every plane: each lane gathers the taps of its own window."""
+"""Fractional windows, which lie differently in every plane. Lanes run along the outputs.
+
+Each lane finds where its window starts in a table, and loads its own taps. For windows of 2:
+
+    the row       a b c d e f g
+    starts        0 1 3 5
+    first taps    a b d f
+    second taps   b c e g
+"""
 
 from typing import NamedTuple
 
@@ -11,12 +19,9 @@ from flashpool._backends.cpu.jit.values import Operand, Value, Width
 from flashpool._backends.cpu.reducers import Place, State, join
 from flashpool._backends.cpu.shared.axes import Span
 from flashpool._backends.cpu.shared.job import Job
-from flashpool._backends.cpu.shared.outputs import Outputs, task_size, vectors
+from flashpool._backends.cpu.shared.outputs import MOST_GATHERED_LANES, Outputs, task_size, vectors
 from flashpool._backends.cpu.shared.tensors import Tensors
 from flashpool._backends.cpu.shared.walks import Blocks, fold
-
-MOST_LANES = 16
-"""Each lane is a load of its own, so more would only lengthen the compile."""
 
 
 class Tiling(NamedTuple):
@@ -27,7 +32,9 @@ class Tiling(NamedTuple):
 
 def launch(job: Job, isa: InstructionSet) -> Launch:
     outputs = Blocks.of(job.images * job.channels * job.target_plane, task_size(job))
-    tiling = Tiling(job, outputs, Width(min(isa.lanes(job.reducer.lane), 4 if job.small else MOST_LANES)))
+    tiling = Tiling(
+        job, outputs, Width(min(isa.lanes(job.reducer.lane), 4 if job.small else MOST_GATHERED_LANES))
+    )
     return Launch(kernel, tiling, job.tensors, outputs.number, 4 * job.work)
 
 
@@ -40,11 +47,10 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
 
     def reduce(outputs: Outputs) -> tuple[Value, ...]:
         starts = outputs.starts(table)
-        corners = outputs.input_offset(outputs.plane_index(starts))
-        images = tensors.sources[0].at(outputs.base * job.source_plane * job.channels)
+        base, corners = outputs.source_offsets(starts)
 
         def element(*taps: Operand) -> State:
-            state = reducer.enter(images.at(outputs.plane_index(list(taps)) * job.channels).gather(corners))
+            state = tensors.gather(base + job.source_offset(0, *taps), corners)
             tensors.watch(state)
             return reducer.mark(state, place_of(list(taps)), Place())
 

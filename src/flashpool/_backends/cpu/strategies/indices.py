@@ -1,4 +1,11 @@
-"""Between masks and indices, and taking elements by index. Each output is on its own."""
+"""Between masks and indices, and taking elements by index. Lanes run along the outputs, each on its own.
+
+For 2x2 windows at a stride of 2 on a plane that is 6 wide:
+
+    a window's corner   0  2  4
+    its mask entry      3  0  2     `locate` goes down from here, and `encode` comes back up
+    the index           7  2  10    `take` loads the element that it names
+"""
 
 import functools
 import operator

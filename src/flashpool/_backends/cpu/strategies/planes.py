@@ -1,6 +1,13 @@
-"""Small planes, whose rows would leave most lanes empty: each lane gets a whole plane.
+"""Small planes, whose rows would leave most lanes empty. Each lane gets a whole plane.
 
-A stack of planes is transposed into scratch memory, where it is one channels-last image for another strategy.
+A stack of planes is transposed into scratch memory, where it is one image with channels last:
+
+    plane 0   a b c d             pixel 0   a e i
+    plane 1   e f g h   becomes   pixel 1   b f j
+    plane 2   i j k l             pixel 2   c g k
+                                  pixel 3   d h l
+
+`channels` or `separable_channels` pools that image, and its result is transposed back.
 """
 
 from typing import Any, NamedTuple
@@ -29,6 +36,10 @@ class Tiling(NamedTuple):
     arguments: Any
     tasks: Operand
 
+    @property
+    def longest_chain(self) -> int:
+        return int(self.arguments.longest_chain)
+
 
 def _stack(job: Job, isa: InstructionSet) -> int:
     return max(REGISTERS * isa.lanes(job.reducer.lane), BLOCK_BYTES)
@@ -38,6 +49,9 @@ def takes(job: Job, isa: InstructionSet) -> bool:
     sources, companions, _ = job.reducer.signature
     if job.broadcasting is not None:  # Such a mask has no planes to transpose.
         return False
+    _, height, width = job.axes
+    if job.view is not None and job.view[3:5] != (height.sources * width.sources, width.sources):
+        return False  # The planes are not dense.
     fills_blocks = all(job.source_plane * dtype.itemsize >= BLOCK_BYTES for dtype in sources)
     is_small = max(job.source_plane, job.target_plane) <= LARGEST_PLANE
     return (
@@ -46,7 +60,7 @@ def takes(job: Job, isa: InstructionSet) -> bool:
 
 
 def stacked(job: Job, isa: InstructionSet) -> Job:
-    return job._replace(images=Fixed(1), channels=Fixed(_stack(job, isa)))
+    return job._replace(images=Fixed(1), channels=Fixed(_stack(job, isa)), view=None)
 
 
 def launch(job: Job, isa: InstructionSet, inner: Launch) -> Launch:
@@ -65,16 +79,19 @@ def _block_and_vector(dtype: torch.dtype) -> tuple[Width, Width]:
     return Width(BLOCK_BYTES // dtype.itemsize), Width(min(current().isa.lanes(dtype), BLOCK_BYTES))
 
 
-def _take_in(planes: Buffer, size: Operand, stack: int, image: Buffer) -> None:
-    block, (lanes, _) = _block_and_vector(planes.dtype)
+def _take_in(job: Job, tensor: Buffer, first_plane: Value, stack: int, image: Buffer) -> None:
+    size, (block, (lanes, _)) = job.source_plane, _block_and_vector(tensor.dtype)
     for first in loop(0, stack, lanes):
+        origin, following = (job.source_offset(first_plane + first + later, 0, 0, 0) for later in (0, stack))
+        starts = [
+            plane * size if job.view is None else job.view.start(first_plane + first + plane) - origin
+            for plane in range(lanes)
+        ]
         for start in loop(0, size, block.lanes):
-            planes.prefetch((stack + first) * size + start * lanes, block.lanes * lanes)
+            tensor.prefetch(following + start * lanes, block.lanes * lanes)
             element = smaller(start, size - block.lanes)  # the last block steps back into the plane
-            corner = planes.at(first * size + element)
-            for number, vector in enumerate(
-                transpose([corner.load(plane * size, block) for plane in range(lanes)])
-            ):
+            corner = tensor.at(origin + element)
+            for number, vector in enumerate(transpose([corner.load(plane, block) for plane in starts])):
                 image.store((element + number) * stack + first, vector)
 
 
@@ -102,7 +119,7 @@ def kernel(tiling: Tiling, worker: Worker) -> Value:
     for plane in loop(worker.first * stack, where(worker.first < worker.end, end, 0), stack):
         first = smaller(plane, job.images - stack)
         for tensor, image in zip(tensors[: len(sources)], images, strict=False):
-            _take_in(tensor.at(first * job.source_plane), job.source_plane, stack, image)
+            _take_in(job, tensor, first, stack, image)
         report = tiling.generator(tiling.arguments, inner)
         if report is not None:
             reported.value |= report

@@ -1,6 +1,15 @@
-"""Windows that hold long runs of memory, as global pooling's do: lanes run along the window itself.
+"""Windows that are long runs of memory, as global pooling's are. Lanes run along the window itself.
 
-A vector's worth of windows is then reduced across its lanes together, for about three operations a window.
+A window is first reduced to one vector. Reducing that to one number would take several shuffles, so as many
+windows as there are lanes wait, and are halved together. With four lanes:
+
+    window a   a0 a1 a2 a3 \\
+    window b   b0 b1 b2 b3 /  a01 a23 b01 b23 \\
+    window c   c0 c1 c2 c3 \\                    a b c d
+    window d   d0 d1 d2 d3 /  c01 c23 d01 d23 /
+
+With a few channels last, the run holds them in turn, as in r g b r g b. After a period of some vectors, each
+lane meets the same channel again. So a period is reduced at a time, and the channels are parted at the end.
 """
 
 import functools
@@ -9,46 +18,67 @@ from typing import Any, NamedTuple
 
 from flashpool._backends.cpu.jit.control import Variable, loop, unravel, when
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
-from flashpool._backends.cpu.jit.launch import Launch, Worker
+from flashpool._backends.cpu.jit.launch import Fixed, Launch, Worker
 from flashpool._backends.cpu.jit.memory import Buffer, Part, Table, first_lanes
 from flashpool._backends.cpu.jit.shuffles import evens_and_odds
-from flashpool._backends.cpu.jit.values import Operand, Value, Width, integer_like, lane_numbers
+from flashpool._backends.cpu.jit.values import Operand, Value, Width, integer_like, lane_numbers, side_by_side
 from flashpool._backends.cpu.reducers import Place, Reducer, State, join
+from flashpool._backends.cpu.reducers.base import choose
 from flashpool._backends.cpu.shared.job import Job
 from flashpool._backends.cpu.shared.tensors import Tensors
-from flashpool._backends.cpu.shared.walks import Blocks, positions
+from flashpool._backends.cpu.shared.walks import (
+    BLOCKED_TERMS,
+    Blocks,
+    chain_of_blocks,
+    fold_in_blocks,
+    positions,
+)
 
 ELEMENTS_PER_TASK = 64 * 1024
 PREFETCH_BYTES = 8192
+MOST_CHANNELS = 8
+REGISTERS = 4
 
 
 class Tiling(NamedTuple):
     job: Job
     windows: Blocks
     stride: Width  # what the main loop takes at a time
+    period: Width  # after which each lane holds the same channel again
+    blocked: bool
+
+    @property
+    def longest_chain(self) -> int:
+        depth, height, width = (windows.longest for windows in self.job.axes)
+        strides = width * self.job.channels // self.stride.total
+        along = chain_of_blocks(strides) if self.blocked else strides
+        return int(depth * height * (along + self.stride.registers) + self.period.registers + 8)
 
 
-def takes(job: Job) -> bool:
-    return job.channels == 1 and not job.backward and job.axes[-1].axis.dilation == 1
+def period(job: Job, lanes: int) -> Width:
+    return Width(lanes, job.channels // math.gcd(job.channels, lanes))
+
+
+def takes(job: Job, isa: InstructionSet) -> bool:
+    is_run = job.axes[-1].axis.dilation == 1 and not job.has_gaps
+    few_channels = job.channels <= min(MOST_CHANNELS, isa.lanes(job.reducer.lane))
+    return is_run and few_channels and not job.backward and not job.planar
 
 
 def launch(job: Job, isa: InstructionSet) -> Launch:
-    lanes, width = isa.lanes(job.reducer.lane), job.axes[-1]
-    registers = 4 if width.longest >= 8 * lanes and not job.reducer.is_costly else 1
+    lanes, length = isa.lanes(job.reducer.lane), job.axes[-1].longest * job.channels
+    cycle = period(job, lanes)
+    is_long = length >= 8 * lanes and not job.reducer.is_costly
+    stride = Width(lanes, max(REGISTERS // cycle.registers if is_long else 1, 1) * cycle.registers)
+    job = job._replace(channels=Fixed(job.channels))
     job = job.with_windows_as_images() if job.is_tiled else job
     if job.target_plane == 1:
         job = job.fixing("outputs")
-    fitting = ELEMENTS_PER_TASK // math.prod(axis.longest for axis in job.axes)
-    size = max(min(lanes, fitting), 1)
+    size = max(min(lanes, ELEMENTS_PER_TASK // job.longest_window) // job.channels, 1)
     total = int(job.images * job.target_plane)
     windows = Blocks(total, size, -(-total // size))
-    return Launch(
-        kernel,
-        Tiling(job, windows, Width(lanes, registers)),
-        job.tensors,
-        windows.number,
-        job.work,
-    )
+    blocked = job.reducer.rounds and length // stride.total > 2 * BLOCKED_TERMS
+    return Launch(kernel, Tiling(job, windows, stride, cycle, blocked), job.tensors, windows.number, job.work)
 
 
 def _across_lanes(reducer: Reducer, staged: Table, vector: Width) -> State:
@@ -63,55 +93,83 @@ def _across_lanes(reducer: Reducer, staged: Table, vector: Width) -> State:
     return staged.load(0, vector)
 
 
-def kernel(tiling: Tiling, worker: Worker) -> Value | None:
-    job, windows, stride = tiling
-    reducer, vector, (depth, height, width) = job.reducer, Width(stride.lanes), job.axes
-    tensors, counts = Tensors(job, worker.tensors, vector.lanes), [axis.targets for axis in job.axes]
+def _merged(reducer: Reducer, states: list[State], registers: int) -> State:
+    """Cuts the states into parts of this many registers, and combines them all."""
+    parts = [
+        tuple(side_by_side(member.registers[start : start + registers]) for member in state)
+        for state in states
+        for start in range(0, state[0].width.registers, registers)
+    ]
+    return functools.reduce(functools.partial(reducer.combine, ordered=False), parts)
 
-    def reduce_window(image: Value, *target: Any) -> State:
+
+class _Window:
+    """Writes the code that reduces one window to one period of vectors."""
+
+    def __init__(self, tiling: Tiling, tensors: Tensors) -> None:
+        self.tiling, self.job, self.reducer, self.tensors = tiling, tiling.job, tiling.job.reducer, tensors
+        self.totals = {size: Variable(self.reducer.identity(size)) for size in (tiling.stride, tiling.period)}
+
+    def _marked(self, state: State, start: Value, place: Place) -> State:
+        self.tensors.watch(state)
+        if not isinstance(self.job.axes[2].radix, Value):  # There are no tags.
+            return self.reducer.mark(state, Place(), Place())
+        columns = lane_numbers(state[0].width, integer_like(self.reducer.lane)) // self.job.channels
+        return self.reducer.mark(state, Place(columns + start // self.job.channels + place.tag), Place())
+
+    def _add(self, state: State) -> None:
+        total = self.totals[state[0].width]
+        total.value = self.reducer.combine(total.value, state)
+
+    def add_run(self, offset: Value, length: Value, place: Place) -> None:
+        """Takes whole strides, then whole periods, then what is left."""
+        tensors, ahead = self.tensors, PREFETCH_BYTES // self.reducer.dtype.itemsize
+
+        def element(size: Width, number: Value) -> State:
+            tensors.prefetch(offset + number * size.total + ahead, size.total)
+            return self._marked(tensors.read(offset + number * size.total, size), number * size.total, place)
+
+        done: Operand = 0
+        for size in self.totals:
+            count = length // size.total
+            if self.tiling.blocked and size == self.tiling.stride:
+                self._add(fold_in_blocks(self.reducer, size, count, functools.partial(element, size)))
+            else:
+                for number in loop(done // size.total, count):
+                    self._add(element(size, number))
+            done = count * size.total
+        with when(done < length):
+            rest, real = tensors.read_near(offset + done, size), first_lanes(size, length - done)
+            self._add(self._marked(self.reducer.keep(real, rest), done, place))
+
+    def reduce(self, image: Value, *target: Any) -> State:
+        job = self.job
         *outer, (first, length, _) = (axis.span(at) for axis, at in zip(job.axes, target, strict=True))
-        totals = {size: Variable(reducer.identity(size)) for size in (stride, vector)}
-        for level, row in positions(outer):
-            offset = ((image * depth.sources + level) * height.sources + row) * width.sources + first
-            place = join(depth.source_place(level), height.source_place(row), width.source_place(first))
+        for position in ((level, row, first) for level, row in positions(outer)):
+            place = join(*(axis.source_place(at) for axis, at in zip(job.axes, position, strict=True)))
+            self.add_run(job.source_offset(image, *position), length * job.channels, place)
+        totals = [total.value for total in self.totals.values()]
+        return _merged(self.reducer, totals, self.tiling.period.registers)
 
-            def add(start: Value, state: State, place: Place = place) -> None:
-                size = state[0].width
-                tensors.watch(state)
-                tags = lane_numbers(size, integer_like(reducer.lane)) + start + place.tag
-                totals[size].value = reducer.combine(
-                    totals[size].value, reducer.mark(state, Place(tags), Place())
-                )
 
-            done: Operand = 0
-            for size in totals:
-                end = length // size.total * size.total
-                for start in loop(done, end, size.total):
-                    tensors.prefetch(offset + start + PREFETCH_BYTES // reducer.dtype.itemsize, size.total)
-                    add(start, tensors.read(offset + start, size))
-                done = end
-            with when(done < length):
-                add(
-                    done,
-                    reducer.keep(
-                        first_lanes(vector, length - done), tensors.read_near(offset + done, vector)
-                    ),
-                )
-        registers = [
-            state
-            for total in totals.values()
-            for state in zip(*(member.registers for member in total.value), strict=True)
-        ]
-        return functools.reduce(functools.partial(reducer.combine, ordered=False), registers)
-
+def kernel(tiling: Tiling, worker: Worker) -> Value | None:
+    job, windows, _, cycle, _ = tiling
+    reducer, vector, channels = job.reducer, Width(cycle.lanes), job.channels
+    tensors, counts = Tensors(job, worker.tensors, vector.lanes), [axis.targets for axis in job.axes]
     staged = Table(Buffer.on_stack(member, vector.lanes**2) for member in reducer.members)
     for number in loop(0, vector.lanes):
         staged.store(number * vector.lanes, reducer.identity(vector))
     for task in loop(worker.first, worker.end):
         first, end = windows.bounds(task)
         for window in loop(first, end):
-            staged.store((window - first) * vector.lanes, reduce_window(*unravel(window, *counts)))
-        _, *target = unravel(lane_numbers(vector, job.position) + first % job.target_plane, *counts)
+            state = _Window(tiling, tensors).reduce(*unravel(window, *counts))
+            for channel in loop(0, channels):
+                own = channels == 1 or lane_numbers(cycle) % channels == channel
+                alone = _merged(reducer, [choose(own, state, reducer.identity(cycle))], 1)
+                staged.store(((window - first) * channels + channel) * vector.lanes, alone)
+        numbers = lane_numbers(vector, job.position) // channels + first % job.target_plane
+        _, *target = unravel(numbers, *counts)
         place = join(*(axis.target_place(at) for axis, at in zip(job.axes, target, strict=True)))
-        tensors.write(first, _across_lanes(reducer, staged, vector), place, Part(vector, end - first))
+        results = _across_lanes(reducer, staged, vector)
+        tensors.write(first * channels, results, place, Part(vector, (end - first) * channels))
     return tensors.saw_nan

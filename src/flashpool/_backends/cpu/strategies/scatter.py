@@ -1,10 +1,15 @@
-"""One store for each output, into a zeroed tile that one thread owns: unpooling, and max pooling's gradient
-where many windows cover an element or few elements win.
+"""One store for each output: unpooling, and max pooling's gradient where few elements win.
 
-Vector code works out where a chunk of outputs goes, and a short scalar loop takes them there.
+A thread owns a tile of the result, and zeroes it. With lanes along the outputs, vector code works out where
+in the tile a chunk of them goes. A short scalar loop then takes them there:
+
+    values     a  b  c  d
+    offsets    1  1  4 -1         -1 lies in another tile
+    the tile   0  a+b  0  0  c    unpooling would keep b alone
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -89,7 +94,7 @@ def _reaching(tiling: Tiling, low: Value, high: Value) -> tuple[Operand, Operand
     return axis.covering(low // inputs)[0] * outputs, axis.covering((high - 1) // inputs)[1] * outputs
 
 
-class _Tile:
+class Tile:
     """Writes the code for one task. Zeroing keeps just ahead of the outputs, so the tile stays in cache."""
 
     def __init__(self, tiling: Tiling, worker: Worker, start: Value, length: Value) -> None:
@@ -110,7 +115,7 @@ class _Tile:
         )
         self.values = Buffer(self.offsets.at(CHUNK).pointer, lane)
 
-    def _zero_up_to(self, end: Value) -> None:
+    def zero_up_to(self, end: Value) -> None:
         with when(self.zeroed.value < end):
             self.memory.at(self.zeroed.value).fill(end - self.zeroed.value, constant(0, self.memory.dtype))
             self.zeroed.value = end
@@ -135,20 +140,27 @@ class _Tile:
             farthest.value = offsets.clamp(min=farthest.value)
             self.offsets.store(outputs.offset - first, offsets)
             self.values.store(outputs.offset - first, convert(values, self.values.dtype))
-        reach, share = highest(farthest.value).to(torch.int64) + 1, ceil_divide(end - first, UNROLLED)
-        self._zero_up_to(reach)
-        for number in loop(end - first, share * UNROLLED):
-            self.offsets.store(number, constant(-1, job.position))
-        for turn in loop(0, where(reach > 0, share, 0)):
+        reach = highest(farthest.value).to(torch.int64) + 1
+        self.zero_up_to(reach)
+        self.deliver(where(reach > 0, end - first, 0), checked=True)
+
+    def deliver(self, count: Value, checked: bool) -> None:
+        """Takes the first `count` values to their offsets. If `checked`, it skips an offset of -1."""
+        share = ceil_divide(count, UNROLLED)
+        # The list is filled up to whole turns with entries that are skipped, or that add zero.
+        for number in loop(count, share * UNROLLED):
+            self.offsets.store(number, constant(-1 if checked else 0, self.job.position))
+            self.values.store(number, constant(0, self.values.dtype))
+        for turn in loop(0, share):
             for step in range(UNROLLED):
                 number = turn + step * share if self.tiling.crowded else turn * UNROLLED + step
                 offset, value = self.offsets.load(number).to(torch.int64), self.values.load(number)
-                with when(offset >= 0):
-                    adds = not self.tiling.unpools and value.dtype is job.reducer.lane
+                with when(not checked or offset >= 0):
+                    adds = not self.tiling.unpools and value.dtype is self.job.reducer.lane
                     self.memory.store(offset, self.memory.load(offset) + value if adds else value)
 
     def finish(self) -> None:
-        self._zero_up_to(self.length)
+        self.zero_up_to(self.length)
         if self.memory is self.result:
             return
         vector = Width(self.tiling.lanes)
@@ -160,17 +172,23 @@ class _Tile:
         self.result.store(whole, rest, Part(vector, self.length - whole))
 
 
-def kernel(tiling: Tiling, worker: Worker) -> Value | None:
+def tiles(tiling: Tiling, worker: Worker) -> Iterator[tuple[Tile, Value, Value]]:
+    """Loops over a worker's tiles, each with the range of outputs that can reach it."""
     job, images, parts = tiling[:3]
-    objection, image_outputs = Flag(tiling.lanes, job.position), job.target_plane * job.channels
+    image_outputs = job.target_plane * job.channels
     for task in loop(worker.first, worker.end):
         group, part = unravel(task, parts.number)
         (first_image, end_image), (low, high) = images.bounds(group), parts.bounds(part)
         start = first_image * parts.total + low
-        tile = _Tile(tiling, worker, start, (end_image - 1) * parts.total + high - start)
+        tile = Tile(tiling, worker, start, (end_image - 1) * parts.total + high - start)
         first, end = _reaching(tiling, low, high)
-        end += (end_image - 1) * image_outputs
-        for chunk in loop(first_image * image_outputs + first, end, CHUNK):
+        yield tile, first_image * image_outputs + first, (end_image - 1) * image_outputs + end
+
+
+def kernel(tiling: Tiling, worker: Worker) -> Value | None:
+    objection = Flag(tiling.lanes, tiling.job.position)
+    for tile, first, end in tiles(tiling, worker):
+        for chunk in loop(first, end, CHUNK):
             tile.scatter(chunk, smaller(chunk + CHUNK, end), objection)
         tile.finish()
     return objection.raised if tiling.unpools else None

@@ -1,17 +1,25 @@
-"""Large, adaptive or widely strided windows where there are few channels or none.
+"""Large, adaptive or widely strided windows where there are few channels or none, one axis at a time.
 
-Depth and height are reduced with lanes along the rows. The rows that result are transposed, so that the width
-is reduced with one row in each lane, by the same code, and then transposed back.
+Reducing down is easy with lanes along a row, since every lane then has the same window. To make reducing
+across as easy, the rows that result are transposed, so that each lane holds one of them:
+
+    input     down      transposed   across    transposed back
+    a b c d
+    e f g h   A B C D   A E          AB EF     AB CD
+    i j k l   E F G H   B F          CD GH     EF GH
+    m n o p             C G
+                        D H
+
+Here the windows are 2x2, A is a with e, and each line is a vector. Both passes are `passes.sweep`.
 """
 
 import functools
 from typing import NamedTuple
 
 from flashpool._backends.cpu.jit.control import loop, stepping, unravel
-from flashpool._backends.cpu.jit.function import current
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 from flashpool._backends.cpu.jit.launch import Fixed, Launch, Worker
-from flashpool._backends.cpu.jit.memory import Part, Table
+from flashpool._backends.cpu.jit.memory import Part
 from flashpool._backends.cpu.jit.values import Operand, Value, Width, lane_numbers, where
 from flashpool._backends.cpu.reducers import Place, State, join
 from flashpool._backends.cpu.shared.axes import Span
@@ -24,6 +32,7 @@ from flashpool._backends.cpu.shared.passes import (
     regions,
     sweep,
     tables,
+    transpose_table,
 )
 from flashpool._backends.cpu.shared.tensors import Tensors
 from flashpool._backends.cpu.shared.walks import Blocks, fold, round_up
@@ -52,6 +61,10 @@ class Tiling(NamedTuple):
     stack: Width  # the rows that the pass across takes together
     pitch: Operand
     ahead: Operand
+
+    @property
+    def longest_chain(self) -> int:
+        return self.job.axes[0].longest * self.down.longest_chain + self.across.longest_chain
 
 
 def _cut_columns(job: Job) -> Blocks:
@@ -99,7 +112,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     strip = Width(lanes, ceil_divide(vectors, ceil_divide(vectors, registers)))
     # A scan with tags is a long chain of comparisons, which takes more rows in step to hide.
     stacked = 64 if across.scans and len(reducer.members) > 1 else 32
-    stack = Width(lanes, min(registers, max(stacked // lanes, 1)))
+    stack = Width(lanes, min(registers, max(stacked // lanes, 1), ceil_divide(job.lines, lanes)))
 
     # An odd number of vectors keeps the rows of a column in different sets of the cache.
     pitch = (round_up(max(read, written), strip.registers) | 1) * lanes
@@ -119,14 +132,6 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     tiling = Tiling(job, down, across, down_last, sheets, rows, columns, strip, stack, pitch, ahead)
     tasks = sheets.number * rows.number * columns.number
     return Launch(kernel, tiling, job.tensors, tasks, job.work, scratch)
-
-
-def _transpose(
-    source: Table, pitch: Operand, shape: tuple[Value, Value], result: Table, result_pitch: Operand
-) -> None:
-    for origin, destination in zip(source.buffers, result.buffers, strict=True):
-        for column, row, vector in origin.columns(pitch, *shape, current().isa.lanes(origin.dtype)):
-            destination.store(column * result_pitch + row, vector)
 
 
 class _Tile:
@@ -197,12 +202,12 @@ class _Tile:
         stack, pitch = self.tiling.stack, self.tiling.pitch
         for row in loop(0, self.count, stack.total):
             rows, count = self.held.at(row * pitch), smaller(self.count - row, stack.total)
-            _transpose(rows, pitch, (count, self.read), self.turned, stack.total)
+            transpose_table(rows, pitch, (count, self.read), self.turned, stack.total)
             lines = map(self._channel, loop(0, self.job.channels))
             sweep(
                 self.tiling.across, self.columns, lines, self.crossed, self.job.reducer, stack, ordered=False
             )
-            _transpose(self.crossed, stack.total, (self.written, count), rows, pitch)
+            transpose_table(self.crossed, stack.total, (self.written, count), rows, pitch)
 
     def write(self) -> None:
         job, vector, (depth, height, width) = self.job, Width(self.tiling.strip.lanes), self.job.axes

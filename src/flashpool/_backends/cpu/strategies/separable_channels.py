@@ -1,4 +1,14 @@
-"""Windows that overlap much, with lanes along the channels: down into scratch memory, then across."""
+"""Windows that overlap much, with channels last. Lanes run along the channels, and axes go one at a time.
+
+Every lane has the same window, so nothing is transposed. Each letter here is a vector of channels:
+
+    input       down, into scratch memory    across
+    a b c d
+    e f g h     A B C D                      A-C  B-D
+    i j k l
+
+For this 3x3 window, A is a with e and i. Both passes are `passes.sweep`, so a larger one costs no more.
+"""
 
 import functools
 from typing import NamedTuple
@@ -21,7 +31,7 @@ from flashpool._backends.cpu.shared.passes import (
 )
 from flashpool._backends.cpu.shared.pixels import Channels, Pixels
 from flashpool._backends.cpu.shared.tensors import Tensors
-from flashpool._backends.cpu.shared.walks import Blocks
+from flashpool._backends.cpu.shared.walks import Blocks, fold
 
 COLUMNS_PER_TILE = 64
 ROWS_PER_TILE = 128
@@ -30,15 +40,20 @@ FEWEST_TASKS = 16
 
 class Tiling(NamedTuple):
     job: Job
-    down: AxisPass
+    down: AxisPass | None  # None if the pass across reads the tensor, and reduces depth and height as it goes
     across: AxisPass
     rows: Blocks
     columns: Blocks
     channels: Channels
 
+    @property
+    def longest_chain(self) -> int:
+        depth, height, _ = self.job.axes
+        down = height.longest if self.down is None else self.down.longest_chain
+        return depth.longest * down + self.across.longest_chain
 
-def launch(job: Job, isa: InstructionSet) -> Launch | None:
-    """None if one window is too wide for the scratch memory."""
+
+def launch(job: Job, isa: InstructionSet) -> Launch:
     reducer, (depth, height, width) = job.reducer, job.axes
     down, across = AxisPass.along(height, job), AxisPass.along(width, job)
     rows = Blocks.of(height.targets, min(down.group, ROWS_PER_TILE))
@@ -46,12 +61,22 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     tiles = job.images * depth.targets * rows.number * columns.number
     channels = Channels.of(job, isa, 4 // len(reducer.members), split=tiles < FEWEST_TASKS)
     group = channels.width.total
-    scratch = regions(reducer, rows.size * width.reach(columns.size) * group, columns.size * group)
+
+    # A very wide window leaves room for fewer rows. If not even one fits, none is held.
+    room = SCRATCH_LIMIT // (
+        sum(regions(reducer, group)) + group * reducer.signature.results[0].itemsize * job.planar
+    )
+    held = min(rows.size, (room - columns.size) // width.reach(columns.size))
+    rows = Blocks.of(height.targets, held)
+    if held < 1:
+        columns = Blocks.of(width.targets, max(min(columns.size, room), 2))
+        across = across._replace(group=min(across.group, columns.size)) if across.scans else across
+    reduced = rows.size * width.reach(columns.size) if held >= 1 else 0
+    scratch = regions(reducer, reduced * group, columns.size * group)
     scratch += (Pixels.staging_bytes(job, isa, columns.size, group),)
-    if sum(scratch) > SCRATCH_LIMIT:
-        return None
-    tiling = Tiling(job, down, across, rows, columns, channels)
-    return Launch(kernel, tiling, job.tensors, tiles * channels.blocks, job.work, scratch)
+    tiling = Tiling(job, down if held >= 1 else None, across, rows, columns, channels)
+    tasks = job.images * depth.targets * rows.number * columns.number * channels.blocks
+    return Launch(kernel, tiling, job.tensors, tasks, job.work, scratch)
 
 
 class _Tile(NamedTuple):
@@ -71,17 +96,18 @@ class _Tile(NamedTuple):
         low, high = self.hull
         return ((row - self.rows[0]) * (high - low) + column - low) * self.tiling.channels.width.total
 
-    def down(self, column: Value) -> Line:
+    def read(self, column: Value, level: Operand, row: Operand) -> State:
         job, vector = self.tiling.job, self.tiling.channels.width
-        start = job.source_offset(self.image, 0, 0, column) + self.channel
+        offset = (
+            job.source_offset(self.image, 0, 0, column) + self.channel + job.source_offset(0, level, row, 0)
+        )
+        self.tensors.prefetch(offset + vector.total, vector.total)
+        state = self.tensors.read(offset, vector)
+        self.tensors.watch(state)
+        return marked(job, state, level, row)
 
-        def element(level: Operand, row: Operand) -> State:
-            offset = start + job.source_offset(0, level, row, 0)
-            self.tensors.prefetch(offset + vector.total, vector.total)
-            state = self.tensors.read(offset, vector)
-            self.tensors.watch(state)
-            return marked(job, state, level, row)
-
+    def down(self, column: Value) -> Line:
+        element = functools.partial(self.read, column)
         slot = functools.partial(self.slot, column=column)
         return Line(element, slot, lambda row, state: self.reduced.store(slot(row), state))
 
@@ -91,9 +117,12 @@ class _Tile(NamedTuple):
         row_place = join(depth.target_place(self.level), height.target_place(row))
 
         def element(column: Value) -> State:
-            return job.reducer.mark(
-                self.reduced.load(self.slot(row, column), vector), width.source_place(column), Place()
-            )
+            if self.tiling.down is None:
+                spans = [depth.span(self.level), height.span(row)]
+                state = fold(job.reducer, vector, spans, functools.partial(self.read, column))
+            else:
+                state = self.reduced.load(self.slot(row, column), vector)
+            return job.reducer.mark(state, width.source_place(column), Place())
 
         def finish(column: Value, state: State) -> None:
             pixels.write(line + column, self.channel, state, join(row_place, width.target_place(column)))
@@ -123,15 +152,9 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
                 width.hull(first, end),
                 channel,
             )
-            sweep(
-                down,
-                tile.rows,
-                map(tile.down, loop(*tile.hull)),
-                reduced,
-                reducer,
-                vector,
-                (depth.span(level),),
-            )
+            if down is not None:
+                lines = map(tile.down, loop(*tile.hull))
+                sweep(down, tile.rows, lines, reduced, reducer, vector, (depth.span(level),))
             for row in loop(*tile.rows):
                 line = (level * height.targets + row) * width.targets
                 pixels = Pixels(

@@ -1,7 +1,14 @@
-"""Lanes along the width, for small sliding windows in the default layout.
+"""Small sliding windows in the default layout. Lanes run along the width, with one window in each.
 
-A strip is a few vectors of output columns, walked down the rows. Each input row is reduced along the width
-once, and goes into the windows still open above it, which stay in registers.
+A strip is a few vectors of windows, which walks down the rows. Each row is loaded once and reduced across.
+For windows of 3 at a stride of 2, that combines three vectors:
+
+    the row   a b c d e f g h i
+    tap 0     a c e g
+    tap 1     b d f h
+    tap 2     c e g i       which is tap 0, shifted by one lane
+
+The result goes into every window above that is still open. Those stay in registers until they are complete.
 """
 
 import functools
@@ -24,6 +31,8 @@ from flashpool._core.geometry import Axis, ceil_divide, larger
 
 LONGEST_STRIDE = 4
 LONGEST_WINDOW = 7
+COSTLY_COPIES = 10
+"""A step down the rows holds a copy of `combine` for each tap of each new row, and for each open window."""
 TILE_BYTES = 24 * 1024
 """A tile stays in the first-level cache while the strips cross it, and the next is prefetched meanwhile."""
 COLUMNS_PER_TILE = 1024
@@ -40,6 +49,10 @@ class Tiling(NamedTuple):
     columns: Blocks
     vector: Width
 
+    @property
+    def longest_chain(self) -> int:
+        return self.job.longest_window
+
     def corner(self, task: Value) -> tuple[Operand, Operand]:
         """Where a task's tile starts among the elements and among the windows."""
         depth, height, width = (windows.axis for windows in self.job.axes)
@@ -49,6 +62,8 @@ class Tiling(NamedTuple):
         image, row, column = group * self.images.size, band * self.rows.size, run * self.columns.size
         levels = (level, level // depth.stride) if self.job.backward else (level * depth.stride, level)
         elements = ((image * depth.size + levels[0]) * height.size + row * height.stride) * width.size
+        if self.job.view is not None:
+            elements = self.job.source_offset(image, levels[0], row * height.stride, 0)
         windows = ((image * depth.outputs + levels[1]) * height.outputs + row) * width.outputs
         return elements + column * width.stride, windows + column
 
@@ -67,6 +82,7 @@ def takes(job: Job) -> bool:
         and max(height.kernel, width.kernel) <= LONGEST_WINDOW
         and max(height.extent, width.extent) <= 2 * LONGEST_WINDOW
         and depth.kernel <= 3
+        and not (job.reducer.is_costly and height.kernel + height.stride * width.kernel > COSTLY_COPIES)
     )
 
 
@@ -142,7 +158,8 @@ class _Strip:
         pending = [Variable(identity) for _ in range(overlap)]
         reading = self.job.source_offset(image, 0, axis.start(first - overlap), width.axis.start(self.column))
         writing = self.job.target_offset(image, level, first - overlap, self.column)
-        steps = (reading, axis.stride * width.sources), (writing, width.targets)
+        pitch = self.job.source_offset(0, 0, 1, 0)
+        steps = (reading, axis.stride * pitch), (writing, width.targets)
         for output, source, target in stepping(first - overlap, end, *steps):
             # Each step reads the rows that complete one window, and adds them to the windows below it too.
             totals = {below: window.value for below, window in enumerate(pending)}
@@ -152,7 +169,7 @@ class _Strip:
                     continue
                 row, reduced = axis.start(output) + line, Variable(identity)
                 with when((height.whole and not overlap) or (row - top).within(axis.size - top)):
-                    reduce_row = functools.partial(self._reduce_row, source + line * width.sources, row)
+                    reduce_row = functools.partial(self._reduce_row, source + line * pitch, row)
                     reduced.value = fold(reducer, self.vector, [levels], reduce_row)
                 for below in readers:
                     state = reduced.value

@@ -1,7 +1,14 @@
-"""The gradient of small sliding windows in the default layout, gathered strip by strip.
+"""The gradient of small sliding windows in the default layout. Each element gathers from its windows.
 
-The input is cut into cells of one stride. A tap always falls on the same phase of a cell, a fixed number of
-cells from its window. So lanes run along cells, with a register for each phase, interleaved to store.
+The input is cut into cells of one stride. A tap always falls on the same element of a cell, its phase, and a
+fixed number of cells from its window. So lanes run along the cells, with a register for each phase. For
+windows A, B, C of 3 at a stride of 2, where A0 is what A gives to its tap 0:
+
+    cell      0     1        2
+    phase 0   A0    B0+A2    C0+B2
+    phase 1   A1    B1       C1
+
+The phases are interleaved to be stored. A strip walks down the rows as it does in `strips`.
 """
 
 import functools

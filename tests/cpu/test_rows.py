@@ -1,0 +1,128 @@
+"""Long rows and large windows, which the small random problems of `test_properties` do not reach."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.contract import check
+from support.marks import quick_first
+from support.problems import FLOATS, is_valid, make_problem, operations
+
+import flashpool
+from flashpool._backends import cpu
+from flashpool._backends.cpu import recipes, windows
+from flashpool._backends.cpu.shared.passes import SCRATCH_LIMIT
+from flashpool._backends.cpu.strategies import scans
+from flashpool._core.operations import Operation
+
+
+def check_reductions(problem, seed):
+    ran = set()
+    for operation in operations(problem)[:3]:
+        plan = cpu.plan(operation, problem)
+        check(plan, operation, problem, seed, special=seed % 2 == 1)
+        ran.add(plan.kernel)
+    return ran
+
+
+def draw(rng, sizes, kernel, stride, channels):
+    reduction = rng.choice(("max", "min", "mean", "mean", "norm"))
+    padding = [(rng.randrange(taps), rng.randrange(taps)) if rng.random() < 0.6 else 0 for taps in kernel]
+    options = {
+        "dtype": rng.choice(FLOATS + (torch.int8, torch.int64) * (reduction in ("max", "min"))),
+        "layout": rng.choice(("default", "channels_last")),
+        "count_padding": rng.random() < 0.5,
+    }
+    window = (
+        kernel,
+        stride,
+        0 if reduction == "norm" else padding,
+        rng.choice((1, 1, 1, 1, 2)),
+        rng.random() < 0.3,
+    )
+    if reduction in ("max", "mean") and rng.random() < 0.2:
+        options["outputs"], window = (
+            [max(size // step - 1, 1) for size, step in zip(sizes, stride, strict=True)],
+            (),
+        )
+    return make_problem(reduction, (1, channels, *sizes), *window, **options)
+
+
+@pytest.mark.parametrize("seed", quick_first(1, range(12)))
+def test_a_few_long_rows(seed, isa, tuned):
+    rng = random.Random(f"signal {isa.name} {seed}")
+    while True:
+        kernel = rng.choice((1, 2, 8, 10, 25, 70, 300))
+        sizes, stride = [rng.randint(1100, 3000)], rng.choice((1, 5, 16, 50, kernel))
+        problem = draw(rng, sizes, [kernel], [stride], rng.choice((1, 1, 2, 3)))
+        if is_valid(problem):
+            break
+    check_reductions(problem, seed)
+
+
+@pytest.mark.parametrize("seed", quick_first(1, range(8)))
+def test_large_windows_at_a_stride_of_one(seed, isa, tuned):
+    rng = random.Random(f"stride one {isa.name} {seed}")
+    while True:
+        sizes, kernel = [rng.randint(9, 70), rng.randint(9, 150)], [rng.randint(1, 20), rng.randint(4, 20)]
+        if is_valid(problem := draw(rng, sizes, kernel, [1, 1], rng.choice((1, 1, 2, 5)))):
+            break
+    check_reductions(problem, seed)
+
+
+def test_a_group_of_scans_is_cut_to_fit_its_scratch_memory(tuned, monkeypatch):
+    monkeypatch.setattr(scans, "SCRATCH_LIMIT", 300)
+    assert check_reductions(make_problem("mean", (1, 1, 1500), 400, 1, 150), 1) == {"scans"}
+
+
+@pytest.mark.parametrize("layout", ["default", "channels_last"])
+@pytest.mark.parametrize("stride", [1, 3])
+@pytest.mark.parametrize("taps", [3500, 4000, 48000, 3_000_000])
+def test_a_window_of_any_length_is_scanned(taps, stride, layout):
+    """The other strategies read each window whole, which takes time in proportion to its length."""
+    problem = make_problem("mean", (1, 2, 4 * taps), taps, stride, layout=layout)
+    for operation in (Operation.POOL, Operation.BACKWARD):
+        (step,) = windows.recipe(operation, problem, recipes.chosen_set()).steps
+        assert step.strategy == "scans" or step.launch.arguments.across.scans
+        assert sum(step.launch.scratch) <= SCRATCH_LIMIT
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+def test_a_long_moving_average(stride):
+    signal = torch.rand(1, 1, 200_000, generator=torch.Generator().manual_seed(0))
+    sums = F.pad(signal.double().cumsum(-1), (1, 0))
+    expected = ((sums[..., 48000:] - sums[..., :-48000]) / 48000)[..., ::stride]
+    torch.testing.assert_close(
+        flashpool.avg_pool1d(signal, 48000, stride).double(), expected, rtol=1e-6, atol=0
+    )
+
+
+def test_streaks_follow_a_mask_that_changes_at_every_window():
+    """On a ramp every window has a winner of its own, so the list fills up many times in one tile."""
+    ramp = torch.arange(2 * 90 * 300.0).view(1, 2, 90, 300).requires_grad_()
+    upstream = torch.randint(9, ramp.shape, generator=torch.Generator().manual_seed(0)).float()
+    problem = make_problem("max", ramp.shape, 5, 1, 2)
+    assert cpu.plan(Operation.BACKWARD, problem).kernel == "streaks"
+    ours, theirs = (
+        torch.autograd.grad(module.max_pool2d(ramp, 5, 1, 2), ramp, upstream)[0] for module in (flashpool, F)
+    )
+    assert ours.equal(theirs)
+
+
+@pytest.mark.parametrize(
+    ("element", "gradient"), [(1.0, 1.0), (1e200, 1.0), (1e-200, 1.0), (1e-50, 1e300), (1e50, 1e-300)]
+)
+def test_a_norm_runs_again_with_scales_if_it_needs_them(element, gradient):
+    input = torch.full((1, 1, 4), element, dtype=torch.float64, requires_grad=True)
+    norm = flashpool.lp_pool1d(input, 3, 4)
+    (slope,) = torch.autograd.grad(norm, input, torch.full_like(norm, gradient))
+    assert math.isclose(norm.item(), element * 4 ** (1 / 3), rel_tol=1e-12)
+    assert math.isclose(slope[0, 0, 0], gradient * 4 ** (-2 / 3), rel_tol=1e-12)
+
+
+def test_integer_means_are_exact_around_the_reach_of_float64():
+    for total in (2**52 - 1, 2**52 + 1, 2**53 + 1, 2**62 + 1):
+        input = torch.tensor([[[[total, 0, 0], [-total, 0, 0]]]])
+        assert flashpool.avg_pool2d(input, (1, 3)).flatten().tolist() == [total // 3, -(total // 3)]
