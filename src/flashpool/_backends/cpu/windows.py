@@ -221,6 +221,7 @@ def plan(operation: Operation, problem: Problem) -> Plan:
     dense = _plan(operation, problem, isa)
     # A small tensor is copied faster than a kernel for its view would ever repay. A caller's mask is read at
     # the input's offsets, so the two must lie alike.
-    if operation not in _FORWARD or is_small(problem) or problem.valid is not None:
+    has_reducer = operation in _FORWARD and problem.reduction not in _WITHOUT_REDUCER
+    if not has_reducer or is_small(problem) or problem.valid is not None:
         return dense
     return dense._replace(restride=functools.partial(_in_place, operation, problem, isa))
