@@ -11,7 +11,7 @@ from flashpool._core import operations
 from flashpool._core.contract import AnyOperation, Operand, Slot, Slots, fill_slots
 from flashpool._core.geometry import Axis, Kind, larger
 from flashpool._core.mask import MaskFormat
-from flashpool._core.reductions import Reduction
+from flashpool._core.reductions import Reduction, Saves
 
 
 class Layout(Enum):
@@ -92,7 +92,8 @@ class Problem(NamedTuple):
 
     def slot(self, operand: Operand) -> Slot | None:
         if operand == operations.SAVED:
-            saved = self.reduction.saves.pick(operations.INPUT, operations.MASK)
+            # In torch 2.11, Dynamo cannot trace a method that is bound to an enum's attribute.
+            saved = Saves.pick(self.reduction.saves, operations.INPUT, operations.MASK)
             return None if saved is None else self.form(saved)
         if operand == operations.VALID and self.valid is None:
             return None
