@@ -5,10 +5,12 @@ from typing import NamedTuple
 import torch
 
 import flashpool
+from benchmarks.detector import PROPOSALS, detector
 from benchmarks.judging import Target, against, at_least
-from benchmarks.kit import Benchmark, Lineup, contest
+from benchmarks.kit import Benchmark, Custom, Lineup, contest
 from benchmarks.targets import CHANNELS_LAST, INFERENCE, TRAINING, TRAINING_CHANNELS_LAST
-from flashpool._bench.results import OURS
+from flashpool._bench import timing
+from flashpool._bench.results import OURS, Row
 from flashpool._bench.suites import grid
 from flashpool._bench.trial import arranged
 
@@ -74,6 +76,26 @@ def maxima(workloads):
     return [workload.case("roi_pool", "-max") for workload in workloads]
 
 
+def whole_detector(setting):
+    model, images, targets = detector()
+    model.train(setting.mode == "training")
+
+    def step():
+        torch.manual_seed(0)  # Training samples its anchors and proposals.
+        if model.training:
+            model.zero_grad()
+            return sum(model(images, targets).values()).backward()
+        with torch.inference_mode():
+            return model(images)
+
+    with flashpool.enabled():
+        step()
+        switches = {OURS: flashpool.enable, "torchvision": flashpool.disable}
+        seconds = timing.race(dict.fromkeys(switches, step), before=switches)
+    call = f"fasterrcnn_mobilenet_v3_large_fpn, {PROPOSALS:,} proposals"
+    return Row("detector", call, setting, seconds=seconds, baseline="torchvision")
+
+
 BENCHMARK = Benchmark(
     "region pooling against torchvision",
     targets=[
@@ -90,6 +112,10 @@ BENCHMARK = Benchmark(
             "one box, or 3 channels",
             grid(aligned(THIN) + adaptive(THIN) + maxima(THIN), *SETTINGS),
             each={GAIN: at_least(1)},
+        ),
+        *(
+            Target("a detector", grid([Custom("detector", whole_detector)], setting), {GAIN: at_least(1.2)})
+            for setting in (INFERENCE, TRAINING)
         ),
     ],
     needs_vision=True,

@@ -7,7 +7,7 @@ import flashpool
 
 pytestmark = pytest.mark.filterwarnings("error::flashpool.FallbackWarning")
 
-NAMES = [name for name in flashpool.nn.__all__ if not name.startswith(("MinPool", "MaxUnpool"))]
+NAMES = [name for name in flashpool.nn.__all__ if hasattr(torch.nn, name) and "Unpool" not in name]
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import torch
 from flashpool._backends.cpu.jit import launch
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet, sets_of_host
 from flashpool._core.contract import Slots
-from flashpool._core.private import address_to_read
+from flashpool._core.private import address_to_read, empty_on_cpu
 
 INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
 HUGE_RESULT = 4 * 2**20 if hasattr(mmap, "MADV_HUGEPAGE") else math.inf
@@ -65,7 +65,7 @@ def _ask_for_huge_pages(tensor: torch.Tensor) -> None:
 
 
 def _temporary(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
+    return empty_on_cpu((size,), (1,), torch.uint8)
 
 
 def runner(recipe: Recipe, isa: InstructionSet) -> Runner:
@@ -75,13 +75,12 @@ def runner(recipe: Recipe, isa: InstructionSet) -> Runner:
         return runs[0][0]
 
     def run(*addresses: int) -> bool:
-        temporaries = [_temporary(size) for size in recipe.temporaries]
-        addresses += tuple(temporary.data_ptr() for temporary in temporaries)
-        reports = [
-            step(*(addresses if numbers is None else [addresses[number] for number in numbers]))
-            for step, numbers in runs
-        ]
-        return any(reports)
+        temporaries = list(map(_temporary, recipe.temporaries))
+        addresses += tuple(map(torch.Tensor.data_ptr, temporaries))
+        reported = False
+        for step, numbers in runs:
+            reported |= step(*(addresses if numbers is None else map(addresses.__getitem__, numbers)))
+        return reported
 
     return run
 

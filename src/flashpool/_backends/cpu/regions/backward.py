@@ -100,8 +100,8 @@ class BackwardWriter:
         self.bins = bins_for(job, worker.scratch[2:])
 
     def extent(self, box: Box) -> Stretch:
-        last = offset_of(tuple(high - 1 for high in box.patch.high), self.pitches)
-        return Stretch(offset_of(box.patch.low, self.pitches), last + 1)
+        last = offset_of(tuple(high - 1 for high in box.footprint.high), self.pitches)
+        return Stretch(offset_of(box.footprint.low, self.pitches), last + 1)
 
     def reached(self, image: Value, owned: Stretch) -> Stretch:
         """The part of a stretch outside which the gradient is zero."""

@@ -155,7 +155,7 @@ class Means(Bins):
 
     def reads(self, box: Box) -> Value:
         count = typed(1)
-        for bins, side, length in zip(self.job.bins, box.sides, box.patch.lengths, strict=True):
+        for bins, side, length in zip(self.job.bins, box.sides, box.footprint.lengths, strict=True):
             count *= smaller(2 * side.samples * bins, length + 3 * bins // 2)
         return count
 
@@ -244,7 +244,7 @@ class Maxima(Bins):
 
     def reads(self, box: Box) -> Value:
         count = typed(1)
-        for bins, length in zip(self.job.bins, box.patch.lengths, strict=True):
+        for bins, length in zip(self.job.bins, box.footprint.lengths, strict=True):
             count *= length + bins
         return count
 

@@ -3,8 +3,8 @@
 A channels-last map is read where it lies. In the default layout the pixels are first transposed to a stage in
 scratch memory, and there are three ways, between which the kernel chooses as it meets the boxes:
 
-- boxes that crowd the same rows share one staged patch;
-- a box that is on its own has its own patch staged;
+- boxes that crowd the same rows share one staged footprint;
+- a box that is on its own has its own footprint staged;
 - a box that reads only a few of the pixels that it spans is pooled in place, some planes at a time.
 
 All three do the same arithmetic in the same order.
@@ -22,7 +22,7 @@ from flashpool._backends.cpu.jit.launch import Launch, Worker
 from flashpool._backends.cpu.jit.memory import Buffer
 from flashpool._backends.cpu.jit.values import Operand, Value, Width, integer_like, side_by_side, typed, where
 from flashpool._backends.cpu.regions.bins import bins_for, table_bytes
-from flashpool._backends.cpu.regions.job import Box, Patch, RegionJob, offset_of, pitches_of
+from flashpool._backends.cpu.regions.job import Box, Footprint, RegionJob, offset_of, pitches_of
 from flashpool._backends.cpu.regions.survey import Ledger
 from flashpool._backends.cpu.regions.transposes import STAGE_MARGIN, give_out, take_in, width_for
 from flashpool._backends.cpu.shared.axes import Span
@@ -100,32 +100,32 @@ class ForwardWriter:
 
     def _cost(self, box: Box) -> Value:
         """Of the cheaper way to reach the pixels of a box on its own, in pixels staged."""
-        return typed(smaller(box.patch.area, STAGED_PER_READ * self.bins.reads(box)))
+        return typed(smaller(box.footprint.area, STAGED_PER_READ * self.bins.reads(box)))
 
-    def crowd(self, start: Value, end: Value) -> tuple[Value, Patch, Value]:
-        """Takes boxes while one stage holds them all. Gives their end, their patch and whether it repays."""
+    def crowd(self, start: Value, end: Value) -> tuple[Value, Footprint, Value]:
+        """Takes boxes while one stage holds them all. Gives their end and footprint, and if it repays."""
         first, capacity = self.ledger.box(start), self.layout.capacity
-        found, step = Variable((start + 1, first.patch, self._cost(first))), Variable(1)
+        found, step = Variable((start + 1, first.footprint, self._cost(first))), Variable(1)
         for place in loop(start + 1, where(capacity > 0, end, 0), step):
-            box, (_, patch, cost) = self.ledger.box(place), found.value
-            grown = patch.around(box.patch)
+            box, (_, footprint, cost) = self.ledger.box(place), found.value
+            grown = footprint.around(box.footprint)
             for joins in both((box.image == first.image) & (grown.area <= capacity)):
                 if joins:
                     found.value = place + 1, grown, cost + self._cost(box)
                 else:
                     step.value = end
-        stop, patch, cost = found.value
-        return stop, patch, (capacity > 0) & (patch.area <= smaller(cost, capacity))
+        stop, footprint, cost = found.value
+        return stop, footprint, (capacity > 0) & (footprint.area <= smaller(cost, capacity))
 
-    def pool(self, box: Box, part: Value, shared: Patch, is_shared: Value, is_first: Value) -> None:
+    def pool(self, box: Box, part: Value, shared: Footprint, is_shared: Value, is_first: Value) -> None:
         job, layout, width = self.job, self.layout, self.width
         image_stride, channel_stride, *strides = layout.strides
-        repays = (layout.capacity > 0) & (box.patch.area <= smaller(self._cost(box), layout.capacity))
-        is_staged, patch = is_shared | repays, box.patch.unless(is_shared, shared)
-        staged_pitches = pitches_of(patch.lengths, width.total)
+        repays = (layout.capacity > 0) & (box.footprint.area <= smaller(self._cost(box), layout.capacity))
+        is_staged, footprint = is_shared | repays, box.footprint.unless(is_shared, shared)
+        staged_pitches = pitches_of(footprint.lengths, width.total)
         self.bins.tabulate(
             box,
-            [where(is_staged, low, 0) for low in patch.low],
+            [where(is_staged, low, 0) for low in footprint.low],
             [where(is_staged, *pair) for pair in zip(staged_pitches, strides, strict=True)],
         )
         for block in loop(*layout.parts.bounds(part)):
@@ -138,16 +138,16 @@ class ForwardWriter:
                     self._pool_planes(planes, results)
                     continue
                 with when(is_staged & (is_first | ~is_shared)):
-                    self._stage(planes, patch)
+                    self._stage(planes, footprint)
                 self._pool_pixels(self.stage.unless(~is_staged, planes), results)
 
-    def _stage(self, planes: Buffer, patch: Patch) -> None:
+    def _stage(self, planes: Buffer, footprint: Footprint) -> None:
         _, channel_stride, *strides = self.layout.strides
-        *rows, count = patch.lengths
-        corner = planes.at(offset_of(patch.low, tuple(strides)))
+        *rows, count = footprint.lengths
+        corner = planes.at(offset_of(footprint.low, tuple(strides)))
         for row in positions([Span(0, length, 1) for length in rows]):
             source = corner.at(offset_of((*row, 0), tuple(strides)))
-            target = self.stage.at(offset_of((*row, 0), pitches_of(patch.lengths, self.width.total)))
+            target = self.stage.at(offset_of((*row, 0), pitches_of(footprint.lengths, self.width.total)))
             take_in(source, channel_stride, count, target, self.width, 0)
 
     def _pool_pixels(self, pixels: Buffer, results: list[Buffer]) -> None:

@@ -69,7 +69,7 @@ def offset_of(position: tuple[Operand, ...], pitches: tuple[Operand, ...]) -> Op
     return sum(index * pitch for index, pitch in zip(position, pitches, strict=True))
 
 
-class Patch(NamedTuple):
+class Footprint(NamedTuple):
     """The pixels from `low` up to `high` along each axis."""
 
     low: tuple[Value, ...]
@@ -83,14 +83,14 @@ class Patch(NamedTuple):
     def area(self) -> Value:
         return functools.reduce(operator.mul, self.lengths)
 
-    def around(self, other: "Patch") -> "Patch":
-        """The smallest patch that holds both. An empty one takes no room."""
-        both = Patch(tuple(map(smaller, self.low, other.low)), tuple(map(larger, self.high, other.high)))
+    def around(self, other: "Footprint") -> "Footprint":
+        """The smallest footprint that holds both. An empty one takes no room."""
+        both = Footprint(tuple(map(smaller, self.low, other.low)), tuple(map(larger, self.high, other.high)))
         return other.unless(self.area != 0, self.unless(other.area != 0, both))
 
-    def unless(self, condition: Value, other: "Patch") -> "Patch":
+    def unless(self, condition: Value, other: "Footprint") -> "Footprint":
         choose = functools.partial(where, condition)
-        return Patch(tuple(map(choose, other.low, self.low)), tuple(map(choose, other.high, self.high)))
+        return Footprint(tuple(map(choose, other.low, self.low)), tuple(map(choose, other.high, self.high)))
 
 
 class Side(NamedTuple):
@@ -105,4 +105,4 @@ class Box(NamedTuple):
     row: Value  # in the caller's tensor, and so in the result
     image: Value
     sides: tuple[Side, ...]
-    patch: Patch  # holds every pixel that the box reads
+    footprint: Footprint  # holds every pixel that the box reads

@@ -11,7 +11,7 @@ from flashpool._backends.cpu.jit.launch import Launch, Worker
 from flashpool._backends.cpu.jit.memory import Buffer
 from flashpool._backends.cpu.jit.values import Operand, Value, constant, typed, where
 from flashpool._backends.cpu.regions.bins import bins_for
-from flashpool._backends.cpu.regions.job import Box, Patch, RegionJob, Side
+from flashpool._backends.cpu.regions.job import Box, Footprint, RegionJob, Side
 
 WORDS_PER_AXIS = 5
 
@@ -34,7 +34,7 @@ class Ledger:
 
     def write(self, box: Box, band: Value) -> None:
         words = [band, box.image]
-        for side, low, high in zip(box.sides, *box.patch, strict=True):
+        for side, low, high in zip(box.sides, *box.footprint, strict=True):
             reals = (real.to(torch.float64).view(torch.int64) for real in (side.start, side.bin_length))
             words += [*reals, side.samples, low, high]
         for number, word in enumerate(words):
@@ -50,7 +50,7 @@ class Ledger:
         image, *words = (record.load(number) for number in range(1, _words_per_box(job)))
         starts, lengths, samples, low, high = (words[at::WORDS_PER_AXIS] for at in range(WORDS_PER_AXIS))
         starts, lengths = ([word.view(torch.float64).to(job.lane) for word in it] for it in (starts, lengths))
-        return Box(row, image, tuple(map(Side, starts, lengths, samples)), Patch(tuple(low), tuple(high)))
+        return Box(row, image, tuple(map(Side, starts, lengths, samples)), Footprint(tuple(low), tuple(high)))
 
     def places_of(self, image: Operand) -> tuple[Value, Value]:
         return self.starts.load(image * self._job.bands), self.starts.load((image + 1) * self._job.bands)
@@ -75,15 +75,15 @@ def kernel(job: RegionJob, worker: Worker) -> Value:
         sides = [
             bins.side(axis, given.load(rank - axis), given.load(2 * rank - axis)) for axis in range(rank)
         ]
-        patch = Patch(*zip(*map(bins.reach, range(rank), sides), strict=True))
-        covers = exists & (patch.area > 0)
+        footprint = Footprint(*zip(*map(bins.reach, range(rank), sides), strict=True))
+        covers = exists & (footprint.area > 0)
         box = Box(
             row,
             where(exists, number, 0.0).to(torch.int64),
             tuple(side._replace(samples=where(covers, side.samples, 0)) for side in sides),
-            patch.unless(~covers, Patch(*[(typed(0),) * rank] * 2)),
+            footprint.unless(~covers, Footprint(*[(typed(0),) * rank] * 2)),
         )
-        band = box.image * job.bands + box.patch.low[0] * job.bands // job.sizes[0]
+        band = box.image * job.bands + box.footprint.low[0] * job.bands // job.sizes[0]
         ledger.write(box, band)
         ledger.starts.store(band, ledger.starts.load(band) + 1)
     # A counting sort. Each band's count becomes its end, which steps back to its start as the band is filled.
