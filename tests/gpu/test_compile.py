@@ -80,3 +80,12 @@ def test_the_stem_moves_whole_vectors_and_new_sizes_compile_nothing():
                 compile_plan("sm_90", MASK, make_problem("max", (batch, 64, height, width), **window))
         variants = {call.kwargs["key"] for call in hook.call_args_list}
         assert 0 < len(variants) <= most, (window, len(variants))
+
+
+@isolated(TRITON_INTERPRET="0")
+def test_the_means_gradient_stores_whole_vectors_on_odd_planes():
+    for side, outputs in ((7, 1), (65, 6)):
+        problem = make_problem("mean", (64, 512, side, side), outputs=outputs)
+        usage = usage_of(compile_plan("sm_90", BACKWARD, problem)[-1])
+        # A thread stores four vectors, and an H100 affords about 10 instructions for each byte.
+        assert usage.stores[128] == 4 and usage.instructions < 10 * 4 * 16

@@ -137,6 +137,22 @@ def test_random_problem(case):
     assert verify(drawn, Operation, seed=case, special=case % 2 == 1).keys() == set(operations(drawn))
 
 
+@cases(range(12))
+def test_lanes_that_straddle_rows(case):
+    """Rows and planes of any length, in tensors that end anywhere within a vector."""
+    rng = random.Random(case)
+    dtype = rng.choice((torch.float16, torch.float32, torch.float64))
+    outputs = rng.randint(1, 3), rng.randint(2, 4)
+    shape = 1, rng.randint(1, 5), 9 * outputs[0] + rng.randint(0, 9), 2 * outputs[1] + rng.randint(1, 40)
+    for reduction, windows, strategy in (
+        ("mean", outputs, "cells"),
+        ("mean", 1, "planes"),
+        ("max", 1, "planes"),
+    ):
+        ran = verify(problem(reduction, shape, outputs=windows, dtype=dtype), [Operation.BACKWARD], seed=case)
+        assert ran == {Operation.BACKWARD: strategy}
+
+
 @cases(["patch of vectors", "adaptive, wide mask", "fractional", "one long plane", "cells"])
 def test_64_bit_offsets(case):
     with mock.patch.object(launch, "NARROW_LIMIT", 0):
