@@ -1,7 +1,10 @@
 """Several kernels as one, run on a piece of their tensors at a time.
 
 What one kernel hands to the next is then a thread's scratch memory, which stays in its cache, where it would
-otherwise be a temporary as large as the tensors.
+otherwise be a temporary as large as the tensors. The lanes are those of each kernel. For kernels A and B:
+
+    apart       A0 A1 A2 A3   B0 B1 B2 B3      B0 reads what A0 wrote long ago
+    in pieces   A0 B0   A1 B1   A2 B2   A3 B3
 """
 
 from collections.abc import Sequence

@@ -2,7 +2,10 @@
 
 A pass is cut into strips, in which each lane keeps to one channel, so those numbers stay in registers. In
 the default layout a strip runs along a plane. With channels last it is one vector of channels, down the
-pixels.
+pixels. With four lanes, and a letter for each channel:
+
+    default layout   a a a a   a a a a   b b b b   b b b b      the strips are a and b
+    channels last    a b c d   e f g h   a b c d   e f g h      the strips are a-d and e-h
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,11 @@
-"""Works out a few numbers for each channel, from others and from the partial sums that a sweep left."""
+"""Works out a few numbers for each channel, from others and from the partial sums that a sweep left.
+
+There is so little to do that this uses no lanes. A task is one channel, and is computed in float64:
+
+    partial sums   a0 a1 a2   b0 b1 b2      three for each of the channels a and b
+    weights        v          w
+    results        compute(a0+a1+a2, v)   compute(b0+b1+b2, w)
+"""
 
 import math
 from collections.abc import Callable, Sequence
