@@ -31,6 +31,7 @@ from flashpool._functional import (
     pool,
     roi_align,
     roi_pool,
+    segment_pool,
 )
 from flashpool._models import compiling as _compiling
 from flashpool._models.convert import convert, revert
@@ -75,6 +76,7 @@ __all__ = [
     "revert",
     "roi_align",
     "roi_pool",
+    "segment_pool",
 ]
 
 _recording.make_scriptable(_functional)

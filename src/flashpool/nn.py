@@ -8,7 +8,15 @@ import math
 from torch import Tensor, nn
 
 from flashpool import _functional, _modules
-from flashpool._functional.annotations import Axes, Padding, PaddingMode, Sizes, Statistic
+from flashpool._functional.annotations import (
+    Axes,
+    Padding,
+    PaddingMode,
+    Pair,
+    SegmentStatistic,
+    Sizes,
+    Statistic,
+)
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d",
@@ -21,6 +29,7 @@ __all__ = [
     "MinPool1d", "MinPool2d", "MinPool3d",
     "Pool",
     "RoIAlign", "RoIPool",
+    "SegmentPool",
 ]  # fmt: skip
 
 
@@ -608,6 +617,55 @@ class RoIPool(nn.Module):
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return _functional.roi_pool(input, rois, self.output_size, self.spatial_scale)
+
+    def extra_repr(self) -> str:
+        return _modules.given_arguments(self)
+
+
+class SegmentPool(nn.Module):
+    """Reduces the items of each segment. The arguments, here and in a call, are those of `segment_pool`.
+
+    Call it with a tensor of shape `(rows, ...)` and either `index` or `offsets`, and perhaps `size`, `gather`
+    and `weights`. The result has shape `(size, ...)`, and is 0 for an empty segment.
+
+    Args:
+        reduce: `"sum"`, `"mean"`, `"max"`, `"min"`, `"var"` or `"std"`.
+        correction: what a variance takes off its count.
+        return_indices: whether to return the item that won each maximum or minimum too.
+
+    Example:
+        >>> readout = flashpool.nn.SegmentPool("max")
+        >>> readout(torch.tensor([1.0, 5.0, 2.0]), torch.tensor([0, 0, 1]))
+        tensor([5., 2.])
+    """
+
+    def __init__(
+        self, reduce: SegmentStatistic = "mean", *, correction: float = 0, return_indices: bool = False
+    ) -> None:
+        super().__init__()
+        self.reduce, self.correction, self.return_indices = reduce, correction, return_indices
+
+    def forward(
+        self,
+        input: Tensor,
+        index: Tensor | None = None,
+        *,
+        offsets: Tensor | None = None,
+        size: int | None = None,
+        gather: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> Tensor | Pair:
+        return _functional.segment_pool(
+            input,
+            index,
+            self.reduce,
+            offsets=offsets,
+            size=size,
+            gather=gather,
+            weights=weights,
+            correction=self.correction,
+            return_indices=self.return_indices,
+        )
 
     def extra_repr(self) -> str:
         return _modules.given_arguments(self)

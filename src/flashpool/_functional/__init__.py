@@ -13,6 +13,7 @@ from flashpool._functional.fractional import fractional_max_pool2d, fractional_m
 from flashpool._functional.maxima import max_pool1d, max_pool2d, max_pool3d
 from flashpool._functional.minima import min_pool1d, min_pool2d, min_pool3d
 from flashpool._functional.regions import roi_align, roi_pool
+from flashpool._functional.segments import segment_pool
 from flashpool._functional.statistics import pool
 from flashpool._functional.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
 
@@ -43,6 +44,7 @@ __all__ = [
     "pool",
     "roi_align",
     "roi_pool",
+    "segment_pool",
 ]
 
 # A pickle names a function by its module. This one stays, whichever file holds the function.

@@ -1,7 +1,8 @@
-"""The gradient of a maximum that tied elements share equally, as in `amax`, over groups that do not overlap.
+"""The gradient of a maximum or a minimum that tied elements share equally, as in `amax`.
 
-No mask can name all the winners, so backward looks at the input again, in two reductions: `CountTies` goes
-forward and finds each group's maximum and share, and `ShareAmongTies` hands that share to the winners.
+No mask can name all the winners, so backward looks at the input again, in two reductions. `CountTies` goes
+forward and finds each group's extreme and share. The second hands that share to the winners:
+`ShareAmongTies` if an element lies in one group, and `CollectShares` if it may lie in many.
 """
 
 import math
@@ -11,46 +12,70 @@ import torch
 
 from flashpool._backends.cpu.jit.floats import convert
 from flashpool._backends.cpu.jit.values import Value, Width, constant, where
-from flashpool._backends.cpu.reducers.base import Place, Reducer, Signature, State
+from flashpool._backends.cpu.reducers.base import Place, Reducer, Request, Signature, State, float_lane
 
 
 @dataclass(frozen=True)
-class _OfPairs(Reducer):
+class _WeightedExtreme(Reducer):
+    """A state is an extreme, and the total weight of the sources that equal it. NaN beats all."""
+
+    largest: bool = True
+
     @property
     def members(self) -> tuple[torch.dtype, ...]:
         return self.lane, self.lane
 
+    def identity(self, width: Width) -> State:
+        worst = -math.inf if self.largest else math.inf
+        return constant(worst, self.lane, width), constant(0, self.lane, width)
+
+    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
+        (holder, held), (challenger, weight) = earlier, later
+        wins = (challenger > holder if self.largest else challenger < holder) | (challenger != challenger)
+        tied = held + where(challenger == holder, weight, 0.0)
+        return where(wins, challenger, holder), where(wins, weight, tied)
+
 
 @dataclass(frozen=True)
-class CountTies(_OfPairs):
-    """A state is the maximum so far, and how many elements equal it."""
+class CountTies(_WeightedExtreme):
+    """Leaves a group's extreme, and the share of its gradient that each tied element gets."""
+
+    zero_ties: bool = False  # a 0 that is no element takes a share too
 
     @property
     def signature(self) -> Signature:
         return Signature((self.dtype,), (self.dtype,), self.members)
 
-    def identity(self, width: Width) -> State:
-        return constant(-math.inf, self.lane, width), constant(0, self.lane, width)
-
     def enter(self, *values: Value) -> State:
         return convert(values[0], self.lane), constant(1, self.lane, values[0].width)
 
-    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
-        wins = (later[0] > earlier[0]) | (later[0] != later[0])
-        count = earlier[1] + where(later[0] == earlier[0], later[1], 0.0)
-        return where(wins, later[0], earlier[0]), where(wins, later[1], count)
-
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        return state[0], convert(companions[0], self.lane) / state[1]
+        extreme, count = state
+        count = where(extreme == 0.0, count + 1.0, count) if self.zero_ties else count
+        return extreme, convert(companions[0], self.lane) / count
 
 
 @dataclass(frozen=True)
-class ShareAmongTies(_OfPairs):
-    """An element lies in one group, so the sum of its groups' states is that group's maximum and share."""
+class CollectShares(_WeightedExtreme):
+    """Runs over the groups that hold an element.
+
+    None of their maxima is below the element, so it can have won only those with the *smallest* maximum.
+    """
 
     @property
     def signature(self) -> Signature:
         return Signature(self.members, (self.dtype,), (self.dtype,))
+
+    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        extreme, share = state
+        # Nothing equals a NaN. PyTorch divides by that count of 0, which spoils the whole group.
+        otherwise = where(extreme != extreme, extreme, 0.0)
+        return (where(convert(companions[0], self.lane) == extreme, share, otherwise),)
+
+
+@dataclass(frozen=True)
+class ShareAmongTies(CollectShares):
+    """An element lies in one group, so the sum of its groups' states is that group's maximum and share."""
 
     def identity(self, width: Width) -> State:
         return (constant(0, self.lane, width),) * 2
@@ -58,8 +83,8 @@ class ShareAmongTies(_OfPairs):
     def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
         return earlier[0] + later[0], earlier[1] + later[1]
 
-    def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        maximum, share = state
-        # Nothing equals a NaN. PyTorch divides by that count of 0, which spoils the whole group.
-        otherwise = where(maximum != maximum, maximum, 0.0)
-        return (where(convert(companions[0], self.lane) == maximum, share, otherwise),)
+
+def sharing(request: Request, largest: bool, zero_ties: bool) -> tuple[Reducer, ...]:
+    """The two passes of backward, over groups that may overlap."""
+    types = request.dtype, float_lane(request.dtype)
+    return CountTies(*types, largest, zero_ties), CollectShares(*types, not largest)

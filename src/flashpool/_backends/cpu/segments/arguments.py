@@ -1,0 +1,123 @@
+"""The arguments of the kernels for segments: tensors and counts by name, and lists that are not trusted.
+
+The planner builds a kernel's arguments with `Memory` and `Count` among their leaves. The kernel sees a
+`Buffer` and a `Value` in their places. Counts are read from memory, and are no part of a launch, because
+mini-batches change them at every call: one prepared launch then serves every count of about the same size.
+"""
+
+import functools
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from flashpool._backends.cpu.jit.control import Variable
+from flashpool._backends.cpu.jit.launch import Fixed, Launch, Worker
+from flashpool._backends.cpu.jit.memory import Buffer
+from flashpool._backends.cpu.jit.shuffles import pick
+from flashpool._backends.cpu.jit.trees import map_leaves
+from flashpool._backends.cpu.jit.values import Operand, Value, constant, where
+from flashpool._backends.cpu.recipes import Step
+from flashpool._core.geometry import ceil_divide
+
+Stored: TypeAlias = Any
+"""A `Memory` to the planner, and a `Buffer` to the kernel."""
+
+
+class Count(Enum):
+    """A member's value is its place in the tensor of counts."""
+
+    ROWS = 0
+    ITEMS = 1
+    SEGMENTS = 2
+
+
+class Memory:
+    """One of a recipe's tensors."""
+
+    def __init__(self, number: int, dtype: torch.dtype) -> None:
+        self.number, self.dtype = number, dtype
+
+
+class _Objection:
+    """Stands for the flag that a kernel raises if an entry is wrong."""
+
+
+class Numbers(NamedTuple):
+    """A list whose entries should be from 0 up to `limit`. It may be one field of a list of records."""
+
+    memory: Stored
+    limit: Operand
+    fields: int = Fixed(1)
+    field: int = Fixed(0)
+    objection: Any = _Objection
+
+    def unchecked(self, position: Operand) -> Value:
+        entry: Value = self.memory.load(position * self.fields + self.field)
+        return entry.to(torch.int64)
+
+    def read(self, position: Operand) -> Value:
+        """A wrong entry is objected to and reads as 0, so that what follows stays inside its tensors."""
+        entry = self.unchecked(position)
+        is_right = entry.within(self.limit)
+        self.objection.value &= is_right
+        return where(is_right, entry, 0)
+
+
+class Tasks(NamedTuple):
+    """A thread's share of the tasks. How much a task covers is settled only when the counts are read."""
+
+    first: Value
+    end: Value
+    number: Operand
+
+    def share_of(self, total: Operand) -> tuple[Value, Value]:
+        size = ceil_divide(total, self.number)
+        return (self.first * size).clamp(max=total), (self.end * size).clamp(max=total)
+
+
+Kernel: TypeAlias = Callable[[Any, Tasks], Value | None]
+"""It may return whether all was right, besides what its `Numbers` find."""
+
+
+@functools.cache
+def _unnumbered(dtype: torch.dtype) -> Memory:
+    """Which of a recipe's tensors a kernel is given is no part of its text."""
+    return Memory(-1, dtype)
+
+
+def _bound(arguments: tuple[Kernel, Any, Operand], worker: Worker) -> Value:
+    kernel, tree, tasks = arguments
+    pointers, is_right = iter(worker.tensors), Variable(constant(True, torch.bool))
+    counts = Buffer(next(pointers), torch.int64)
+
+    def bind(leaf: Any) -> Any:
+        if isinstance(leaf, Memory):
+            return Buffer(next(pointers), leaf.dtype)
+        if isinstance(leaf, Count):
+            return counts.load(leaf.value)
+        return is_right if leaf is _Objection else leaf
+
+    verdict = kernel(map_leaves(bind, tree), Tasks(worker.first, worker.end, tasks))
+    return ~(is_right.value if verdict is None else is_right.value & verdict)
+
+
+def step(name: str, kernel: Kernel, arguments: Any, counts: Memory, tasks: int, work: int) -> Step:
+    numbers = [counts.number]
+
+    def note(leaf: Any) -> Any:
+        if not isinstance(leaf, Memory):
+            return leaf
+        numbers.append(leaf.number)
+        return _unnumbered(leaf.dtype)
+
+    tree = map_leaves(note, arguments)
+    return Step(name, Launch(_bound, (kernel, tree, tasks), len(numbers), tasks, work), numbers)
+
+
+def sum_of_lanes(vector: Value) -> Value:
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = pick(vector, range(half)) + pick(vector, range(half, vector.lanes))
+    return vector

@@ -1,0 +1,202 @@
+"""Which kernels an operation on segments takes, and the temporaries that pass between them."""
+
+import dataclasses
+
+import torch
+
+from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
+from flashpool._backends.cpu.jit.launch import Fixed
+from flashpool._backends.cpu.jit.values import Width
+from flashpool._backends.cpu.recipes import Recipe, Step
+from flashpool._backends.cpu.reducers import Reducer, Request, reducers_for, ties
+from flashpool._backends.cpu.segments import dots, rows, sorting
+from flashpool._backends.cpu.segments.arguments import Count, Kernel, Memory, Numbers, step
+from flashpool._backends.cpu.segments.rows import PIECE, Columns, Lists, RowJob
+from flashpool._backends.cpu.segments.sorting import BLOCK_MULTIPLE, Bounds, Sort
+from flashpool._core.geometry import ceil_divide
+from flashpool._core.reductions import Reduction, Saves
+from flashpool._core.segments import MOST_NARROW, SegmentOperation, SegmentProblem, Ties
+
+MOST_TASKS = 4096
+ITEMS_PER_PART = 16 * 1024
+KEYS_PER_BLOCK = 16 * 1024
+MOST_BLOCKS = 256
+ITEM_WORK = 32
+"""What a scalar step for one item or key counts as, in bytes of traffic, when threads are given work."""
+
+
+class Planner:
+    """Writes one recipe. The problem's counts are upper bounds: a kernel reads the real ones as it runs."""
+
+    def __init__(
+        self, operation: SegmentOperation, problem: SegmentProblem, isa: InstructionSet, threads: int
+    ) -> None:
+        self.operation, self.problem, self.isa, self.threads = operation, problem, isa, threads
+        operands, results = problem.slots(operation)
+        self.tensors = {
+            slot.operand.name: Memory(number, torch.uint8 if slot.dtype is torch.bool else slot.dtype)
+            for number, slot in enumerate(operands + results)
+        }
+        self.results = tuple(self.tensors[slot.operand.name] for slot in results)
+        self.counts = Memory(len(self.tensors), torch.int64)
+        self.most = {Count.ROWS: problem.rows, Count.ITEMS: problem.items, Count.SEGMENTS: problem.segments}
+        self.position = torch.int32 if max(self.most.values()) <= MOST_NARROW else torch.int64
+        self.steps: list[Step] = []
+        self.temporaries: list[int] = []
+        self.gather = Numbers(self.tensors["gather"], Count.ROWS) if problem.gather_dtype else None
+        self.index = Numbers(self.tensors["index"], Count.SEGMENTS) if problem.index_dtype else None
+        self.bounds = None if self.index else Bounds(self.tensors["offsets"], Count.SEGMENTS, Count.ITEMS)
+
+    def recipe(self) -> Recipe:
+        if self.bounds is not None:
+            self._add("check_offsets", sorting.check_offsets, self.bounds, self.problem.segments * 8)
+        if self.operation is SegmentOperation.DOT:
+            self._dot()
+        elif self.operation is SegmentOperation.BACKWARD:
+            self._backward()
+        else:
+            self._reduce(0, False, (self.tensors["input"],), (), self.results)
+        return Recipe(tuple(self.steps), tuple(self.temporaries))
+
+    def _temporary(self, dtype: torch.dtype, length: int) -> Memory:
+        self.temporaries.append(length * dtype.itemsize)
+        return Memory(self.counts.number + len(self.temporaries), dtype)
+
+    def _add(self, name: str, kernel: Kernel, arguments: object, work: int, tasks: int = MOST_TASKS) -> None:
+        self.steps.append(step(name, kernel, arguments, self.counts, tasks, work))
+
+    # The lists
+
+    def _counted(self, keys: Numbers) -> tuple[Sort, Bounds]:
+        items, groups = self.problem.items, self.most[keys.limit]
+        # Every part has a counter for every key, so their number is held to a few for each item.
+        parts = max(min(self.threads, items // ITEMS_PER_PART, 4 * items // groups), 1)
+        blocks = min(ceil_divide((groups + 1) * parts, KEYS_PER_BLOCK), MOST_BLOCKS)
+        block = ceil_divide(groups + 1, blocks * BLOCK_MULTIPLE) * BLOCK_MULTIPLE
+        cursors, totals = (self._temporary(self.position, parts * blocks * each) for each in (block, 1))
+        sort = Sort(keys, Count.ITEMS, parts, blocks, block, cursors, totals)
+        bounds = self._temporary(self.position, groups + 1)
+        self._add("tally", sorting.tally, sort, items * ITEM_WORK, parts)
+        self._add("scan", sorting.scan, (sort, bounds), groups * parts * 8, blocks)
+        return sort, Bounds(bounds, keys.limit, Count.ITEMS)
+
+    def _sorted(self, keys: Numbers, sources: Numbers | None, with_items: bool) -> Lists:
+        """A list for each key, of the sources of the items that have it."""
+        sort, bounds = self._counted(keys)
+        fields = (None,) if sources is None else (sources, None) if with_items else (sources,)
+        records = self._temporary(self.position, self.problem.items * len(fields))
+        self._add("place", sorting.place, (sort, records, fields), self.problem.items * ITEM_WORK, sort.parts)
+        columns = [
+            Numbers(records, Count.ITEMS if field is None else field.limit, Fixed(len(fields)), Fixed(number))
+            for number, field in enumerate(fields)
+        ]
+        return Lists(bounds, Count.ITEMS, columns[0], columns[-1] if with_items else None)
+
+    def _rows_of_segments(self, with_items: bool) -> Lists:
+        if self.index is None:
+            return Lists(self.bounds, Count.ITEMS, self.gather, None)
+        return self._sorted(self.index, self.gather, with_items)
+
+    def _segment_of_each(self) -> Numbers:
+        if self.index is not None:
+            return self.index
+        numbers = self._temporary(self.position, self.problem.items)
+        self._add(
+            "expand", sorting.expand, (self.bounds, numbers), (self.problem.items + self.problem.segments) * 8
+        )
+        return Numbers(numbers, Count.SEGMENTS)
+
+    def _segments_of_rows(self, with_items: bool) -> Lists:
+        segments = self._segment_of_each()
+        if self.gather is None:
+            return Lists(None, Count.ITEMS, segments, None)
+        return self._sorted(self.gather, segments, with_items)
+
+    def _divisors(self) -> Bounds | None:
+        """What a derivative of the mean divides by."""
+        if self.problem.reduction is not Reduction.MEAN:
+            return None
+        return self.bounds if self.index is None else self._counted(self.index)[1]
+
+    # The arithmetic
+
+    def _reducers(self, wide_sums: bool = False) -> tuple[Reducer, ...]:
+        problem, backward = self.problem, self.operation is SegmentOperation.BACKWARD
+        dtype = torch.uint8 if problem.dtype is torch.bool else problem.dtype
+        has_winners = problem.reduction.selects and self.operation is not SegmentOperation.POOL
+        request = Request(
+            dtype,
+            problem.reduction.result_dtype(dtype),
+            backward=backward,
+            wide=wide_sums or (has_winners and self.position is torch.int64),
+            exact=True,
+            mask=problem.winner_dtype if has_winners else None,
+            overlapping=True,
+            correction=problem.correction,
+            empty=0.0,
+        )
+        if backward and problem.ties is not Ties.FIRST:
+            return ties.sharing(
+                request, problem.reduction is Reduction.MAX, problem.ties is Ties.SHARED_WITH_ZERO
+            )
+        return reducers_for(problem.reduction, request)
+
+    def _reduce(
+        self,
+        stage: int,
+        backward: bool,
+        sources: tuple[Memory, ...],
+        companions: tuple[Memory, ...],
+        results: tuple[Memory, ...],
+    ) -> None:
+        """Adds the steps of one of the reduction's passes."""
+        problem, width, reducer = self.problem, self.problem.width, self._reducers()[stage]
+        if backward and problem.saves is Saves.MASK and self.position is torch.int64:
+            # A winner is compared in a lane of the gradient's size, which must hold the number of any item.
+            reducer = dataclasses.replace(reducer, lane=torch.float64)
+        with_items = problem.weighted or reducer.needs.tag
+        divisors = self._divisors() if backward else None
+        lists = self._segments_of_rows(with_items) if backward else self._rows_of_segments(with_items)
+        members = () if lists.bounds is None else reducer.members
+        states = tuple(self._temporary(member, (problem.items // PIECE + 1) * width) for member in members)
+        columns, weights = Columns.of(width, reducer, self.isa), self.tensors.get("weights")
+        job = RowJob(
+            reducer, columns, lists, backward, sources, companions, results, states, weights, divisors
+        )
+        targets, row = problem.rows if backward else problem.segments, width * reducer.lane.itemsize
+        self._add("rows", rows.reduce, job, (problem.items + targets) * (row + ITEM_WORK))
+        if states:
+            reducer = self._reducers(wide_sums=True)[stage] if reducer.rounds else reducer
+            job = job._replace(reducer=reducer, columns=Columns.of(width, reducer, self.isa))
+            job = job._replace(sources=(), weights=None, divisors=None, lists=lists._replace(sources=None))
+            self._add("finish", rows.finish, job, targets * 8 + problem.items // PIECE * row)
+
+    def _backward(self) -> None:
+        gradient, saved = self.tensors["gradient"], self.tensors.get("saved")
+        if saved is None or self.problem.saves is Saves.MASK:
+            self._reduce(0, True, (gradient,) if saved is None else (gradient, saved), (), self.results)
+            return
+        length = self.problem.segments * self.problem.width
+        states = tuple(self._temporary(dtype, length) for dtype in self._reducers()[0].signature.results)
+        self._reduce(0, False, (saved,), (gradient,), states)
+        self._reduce(1, True, states, (saved,), self.results)
+
+    def _dot(self) -> None:
+        problem, width = self.problem, self.problem.width
+        is_long = width > 2 * PIECE * self.isa.lanes(torch.float32)
+        lane = Request(problem.dtype, problem.dtype, wide=is_long).sum_lane
+        vector = Width(min(self.isa.lanes(lane), 1 << (width.bit_length() - 1)))
+        gradient, input, segments = self.tensors["gradient"], self.tensors["input"], self._segment_of_each()
+        job = dots.DotJob(
+            lane,
+            vector,
+            width,
+            Count.ITEMS,
+            gradient,
+            segments,
+            input,
+            self.gather,
+            self._divisors(),
+            *self.results,
+        )
+        self._add("dot", dots.dot, job, problem.items * (2 * width * problem.dtype.itemsize + ITEM_WORK))

@@ -1,0 +1,1 @@
+"""Segment pooling between its public function and the back ends."""
