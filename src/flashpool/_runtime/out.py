@@ -17,7 +17,7 @@ from flashpool._runtime import operators
 from flashpool._runtime.launcher import fits
 
 
-class Footprint(NamedTuple):
+class Extent(NamedTuple):
     """The bytes that a tensor's elements take up. The last dimension runs over one element."""
 
     address: int
@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
     strides: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: Tensor, resized: Slot | None = None) -> "Footprint":
+    def of(cls, tensor: Tensor, resized: Slot | None = None) -> "Extent":
         shape, strides = (tensor.shape, tensor.stride()) if resized is None else resized[:2]
         width = tensor.element_size()
         # An empty tensor has no address of its own, but would grow from its place in its storage.
@@ -43,7 +43,7 @@ class Footprint(NamedTuple):
     def within(self, marks: Tensor, origin: int) -> Tensor:
         return marks.as_strided(self.shape, self.strides, self.address - origin)
 
-    def meets(self, other: "Footprint") -> bool:
+    def meets(self, other: "Extent") -> bool:
         if max(self.address, other.address) >= min(self.end, other.end):
             return False
         # Slices of one tensor can interleave without sharing an element, so the bytes are marked one by one.
@@ -86,11 +86,11 @@ def check(function: str, targets: Sequence[Tensor], slots: Sequence[Slot], **inp
         raise RuntimeError(f"{function}: out is given and a tensor requires grad, but out= has no derivative")
     plain = [(target, slot) for target, slot in zip(targets, slots, strict=True) if is_plain(target)]
     if plain:
-        written = [_footprint(function, target, slot) for target, slot in plain]
+        written = [_extent(function, target, slot) for target, slot in plain]
         _check_overlap(function, [target for target, _ in plain], written, inputs)
 
 
-def _footprint(function: str, target: Tensor, slot: Slot) -> Footprint:
+def _extent(function: str, target: Tensor, slot: Slot) -> Extent:
     """What writing a result would change, if the target can take it."""
     if target.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{function}: out is an inference tensor, but inference mode is off")
@@ -98,31 +98,31 @@ def _footprint(function: str, target: Tensor, slot: Slot) -> Footprint:
     start = storage.data_ptr()  # This also gives a copy-on-write target memory of its own.
     if target.shape == slot.shape:
         check_storage(function, "out", target)
-        return Footprint.of(target)
-    footprint = Footprint.of(target, slot)
-    if footprint.end > start + storage.nbytes() and not storage.resizable():
+        return Extent.of(target)
+    extent = Extent.of(target, slot)
+    if extent.end > start + storage.nbytes() and not storage.resizable():
         raise RuntimeError(
             f"{function}: out has shape {tuple(target.shape)}, but it must be {slot.shape}, "
             "as its storage cannot grow"
         )
-    return footprint
+    return extent
 
 
 def _check_overlap(
-    function: str, targets: Sequence[Tensor], written: Sequence[Footprint], inputs: dict[str, Tensor]
+    function: str, targets: Sequence[Tensor], written: Sequence[Extent], inputs: dict[str, Tensor]
 ) -> None:
-    def meet(left: Tensor, first: Footprint, right: Tensor, second: Footprint) -> bool:
+    def meet(left: Tensor, first: Extent, right: Tensor, second: Extent) -> bool:
         # Resizing moves a storage that is too small, so it never grows into a neighbour.
         return _share_storage(left, right) and first.meets(second)
 
     pairs = list(zip(targets, written, strict=True))
-    for target, footprint in pairs:
-        if footprint.repeats():
+    for target, extent in pairs:
+        if extent.repeats():
             raise RuntimeError(
                 f"{function}: out has strides {target.stride()}, but it may not overlap itself"
             )
         for name, tensor in inputs.items():
-            if is_plain(tensor) and meet(target, footprint, tensor, Footprint.of(tensor)):
+            if is_plain(tensor) and meet(target, extent, tensor, Extent.of(tensor)):
                 raise RuntimeError(
                     f"{function}: out shares memory with {name}, but it may not overlap an input"
                 )

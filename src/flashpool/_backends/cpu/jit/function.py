@@ -11,7 +11,7 @@ LARGEST_STACK_ARRAY = 2048
 """In bytes. A kernel runs on its caller's stack, which may be as small as 64 KB."""
 
 
-class Function:
+class KernelText:
     def __init__(self, isa: InstructionSet) -> None:
         self.isa = isa
         self.declarations: set[str] = set()
@@ -52,13 +52,13 @@ class Function:
         return "\n".join(self._stack + self._body)
 
 
-_current: ContextVar[Function] = ContextVar("function")
+_current: ContextVar[KernelText] = ContextVar("function")
 current = _current.get
 
 
 @contextmanager
-def writing(isa: InstructionSet) -> Iterator[Function]:
-    token = _current.set(Function(isa))
+def writing(isa: InstructionSet) -> Iterator[KernelText]:
+    token = _current.set(KernelText(isa))
     try:
         yield current()
     finally:
