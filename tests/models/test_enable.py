@@ -13,7 +13,7 @@ from torch.nn.functional import max_pool2d as imported_earlier
 from torch.utils.checkpoint import checkpoint
 
 import flashpool
-from flashpool._models import overrides
+from flashpool._models import overrides, worth
 from flashpool._runtime import dispatch
 
 pytestmark = pytest.mark.filterwarnings("error::flashpool.FallbackWarning")
@@ -35,8 +35,8 @@ def disabled_afterwards():
 
 
 def large(*plane):
-    """Just large enough to gain."""
-    channels = -(-overrides.DEVICES["cpu"].smallest // (2 * math.prod(plane)))
+    """Large enough to gain in the default layout."""
+    channels = -(-4 * worth.FEWEST_ELEMENTS // (2 * math.prod(plane)))
     return torch.randn(2, channels, *plane, generator=torch.Generator().manual_seed(0)).requires_grad_()
 
 
@@ -72,6 +72,8 @@ def test_each_family_is_reached(family, rank):
         return CALLS[family](rank, input)
 
     input = large(*(8, 10, 14)[-rank:])
+    if (family, rank) == ("max", 1):  # PyTorch's own is vector code.
+        input = input.repeat(2, 1, 1)
     assert_unchanged_by_enabling(lambda input: differentiate(call, input), input, {"cpu"})
     assert_unchanged_by_enabling(torch.inference_mode()(call), input, {"cpu"})
 
@@ -100,7 +102,7 @@ def twice_differentiated(input):
         lambda: torch.nn.MaxPool2d(3, 2, 1),
         lambda: torch.jit.script(torch.nn.MaxPool2d(3, 2, 1)),
         lambda: lambda input: checkpoint(pool, input, use_reentrant=False),
-        lambda: lambda input: pool(input.contiguous(memory_format=torch.channels_last)),
+        lambda: lambda input: pool(input.repeat(4, 1, 1, 1).contiguous(memory_format=torch.channels_last)),
     ],
     ids=["thread", "double backward", "grad", "vmap", "module", "script", "checkpoint", "channels last"],
 )
@@ -155,13 +157,29 @@ def test_a_small_call_is_left_to_pytorch():
     assert_unchanged_by_enabling(lambda input: differentiate(pool, input), input, set())
 
 
+@pytest.mark.parametrize(
+    ("function", "layout", "left", "taken"),
+    [
+        (pool, torch.channels_last, 4, 64),
+        (lambda input: functional.max_pool1d(input.flatten(2), 4), torch.contiguous_format, 4, 64),
+        (lambda input: functional.adaptive_avg_pool2d(input, 1), torch.contiguous_format, 64, 256),
+        (lambda input: functional.avg_pool2d(input, 1, 8), torch.contiguous_format, 8, 64),
+    ],
+    ids=["channels last", "signal", "global mean", "few windows"],
+)
+def test_what_pytorch_does_quickly_is_taken_only_at_a_larger_batch(function, layout, left, taken):
+    for batch, expected in (left, set()), (taken, {"cpu"}):
+        input = torch.randn(batch, 64, 16, 16).contiguous(memory_format=layout)
+        assert_unchanged_by_enabling(function, input, expected)
+
+
 def test_endless_modest_shapes_are_left_to_pytorch(monkeypatch):
-    monkeypatch.setattr(overrides, "MODEST_SHAPES", 2)
-    monkeypatch.setattr(overrides, "_modest_shapes", set())
+    monkeypatch.setattr(worth, "MODEST_SHAPES", 2)
+    monkeypatch.setattr(worth, "_modest_shapes", set())
     flashpool.enable()
     taken = [bool(backends(pool, large(16, width))) for width in (16, 17, 18, 16, 18, 17)]
     assert taken == [True, True, False, True, False, True]
-    assert backends(pool, torch.ones(1, overrides.REPAYS_ITS_PLAN // 256, 16, 16)) == {"cpu"}
+    assert backends(pool, torch.ones(1, worth.REPAYS_ITS_PLAN // 256, 16, 16)) == {"cpu"}
 
 
 def test_a_declined_call_is_left_to_pytorch_in_silence(monkeypatch):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from flashpool._models import overrides, region_overrides, switch
+from flashpool._models.worth import DEVICES
 
 PROVEN_ON_HARDWARE = ("cpu",)
 
@@ -15,8 +16,8 @@ def _install(function: str, devices: Iterable[str] | None) -> tuple[str, ...]:
         raise TypeError(f"{function}: devices is {devices!r}, but it must be a list such as ['cpu', 'cuda']")
     names = tuple(map(str, devices))
     for name in names:
-        if name not in overrides.DEVICES:
-            types = ", ".join(overrides.DEVICES)
+        if name not in DEVICES:
+            types = ", ".join(DEVICES)
             raise ValueError(f"{function}: devices holds {name!r}, but the types are {types}")
     for name in names:
         overrides.install(name)

@@ -5,7 +5,6 @@ place of the input and its indices. One key below autograd is all that inference
 """
 
 import functools
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,24 +13,11 @@ from torch import DispatchKey, Tensor
 from flashpool._core.families import FUNCTIONS, Family
 from flashpool._core.private import hide_from_dynamo, is_checkpointing, is_plain, is_plain_dispatch
 from flashpool._core.validation import EmptyWindow
-from flashpool._models import switch
+from flashpool._models import switch, worth
 from flashpool._models.switch import Kernel
-from flashpool._runtime.prepared import Prepared, find
-
-
-class Device(NamedTuple):
-    key: str
-    smallest: int  # the fewest elements of an input that gains
-
-
-# On the CPU, this is where every family has overtaken PyTorch in the default layout, in training too.
-# The others are estimates: a launch from Python takes about as long as reading that much.
-DEVICES = {"cpu": Device("CPU", 2**15), "cuda": Device("CUDA", 2**22), "npu": Device("PrivateUse1", 2**22)}
-FEWEST_ELEMENTS = min(device.smallest for device in DEVICES.values())
-# Planning a new shape takes about a millisecond, which only a large input repays in one call. A program
-# whose modest inputs keep changing shape, as crops do, would never stop paying, so their number is capped.
-REPAYS_ITS_PLAN = 2**20
-MODEST_SHAPES = 256
+from flashpool._models.worth import DEVICES, FEWEST_ELEMENTS, Device
+from flashpool._runtime.dispatch import CACHE_ENTRIES
+from flashpool._runtime.prepared import Prepared, find, key_of
 
 # What `find` raises for an invalid call. PyTorch's kernel then refuses it in its own words.
 REFUSALS = (TypeError, ValueError, IndexError, RuntimeError)
@@ -60,19 +46,9 @@ OVERRIDES = {
     if rank in twin.ranks
 }
 
-_modest_shapes: set[torch.Size] = set()
 
-
-def _gains(input: Tensor) -> bool:
-    """The answer for a shape never changes, so a rerun rounds as the first run did."""
-    elements, device = input.numel(), input.device.type
-    if device not in switch.devices() or elements < DEVICES[device].smallest:
-        return False
-    if elements >= REPAYS_ITS_PLAN:
-        return True
-    if len(_modest_shapes) < MODEST_SHAPES:
-        _modest_shapes.add(input.shape)
-    return input.shape in _modest_shapes
+# Calls that were found too small. Turning one down again then takes a single look-up.
+_too_small: set[tuple[Any, ...]] = set()
 
 
 def _take(override: Override, input: Tensor, given: tuple[Any, ...], at_autograd: bool) -> Prepared | None:
@@ -84,12 +60,20 @@ def _take(override: Override, input: Tensor, given: tuple[Any, ...], at_autograd
     else:
         # Below autograd, a call that has not skipped it has been turned down once already.
         is_new = at_autograd or (not training and (torch.is_inference_mode_enabled() or input.is_inference()))
-    # What is not plain may be being traced, and a traced override would live on in caches on disk.
-    if is_new and is_plain(input) and _gains(input):
-        with suppress(*REFUSALS):
-            prepared = override.find(input, given)
-            if prepared and prepared.is_ours(training):
-                return prepared
+    if not is_new or ("cpu" if input.is_cpu else input.device.type) not in switch.devices():
+        return None
+    try:
+        call = override, key_of(given), input.shape, input.stride(), input.is_cpu, training
+        # What is not plain may be being traced, and a traced override would live on in caches on disk.
+        if call in _too_small or not (is_plain(input) and worth.may_plan(input)):
+            return None
+        prepared = override.find(input, given)
+        if prepared is None or worth.gains(prepared, training):
+            return prepared
+    except REFUSALS:
+        return None
+    if len(_too_small) < CACHE_ENTRIES and not worth.is_large(prepared, training):
+        _too_small.add(call)
     return None
 
 
@@ -115,9 +99,8 @@ def _kernel(name: str, key: str) -> Kernel:
         if is_on():
             if len(given) > dilation_at:
                 _refuse_empty_windows(override, input, given, dilation_at)
-            elements = (
-                input.numel()
-            )  # While a graph is compiled this may be a symbol, which must not be fixed.
+            # While a graph is compiled this may be a symbol, which a comparison would fix.
+            elements = input.numel()
             if type(elements) is int and elements >= FEWEST_ELEMENTS:
                 prepared = _take(override, input, given, at_autograd)
                 if prepared is not None:

@@ -96,7 +96,6 @@ class Prepared:
         self.autocasts = reading.autocasts(form.dtype, device)
         self.strides, self.span = form.stride(), span(form)
         self._train = _direct_function(self.pooling.function).apply
-        self._ours: dict[bool, bool] = {}
 
     def run(self, input: Tensor, operand: Any = None) -> Any:
         if input.storage_offset() or input.untyped_storage().nbytes() < self.span:
@@ -110,12 +109,10 @@ class Prepared:
 
     def is_ours(self, training: bool) -> bool:
         """Whether flashpool's own kernels take every operation of the call."""
-        if training not in self._ours:
-            needed = [self.pool_with_mask if self.selects and (training or self.with_indices) else self.pool]
-            needed += [self.locate] if self.with_indices else []
-            needed += [self.backward] if training else []
-            self._ours[training] = all(launcher.choice.backend != "torch" for launcher in needed)
-        return self._ours[training]
+        needed = [self.pool_with_mask if self.selects and (training or self.with_indices) else self.pool]
+        needed += [self.locate] if self.with_indices else []
+        needed += [self.backward] if training else []
+        return all(launcher.choice.backend != "torch" for launcher in needed)
 
     pool = _Planned(Operation.POOL)
     pool_with_mask = _Planned(Operation.POOL_WITH_MASK)

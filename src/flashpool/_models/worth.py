@@ -1,0 +1,80 @@
+"""Which of PyTorch's calls are worth taking over.
+
+Coming from the dispatcher into Python costs a call a fixed time, so it gains only if PyTorch's own kernel
+would take longer than that. This is estimated and never timed: the answer decides how a result is rounded,
+and so must be the same in every run.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flashpool._core.problem import Layout, Problem
+from flashpool._runtime import dispatch
+from flashpool._runtime.prepared import Prepared
+
+
+class Device(NamedTuple):
+    key: str
+    smallest: int  # the fewest elements of an input that is looked at
+
+
+# The figure for GPUs is an estimate: a launch from Python takes about as long as reading that much.
+DEVICES = {"cpu": Device("CPU", 2**15), "cuda": Device("CUDA", 2**22), "npu": Device("PrivateUse1", 2**22)}
+FEWEST_ELEMENTS = min(device.smallest for device in DEVICES.values())
+
+# Planning a new shape takes about a millisecond, which only a large input repays in one call. A program
+# whose modest inputs keep changing shape, as crops do, would never stop paying, so their number is capped.
+REPAYS_ITS_PLAN = 2**20
+MODEST_SHAPES = 256
+_modest_shapes: set[torch.Size] = set()
+
+# The unit of cost is a step: one element read by one of PyTorch's scalar loops on the CPU.
+STEPS_TO_BREAK_EVEN = 48_000
+STEPS_TO_BREAK_EVEN_IN_TRAINING = 80_000
+STEPS_TO_BEGIN_A_MEAN = 7
+STEPS_TO_BEGIN_A_MAXIMUM = 14  # Its first comparisons are branches that the processor cannot predict.
+# A vector loop of PyTorch's reads about ten elements in a step, and we save only a part of that time.
+READS_IN_A_VECTOR_STEP = 32
+
+
+def may_plan(input: Tensor) -> bool:
+    """The answer for a shape never changes, so a rerun rounds as the first run did."""
+    if input.shape in _modest_shapes or input.numel() >= REPAYS_ITS_PLAN:
+        return True
+    if len(_modest_shapes) < MODEST_SHAPES:
+        _modest_shapes.add(input.shape)
+    return input.shape in _modest_shapes
+
+
+def is_large(call: Prepared, training: bool) -> bool:
+    problem = call.problem
+    if problem.device.type != "cpu":
+        return math.prod(problem.planes) * problem.input_plane >= DEVICES[problem.device.type].smallest
+    needed = STEPS_TO_BREAK_EVEN_IN_TRAINING if training else STEPS_TO_BREAK_EVEN
+    return _scalar_steps(problem) >= needed * _reads_in_a_step(call, training)
+
+
+@dispatch.cached
+def gains(call: Prepared, training: bool) -> bool:
+    # The second question compiles the kernels.
+    return is_large(call, training) and call.is_ours(training)
+
+
+def _scalar_steps(problem: Problem) -> int:
+    windows = math.prod(problem.planes) * problem.output_plane
+    start = STEPS_TO_BEGIN_A_MAXIMUM if problem.reduction.selects else STEPS_TO_BEGIN_A_MEAN
+    return windows * (start + math.prod([axis.longest for axis in problem.axes]))
+
+
+def _reads_in_a_step(call: Prepared, training: bool) -> int:
+    """PyTorch has vector code for three kinds of call."""
+    problem = call.problem
+    if "adaptive_avg" in call.pooling.function and problem.output_plane == 1:
+        # It runs `mean`, which is already at the speed of memory. Its backward is not.
+        return READS_IN_A_VECTOR_STEP // 4 if training else READS_IN_A_VECTOR_STEP * 2
+    if call.pooling.function == "max_pool1d" and not (training or call.with_indices):
+        return READS_IN_A_VECTOR_STEP
+    return min(problem.channels, READS_IN_A_VECTOR_STEP) if problem.layout is Layout.CHANNELS_LAST else 1
