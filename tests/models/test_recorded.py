@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from support.isolation import isolated
 from support.marks import quick_first
 from support.zoo import FRACTIONAL, PYTORCHS, Cage, draw_inputs, pool, run_onnx
 from torch import nn
@@ -92,7 +93,10 @@ def calling(library):
     return Calls()
 
 
+@isolated()
 def test_a_script_is_optimized_as_the_plain_one_is():
+    """TorchScript remembers a function as unoptimized, if another test ran it with optimization off."""
+
     def optimized(pooling):
         return kinds(torch.jit.optimize_for_inference(torch.jit.script(convolutions_around(pooling))).graph)
 
