@@ -40,7 +40,9 @@ set_forward_grad = _find("autograd.forward_ad._set_fwd_grad_enabled")
 is_forward_grad_enabled = _find("_C._is_fwd_grad_enabled")
 empty_on_cpu = _find("_C._dynamo.guards._empty_strided_cpu")
 """Takes a shape, strides and a dtype, in well under half the time of `torch.empty_strided`."""
-is_profiling = _find("_C._autograd._profiler_enabled", bool)
+_find("autograd.profiler._is_profiler_enabled")
+is_profiling = partial(vars(torch.autograd.profiler).get, "_is_profiler_enabled")
+"""It reads a flag that PyTorch's profilers keep in Python, which is quicker than asking C++."""
 profiler_range = _find("_C._profiler._RecordFunctionFast", nullcontext)
 storage_address = _find("_C._data_address")
 """Unlike the storage's own `data_ptr`, it leaves a copy-on-write tensor shared."""

@@ -36,9 +36,11 @@ def key_of(arguments: tuple[Any, ...]) -> bytes | None:
 
 def find(name: str, input: Tensor, arguments: tuple[Any, ...]) -> "Prepared | None":
     """For a plain input. None if the call has an unusual argument, or takes more than our own operations."""
-    key = key_of(arguments)
-    if key is None:
-        return None
+    try:
+        key = marshal.dumps(arguments, 2)  # The usual case of `key_of`, without the time of calling it.
+    except ValueError:
+        if not (key := key_of(arguments) or b""):
+            return None
     return _prepare(
         name, key, input.shape, input.stride(), input.dtype, input.device, backend_setting(), isa_setting()
     )
@@ -92,7 +94,8 @@ class Prepared:
         self.pooling, self.with_indices = bind(reading.pooling, form), reading.with_indices
         planes = form.shape[: -self.pooling.rank]
         self.problem = resolve(Operation.POOL, self.pooling, planes, form.dtype, device)
-        self.selects, self.saves = self.pooling.reduction.selects, self.pooling.reduction.saves
+        self.selects = self.pooling.reduction.selects
+        self.saved_place = self.pooling.reduction.saves.pick(0, 1)  # among the input and the mask
         self.autocasts = reading.autocasts(form.dtype, device)
         self.strides, self.span = form.stride(), span(form)
         self._train = _direct_function(self.pooling.function).apply
@@ -156,9 +159,8 @@ class _Direct(private.SingleLevelFunction):
         values, mask = (
             prepared.pool_with_mask.two(input) if prepared.selects else (prepared.pool.one(input), None)
         )
-        saved = prepared.saves.pick(input, mask)
-        if saved is not None:
-            ctx.save_for_backward(saved)
+        if prepared.saved_place is not None:
+            ctx.save_for_backward((input, mask)[prepared.saved_place])
         if mask is None or not prepared.with_indices:
             return values
         ctx.set_materialize_grads(False)

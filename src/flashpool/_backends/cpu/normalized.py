@@ -8,7 +8,6 @@ Pooling the normalized values, and not the input, needs no second kernel for the
 negative and no rule for those where it is 0. It also serves every window that the other kernels do.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -18,7 +17,7 @@ import torch
 from flashpool._backends.cpu import windows
 from flashpool._backends.cpu.choosing import choose
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
-from flashpool._backends.cpu.recipes import Recipe, Step, chosen_set, on_tensors, runner
+from flashpool._backends.cpu.recipes import Recipe, Runner, Step, chosen_set, on_tensors, runner
 from flashpool._backends.cpu.reducers import batch_norm
 from flashpool._backends.cpu.reducers.ties import CountTies, ShareAmongTies
 from flashpool._backends.cpu.shared.job import make_job, position_dtype
@@ -238,8 +237,9 @@ def recipe(
 def plan(operation: NormalizedOperation, problem: NormalizedProblem) -> Plan:
     isa = chosen_set()
     usual = recipe(operation, problem, isa)
-    fast = runner(usual, isa)
-    exact = functools.cache(lambda: runner(recipe(operation, problem, isa, exact=True), isa))
-    # What a kernel reports here is a NaN that it may have dropped.
-    run = on_tensors(lambda *addresses: fast(*addresses) and exact()(*addresses), problem.slots(operation))
+
+    def exact() -> Runner:
+        return runner(recipe(operation, problem, isa, exact=True), isa)
+
+    run = on_tensors(runner(usual, isa), problem.slots(operation), exact)
     return Plan(usual.name, run)

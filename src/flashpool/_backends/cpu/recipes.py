@@ -89,14 +89,20 @@ def sizes_in_bytes(slots: Slots) -> list[int]:
     return [math.prod(slot.shape) * slot.dtype.itemsize for slot in slots[0] + slots[1]]
 
 
-def on_tensors(run: Runner, slots: Slots) -> Callable[..., bool]:
-    """A plan's `run`, which takes tensors where a runner takes their addresses."""
+def on_tensors(run: Runner, slots: Slots, exact: Callable[[], Runner] | None = None) -> Callable[..., bool]:
+    """A plan's `run`, which takes tensors where a runner takes their addresses.
+
+    With `exact`, a report is no objection. It means that `run` may have dropped a NaN or overflowed, so the
+    call runs again on the slower kernels that `exact` compiles.
+    """
+    compiled = functools.cache(exact) if exact else None
     sizes = sizes_in_bytes(slots)
     huge = [number for number in range(len(slots[0]), len(sizes)) if sizes[number] >= HUGE_RESULT]
 
     def run_on_tensors(*tensors: torch.Tensor) -> bool:
         for number in huge:
             _ask_for_huge_pages(tensors[number])
-        return run(*map(address_to_read, tensors))
+        reported = run(*map(address_to_read, tensors))
+        return compiled()(*map(address_to_read, tensors)) if reported and compiled else reported
 
     return run_on_tensors

@@ -200,9 +200,7 @@ def _plan(operation: Operation, problem: Problem, isa: InstructionSet, view: Vie
     name, fast = _runner(operation, problem, isa, False, view)
     if operation not in (*_FORWARD, Operation.BACKWARD):
         return Plan(name, on_tensors(fast, slots))
-    exact = functools.cache(lambda: _runner(operation, problem, isa, True, view)[1])
-    # What a reduction reports is a NaN that it may have dropped, or a number that may have overflowed.
-    return Plan(name, on_tensors(lambda *addresses: fast(*addresses) and exact()(*addresses), slots))
+    return Plan(name, on_tensors(fast, slots, lambda: _runner(operation, problem, isa, True, view)[1]))
 
 
 def _in_place(

@@ -188,7 +188,7 @@ def prepare(launch: Launch, isa: InstructionSet) -> Callable[..., bool]:
             counts = threads.counts_for(workers)()
             claims = ctypes.addressof(counts)
         block = scratch.take((share + gap) * workers - gap) if share else None
-        start = ctypes.addressof(block) if block else 0
+        start = ctypes.addressof(block) if block is not None else 0
         # The closure holds `code`, so a kernel that leaves the cache stays mapped while it runs.
         outcome: int = code.entry(pack(workers, pieces, parallel_for, claims, start, *addresses, tail))
         if outcome < 0:
