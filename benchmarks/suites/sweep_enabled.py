@@ -14,7 +14,7 @@ from benchmarks.targets import WITHIN_A_TWENTIETH, is_long
 from flashpool._bench import rows, sweep, timing
 from flashpool._bench.cases import Case
 from flashpool._bench.display import number
-from flashpool._bench.results import OURS, PYTORCH, Setting
+from flashpool._bench.results import OURS, PYTORCH, Figure, Setting
 from flashpool._bench.suites import SUITES
 from flashpool._bench.trial import Trial, WindowTrial, seeded
 
@@ -47,6 +47,19 @@ def passing_through():
     with flashpool.enabled():
         pass
     return {key: (pair[0], max(1 - before[key] / in_negations(pair), 0)) for key, pair in steps.items()}
+
+
+def switched_off():
+    """What the overrides cost a call after `disable()`."""
+    for mode in ("inference", "training"):
+        seconds = [
+            share * timing.race({0: tiny}, turn_seconds=sweep.GLANCE_SECONDS)[0]
+            for (_, each), (tiny, share) in passing_through().items()
+            if each == mode
+        ]
+        yield Figure(
+            f"after disable(): {mode}", "time lost, median", 1e6 * statistics.median(seconds), unit=" µs"
+        )
 
 
 class Enabled(NamedTuple):
@@ -89,9 +102,12 @@ def summary(results):
         left = [row for row in results.sweep if is_short(row) and not row.kernel and row.setting.mode == mode]
         return number(round(statistics.median(map(MICROSECONDS_LOST.of, left)), 1), " µs")
 
+    off = [number(round(each.value, 1), " µs") for each in results.figures if "disable" in each.subject]
     return (
         f"A short call that `enable()` leaves to PyTorch loses a median of {median_loss('inference')} in"
-        f" inference, and {median_loss('training')} in training.\n{losses(results)}"
+        f" inference, and {median_loss('training')} in training.\n"
+        f"After `disable()` a call still loses {off[0]} in inference, and {off[1]} in training.\n"
+        f"{losses(results)}"
     )
 
 
@@ -100,6 +116,7 @@ ENTRIES = [(Enabled(case), setting) for case, setting in SUITES["sweep"].entries
 BENCHMARK = Benchmark(
     "the sweep's calls through PyTorch's own functions, under enable() and without it",
     environment={},
+    probes=[switched_off],
     losses_only=True,
     targets=[
         Target("under enable(): calls of 100 µs or more", ENTRIES, each=WITHIN_A_TWENTIETH, where=is_long),
