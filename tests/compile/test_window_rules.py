@@ -6,22 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.marks import quick_first
-from support.rewriting import Model, draw, rules_fired
+from support.rewriting import Model, cases, draw, rules_fired, trained_norm
 from torch import nn
 
 import flashpool
 from flashpool._runtime import dispatch
 
 KERNEL, MOVED = "pool_on_kernel", "activation_after_maximum"
-
-
-def cases(quick, **functions):
-    """The first few are in the quick suite."""
-    marked = [
-        pytest.param(function, id=name, marks=[pytest.mark.slow] * (number >= quick))
-        for number, (name, function) in enumerate(functions.items())
-    ]
-    return pytest.mark.parametrize("function", marked)
 
 
 def image():
@@ -216,6 +207,14 @@ def test_another_device_gets_only_what_needs_no_kernel():
     assert rules_fired(model.to("meta"), torch.empty(2, 3, 9, 8, device="meta")) == [MOVED]
 
 
+def test_a_graph_that_reshapes_in_place_is_left_alone():
+    def function(x):
+        x = x * 2
+        return x.max(-1)[0], x.unsqueeze_(0)
+
+    assert rules_fired(function, image()) == []
+
+
 def test_a_subclass_of_tensor_is_left_alone():
     class Marked(torch.Tensor):
         pass
@@ -293,6 +292,32 @@ def negation_is_overwritten(x):
 )
 def test_the_negations_stay(function):
     assert rules_fired(function, image()) == [KERNEL]
+
+
+@pytest.mark.parametrize(
+    "case",
+    quick_first(
+        2,
+        [
+            (nn.Conv2d(2, 6, 1), True),
+            (nn.Conv2d(2, 6, 1, stride=2), False),
+            (nn.Conv1d(2, 6, 1, bias=False), True),
+            (nn.Conv3d(2, 6, 1), True),
+            (nn.Conv2d(2, 6, (1, 2)), False),
+            (nn.Conv2d(2, 6, 1, padding=(0, 1)), False),
+            (nn.Conv2d(2, 6, 1, groups=2), False),
+            (nn.Conv1d(4, 6, 1), False),  # The points are too few.
+        ],
+    ),
+    ids=str,
+)
+def test_a_convolution_with_one_tap_before_a_maximum_is_a_product(case):
+    convolution, fires = case
+    rank = len(convolution.kernel_size)
+    layers = nn.Sequential(convolution, trained_norm(rank), nn.ReLU())
+    model = Model(lambda self, x: self.layers(x).max(2)[0], layers=layers).double()
+    rules = rules_fired(model, draw(3, convolution.in_channels, *(9, 4, 3)[:rank]))
+    assert rules == ["norm_into_maximum", *["convolution_as_product"] * fires]
 
 
 @pytest.mark.slow

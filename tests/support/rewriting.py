@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -17,8 +18,8 @@ class Model(nn.Module):
         for name, layer in layers.items():
             setattr(self, name, layer)
 
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
+    def forward(self, *inputs, **keywords):
+        return self.function(self, *inputs, **keywords)
 
 
 def trained_norm(rank, channels=6, **options):
@@ -75,3 +76,12 @@ def rules_fired(model, *inputs, then=(), backend="flashpool", dynamic=None, tole
 def draw(*shape, dtype=torch.float64, channels_last=False):
     tensor = torch.randn(shape, dtype=dtype)
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor
+
+
+def cases(quick, **functions):
+    """Gives a test each of some functions by name. The first few are in the quick suite."""
+    marked = [
+        pytest.param(function, id=name, marks=[pytest.mark.slow] * (number >= quick))
+        for number, (name, function) in enumerate(functions.items())
+    ]
+    return pytest.mark.parametrize("function", marked)

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 from torch.fx import GraphModule, Node
 
-from flashpool._models.rewrites import windows
-from flashpool._models.rewrites.effects import follow_writes
+from flashpool._models.rewrites import regions, segments, windows
+from flashpool._models.rewrites.effects import follow_writes, reshapes_in_place
 from flashpool._models.rewrites.nodes import example, is_tensor
 
 Rule: TypeAlias = Callable[[Node], bool]
@@ -23,7 +23,11 @@ RULES: tuple[Rule, ...] = (
     # Again, for a norm that another activation than a ReLU had parted from its maximum.
     windows.norm_into_maximum,
     windows.maximum_as_pool,
+    windows.convolution_as_product,
     windows.pool_on_kernel,
+    regions.regions_on_kernel,
+    segments.scatter_as_segments,
+    segments.count_into_mean,
 )
 """In the order in which they go over a graph."""
 
@@ -32,25 +36,27 @@ class Rewrite(NamedTuple):
     """A rule that fired, and where."""
 
     rule: str
-    result: tuple[
-        int | None, ...
-    ]  # the shape of the pooling's first result, with None for a size that varies
-    module: int | None  # the id of the module that made the call, if Dynamo says
+    # The shape of the pooling's first result, with None for a size that varies.
+    result: tuple[int | None, ...]
+    # The id and the class of the module that made the call, if Dynamo says.
+    module: int | None
+    kind: type | None
 
 
-def _site(node: Node) -> tuple[tuple[int | None, ...], int | None]:
+def _site(node: Node) -> tuple[tuple[int | None, ...], int | None, type | None]:
     result = next(filter(is_tensor, [node, *node.users]), None)
-    shape = () if result is None else example(result).shape
+    shape = tuple(size if type(size) is int else None for size in example(result).shape) if result else ()
     # Dynamo keys this by a module's id, and marks a second call of the same module with a suffix.
-    module = next(reversed(node.meta.get("nn_module_stack") or {}), "").partition("@")[0]
-    return tuple(size if type(size) is int else None for size in shape), int(
-        module
-    ) if module.isdigit() else None
+    key, (_, kind) = next(reversed((node.meta.get("nn_module_stack") or {}).items()), ("", ("", None)))
+    module = key.partition("@")[0]
+    return shape, int(module) if module.isdigit() else None, kind
 
 
 def rewrite(module: GraphModule, rules: Sequence[Rule]) -> list[Rewrite]:
     """Changes a graph in place."""
     graph, done = module.graph, []
+    if reshapes_in_place(graph):
+        return []
     follow_writes(graph)
     for rule in rules:
         for node in graph.nodes:

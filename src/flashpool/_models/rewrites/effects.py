@@ -24,6 +24,9 @@ _FRESH = frozenset(
 _AUGMENTED = frozenset(
     "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul".split()  # noqa: SIM905
 )
+_RESHAPES = frozenset(
+    """squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ resize_ resize_as_ as_strided_ set_""".split()  # noqa: SIM905
+)
 _KEEPS_STATE = "batch_norm", "instance_norm", "embedding", "embedding_bag"
 """These may write to running statistics or to a table, though their names do not say so."""
 
@@ -53,7 +56,8 @@ def _written(node: Node) -> list[Node]:
     if is_in_place(node) or name in ("setitem", "__setitem__"):
         return inputs[:1]
     if name in _KEEPS_STATE or _is_ours(node):
-        return inputs[1:]
+        is_norm = getattr(node.target, "__name__", "").startswith("batch_norm")
+        return inputs[1:] if name or is_norm else []
     return inputs if not name or name.startswith("_") or "out" in node.kwargs else []
 
 
@@ -118,6 +122,11 @@ def may_be_overwritten(tensor: Node, *, outside: bool) -> bool:
     return False
 
 
+def reshapes_in_place(graph: Graph) -> bool:
+    """`x.unsqueeze_(0)` changes the example of `x` too, which then misleads about every earlier use."""
+    return any(name_of(node) in _RESHAPES for node in graph.nodes)
+
+
 def follow_writes(graph: Graph) -> None:
     """Has whatever reads a tensor after a write in place read it from the node that wrote.
 
@@ -125,5 +134,5 @@ def follow_writes(graph: Graph) -> None:
     """
     for node in graph.nodes:
         if is_in_place(node) and is_tensor(node) and is_tensor(target := node.args[0]):
-            for user in [user for user in target.users if user > node and user.op != "output"]:
+            for user in [user for user in target.users if user > node]:
                 user.replace_input_with(target, node)

@@ -95,6 +95,17 @@ def insert(before: Node, like: Node, target: Callable[..., Any] | str, *args: An
     return node
 
 
+def replace_in_layout(
+    old: Node, input: Node, function: Callable[..., Any], *arguments: Any, before: Node | None = None
+) -> None:
+    """Has a call whose result follows the layout of `input` stand for `old`, in the layout that `old` had."""
+    new = insert(before or old, old, function, *arguments)
+    # A step that is now skipped may have copied the input to the default layout, which a view relies on.
+    if example(old).is_contiguous() and not example(input).is_contiguous():
+        new = insert(before or old, old, "contiguous", new)
+    old.replace_all_uses_with(new)
+
+
 def erase(nodes: Iterable[Node]) -> None:
     """Removes those that nothing reads any longer. Readers must come first.
 

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from flashpool._core.families import FUNCTIONS
+from flashpool._core.segments import Ties
 from flashpool._runtime import calls
 from flashpool._runtime.normalized import BatchNorm, normalized_pool
+from flashpool._runtime.segments.calls import pool_segments
 
 
 def _spanning(input: Tensor, dimensions: Sequence[int]) -> tuple[str, tuple[Any, ...]]:
@@ -57,5 +59,31 @@ def batch_norm_maximum(
     return _as_reduced(pooled, dimensions, keep)
 
 
-def with_channels_last(input: Tensor) -> Tensor:
-    return input.contiguous(memory_format=torch.channels_last)
+def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    weights, points = weight.flatten(1).expand(input.shape[0], -1, -1), input.flatten(2)
+    product = weights.bmm(points) if bias is None else bias[:, None].baddbmm(weights, points)
+    return product.view(*product.shape[:2], *input.shape[2:])
+
+
+def scattered(
+    source: Tensor,
+    index: Tensor,
+    reduce: str,
+    size: int,
+    gather: Tensor | None = None,
+    weights: Tensor | None = None,
+    wraps: bool = False,
+) -> Any:
+    """`segment_pool`, with the gradient that `scatter_reduce` into zeros gives to tied elements."""
+    if gather is not None and wraps:
+        gather = torch.where(gather < 0, gather + source.shape[0], gather)
+    ties = Ties.SHARED_WITH_ZERO if reduce in ("max", "min") else Ties.FIRST
+    weights = None if weights is None else weights.reshape(-1)
+    return pool_segments(
+        source, index.reshape(-1), reduce, size=size, gather=gather, weights=weights, ties=ties
+    )
+
+
+def form_of_rows(source: Tensor, gather: Tensor | None) -> Tensor:
+    """A tensor without memory, to answer for the shape and dtype of `source[gather]`."""
+    return source.new_empty(()).expand((source if gather is None else gather).shape[0], *source.shape[1:])

@@ -1,9 +1,9 @@
 """The rules for pooling over windows. Each looks at one node, and returns whether it changed the graph."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import Node
 from torch.nn import functional
 
@@ -23,6 +23,7 @@ from flashpool._models.rewrites.nodes import (
     is_ordinary,
     is_read_only_by,
     name_of,
+    replace_in_layout,
 )
 from flashpool._models.rewrites.spellings import (
     AlongAxes,
@@ -35,14 +36,7 @@ from flashpool._models.rewrites.spellings import (
 from flashpool._runtime import calls
 from flashpool._runtime.normalized import BatchNorm
 
-
-def _replace(old: Node, input: Node, function: Callable[..., Any], *arguments: Any) -> None:
-    """Has a call on `input` stand for `old`, in the layout that `old` had."""
-    new = insert(old, old, function, *arguments)
-    # A step that is now skipped may have copied the input to the default layout, which a view relies on.
-    if example(old).is_contiguous() and not example(input).is_contiguous():
-        new = insert(old, old, "contiguous", new)
-    old.replace_all_uses_with(new)
+_MAXIMA = replacements.batch_norm_pool, replacements.batch_norm_maximum, replacements.maximum_along
 
 
 def idle_dropout(node: Node) -> bool:
@@ -98,7 +92,7 @@ def pad_into_pool(node: Node) -> bool:
     if not all(holds(amount >= 0) and holds(amount < taps) for amount, taps in sides):
         return False
     counted = {"count_include_pad": True} if pooling.reduction is Reduction.MEAN else {}
-    _replace(
+    replace_in_layout(
         node, source, calls.call, *pool._replace(input=source).changed(padding=pairs, **counted).for_call
     )
     erase([node, pad])
@@ -122,7 +116,7 @@ def negations_into_min(node: Node) -> bool:
     if not is_undisturbed([inner, *maximum.nodes], outer):
         return False
     minimum = maximum.call._replace(function=FUNCTIONS[f"min_pool{pooling.rank}d"], input=source)
-    _replace(outer, source, calls.call, *minimum.for_call)
+    replace_in_layout(outer, source, calls.call, *minimum.for_call)
     own = maximum.nodes
     erase([outer, *own, inner])
     return True
@@ -214,6 +208,42 @@ def maximum_as_pool(node: Node) -> bool:
     new = insert(node, maximum.values, replacements.maximum_along, *maximum.call[:3])
     maximum.values.replace_all_uses_with(new)
     erase(own)
+    return True
+
+
+def _is_all(option: Any, value: int) -> bool:
+    return all(each == value for each in (option if isinstance(option, (tuple, list)) else [option]))
+
+
+def convolution_as_product(node: Node) -> bool:
+    """A convolution with one tap, whose result only a maximum reads -> a matrix product for each sample.
+
+    PyTorch's convolution writes that large tensor in a layout of its own and then copies it, and does the
+    same with its gradient. Once the rules above have fired, those copies are much of what is left.
+    """
+    if node.target not in _MAXIMA or name_of(large := node.args[0]) not in ("conv1d", "conv2d", "conv3d"):
+        return False
+    assert isinstance(large, Node)
+    given = arguments_of(large, input=None, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1)
+    if given is None or not is_read_only_by(large, node):
+        return False
+    input, weight, bias, stride, padding, _, groups = given
+    if not all(is_on_cpu(each) and example(each).is_contiguous() for each in (input, weight, large)):
+        return False
+    (made, channels, *taps), points = example(weight).shape, example(input).shape[2:]
+    if not (
+        example(large).dtype in (torch.float32, torch.float64)
+        and len(points) == len(taps)
+        and all(holds(each == 1) for each in taps)
+        and _is_all(stride, 1)
+        and _is_all(padding, 0)
+        and groups == 1
+        and holds(made >= channels)
+        # Backward makes a gradient of the weights for each sample. These must be small beside the result.
+        and holds(math.prod(points) >= 4 * channels)
+    ):
+        return False
+    bypass(large, insert(large, large, replacements.pointwise_convolution, input, weight, bias))
     return True
 
 

@@ -1,0 +1,149 @@
+"""The rules for a gather and a scatter: where they fire, and where they must not."""
+
+import pytest
+import torch
+from support.rewriting import cases, draw, rules_fired
+
+from flashpool._models.reporting.steps import bytes_kept
+from flashpool._runtime import dispatch
+
+SEGMENTS, MEAN = "scatter_as_segments", "count_into_mean"
+
+
+def graph(nodes=12, edges=40):
+    """Features with many ties and zeros, the ends of each edge, and weights. One node gets nothing."""
+    return draw(nodes, 5).round(), *torch.randint(nodes - 1, (2, edges)), draw(edges)
+
+
+def spread(index, like):
+    return index.view(-1, 1).expand_as(like)
+
+
+def reduced(reduce, include_self=False):
+    def function(x, sources, targets, weights):
+        rows = x.index_select(0, sources)
+        zeros = rows.new_zeros((x.size(0), rows.size(1)))
+        return zeros.scatter_reduce_(0, spread(targets, rows), rows, reduce, include_self=include_self)
+
+    return function
+
+
+def weighted(x, sources, targets, weights):
+    total = torch.zeros_like(x)
+    total.index_add_(0, targets, weights[:, None] * x[sources])
+    return total
+
+
+def pygs_mean(x, sources, targets, weights, counted=None, least=1):
+    rows = x.index_select(-2, sources)
+    count = rows.new_zeros(x.size(0))
+    count.scatter_add_(0, targets if counted is None else counted, rows.new_ones(rows.size(0)))
+    total = rows.new_zeros(x.shape).scatter_add_(0, spread(targets, rows), rows)
+    return total / spread(count.clamp(min=least), total)
+
+
+def keeps_no_rows(function):
+    """Whether what is kept for backward is less than a row for each edge."""
+    x, *others = graph(edges=400)
+    compiled = torch.compile(function, backend="flashpool")
+    return bytes_kept(lambda: compiled(x.requires_grad_(), *others)) < 400 * x[0].nbytes
+
+
+@cases(
+    2,
+    maximum=reduced("amax"),
+    weighted=weighted,
+    minimum=reduced("amin"),
+    maximum_with_zero=reduced("amax", include_self=True),
+    sum=reduced("sum", include_self=True),
+    mean=reduced("mean"),
+    from_the_end=lambda x, s, t, w: torch.zeros_like(x).index_add(0, t, x[s - 12]),
+    repeated=lambda x, s, t, w: torch.scatter_add(torch.zeros_like(x), 0, t.unsqueeze(1).repeat(1, 5), x[s]),
+    onto_a_tensor=lambda x, s, t, w: x.index_add(0, t, x[s]),
+    in_place_onto_an_input=lambda x, s, t, w: x.index_add_(0, t, x[s]),
+)
+def test_a_gather_and_a_scatter_are_a_segment_pool(function):
+    with dispatch.recording() as ran:
+        assert rules_fired(function, *graph()) == [SEGMENTS]
+    assert {(choice.function, choice.backend) for choice in ran} == {("segment_pool", "cpu")}
+
+
+def test_backward_keeps_no_row_for_each_edge():
+    assert keeps_no_rows(reduced("amax"))
+
+
+def rows_are_read(x, sources, targets, weights):
+    rows = x[sources]
+    return torch.zeros_like(x).index_add(0, targets, rows), rows
+
+
+def source_is_written_between(x, sources, targets, weights):
+    rows = x[sources]
+    x[0] = 7
+    return torch.zeros_like(x).index_add(0, targets, rows)
+
+
+def source_is_written_later(x, sources, targets, weights):
+    return x.add_(reduced("amax")(x, sources, targets, weights))
+
+
+@cases(
+    2,
+    source_is_written_between=source_is_written_between,
+    source_is_written_later=source_is_written_later,
+    rows_are_read=rows_are_read,
+    weight_for_each_column=lambda x, s, t, w: torch.zeros_like(x).index_add(0, t, x[s] * w[:5]),
+    weights_in_a_maximum=lambda x, s, t, w: reduced("amax")(x[s] * w[:, None], torch.arange(40), t, w),
+)
+def test_the_rows_are_still_made_where_they_must_be(function):
+    assert rules_fired(function, *graph()) == [SEGMENTS]
+
+
+def zeros_are_written(x, sources, targets, weights):
+    base = torch.zeros_like(x)
+    base[0] = 1
+    return base.scatter_reduce(0, spread(targets, x[sources]), x[sources], "amax", include_self=False)
+
+
+@cases(
+    2,
+    index_varies_along_a_row=lambda x, s, t, w: torch.zeros_like(x).scatter_add(0, t.view(8, 5), x[s[:8]]),
+    zeros_are_written=zeros_are_written,
+    product=reduced("prod"),
+    mean_with_the_zero=reduced("mean", include_self=True),
+    along_the_columns=lambda x, s, t, w: x.new_zeros(5, 12).index_add(1, t, x.T[:, s]),
+    scaled=lambda x, s, t, w: torch.zeros_like(x).index_add(0, t, x[s], alpha=2),
+    shorter_index=lambda x, s, t, w: torch.zeros_like(x).scatter_add(
+        0, t[:9, None].expand(9, 5), x[s].detach()
+    ),
+    narrower_rows=lambda x, s, t, w: x.new_zeros(12, 6).scatter_add(0, spread(t, x[s]), x[s]),
+    degrees=lambda x, s, t, w: x.new_zeros(12).index_add(0, t, w),
+)
+def test_other_scatters_stay(function):
+    assert rules_fired(function, *graph()) == []
+
+
+def test_a_sum_over_its_count_is_a_mean():
+    assert rules_fired(pygs_mean, *graph()) == [SEGMENTS, MEAN]
+
+
+@cases(
+    1,
+    other_count=lambda x, s, t, w: pygs_mean(x, s, t, w, counted=s),
+    other_bound=lambda x, s, t, w: pygs_mean(x, s, t, w, least=3),
+)
+def test_another_quotient_is_no_mean(function):
+    assert rules_fired(function, *graph()) == [SEGMENTS]
+
+
+@cases(0, mean=pygs_mean, maximum=reduced("amax"), weighted=weighted)
+def test_one_graph_serves_every_size(function):
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert SEGMENTS in rules_fired(function, *graph(), then=[graph(30, 77)], dynamic=True)
+
+
+@pytest.mark.slow
+def test_an_index_out_of_range_is_still_an_error():
+    x, sources, targets, weights = graph()
+    with pytest.raises((IndexError, RuntimeError), match="index"):
+        torch.compile(weighted, backend="flashpool")(x, sources, targets + 5, weights)
