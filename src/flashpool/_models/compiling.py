@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +57,15 @@ def flashpool_inductor(graph: GraphModule, inputs: Sequence[Any], **options: Any
     return _announcing(private.compile_with_inductor(graph, inputs, **options), done)
 
 
+def _teach_inductor() -> None:
+    # If a later Inductor lacks what this needs, it calls the operators in the layout that was traced.
+    with suppress(ImportError, AttributeError):
+        from flashpool._models import inductor
+
+        inductor.register()
+
+
 def register() -> None:
     """An installed flashpool is also found through its entry points, without being imported first."""
     when_imported(private.BACKEND_REGISTRY, lambda: private.offer_backends(flashpool, flashpool_inductor))
+    when_imported("torch._inductor.lowering", _teach_inductor)

@@ -1,0 +1,59 @@
+"""flashpool's operators in Inductor's graphs: after `convert`, and after the back end's rewrites."""
+
+import copy
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.rewriting import Model, draw, observe, rules_fired, trained_norm
+from torch import nn
+
+import flashpool
+from flashpool._runtime import dispatch
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler"),
+]
+
+
+@pytest.fixture(autouse=True)
+def lowered_afresh():
+    """The key of Inductor's cache of graphs does not depend on flashpool's code."""
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield
+
+
+def converted(training, *layers):
+    """Checks a converted model under plain `torch.compile`, and lists what flashpool's kernels did."""
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 1), *layers).double(), draw(2, 3, 12, 14)
+    twin = flashpool.convert(copy.deepcopy(model))
+    torch.compiler.reset()
+    with torch.set_grad_enabled(training), dispatch.recording() as ran:
+        torch.testing.assert_close(observe(torch.compile(twin), twin, [x]), observe(model, model, [x]))
+    return ran
+
+
+def test_inductor_keeps_small_windows_and_global_means_for_its_own_loops():
+    layers = nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1)
+    assert converted(False, *layers) == []
+
+
+def test_our_kernels_follow_inductor_to_channels_last():
+    ran = converted(True, nn.MaxPool2d(2), nn.Conv2d(4, 4, 1), nn.AdaptiveAvgPool2d(1))
+    x = draw(2, 4, 12, 14, channels_last=True).requires_grad_()
+    with dispatch.recording() as direct:
+        y = flashpool.max_pool2d(x, 2)
+        y.backward(torch.ones_like(y))
+    assert ran == direct
+
+
+def test_the_rewrites_reach_inductor():
+    def forward(self, x, edges):
+        nodes = F.max_pool1d(self.norm(x).relu(), 4).flatten(1)
+        return torch.zeros_like(nodes).index_add(0, edges[1], nodes[edges[0]])
+
+    model, inputs = Model(forward, norm=trained_norm(1)).double(), (draw(5, 6, 8), torch.randint(5, (2, 9)))
+    rules = rules_fired(model, *inputs, backend="flashpool_inductor")
+    assert rules == ["norm_into_maximum", "scatter_as_segments"]
