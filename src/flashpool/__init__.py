@@ -36,6 +36,7 @@ from flashpool._functional import (
 from flashpool._models import compiling as _compiling
 from flashpool._models.convert import convert, revert
 from flashpool._models.enable import disable, enable, enabled
+from flashpool._models.report import report
 from flashpool._runtime.dispatch import FallbackWarning
 from flashpool._runtime.explain import explain
 
@@ -73,6 +74,7 @@ __all__ = [
     "nn",
     "ops",
     "pool",
+    "report",
     "revert",
     "roi_align",
     "roi_pool",

@@ -11,7 +11,7 @@ from support.rewriting import Model, draw, rules_fired, trained_norm
 from torch import nn
 
 import flashpool
-from flashpool._bench.trial import bytes_kept
+from flashpool._models.reporting.steps import bytes_kept
 from flashpool._models.rewrites.replacements import batch_norm_maximum, batch_norm_pool
 from flashpool._runtime import dispatch
 

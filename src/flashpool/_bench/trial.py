@@ -126,19 +126,6 @@ def arranged(tensor: torch.Tensor, layout: str, rank: int) -> torch.Tensor:
     return tensor.movedim(-1 - rank, -1).contiguous().movedim(-1, -1 - rank)
 
 
-def bytes_kept(forward: Callable[[], object]) -> int:
-    """The memory that autograd holds for the backward pass."""
-    storages = {}
-
-    def note(tensor: torch.Tensor) -> None:
-        # Holding each storage keeps a later one from being given its address.
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-        forward()
-    return sum(storage.nbytes() for storage in storages.values())
-
-
 def seeded(step: Step) -> Sequence[torch.Tensor]:
     """Runs a step so that fractional pooling always draws the same windows."""
     torch.manual_seed(0)

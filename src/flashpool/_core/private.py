@@ -49,6 +49,9 @@ storage_address = _find("_C._data_address")
 address_to_read = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
 """Likewise for the first element, in the versions of PyTorch that can."""
 
+DispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", object)
+_leaves, _map_leaves = _find("utils._pytree.tree_leaves"), _find("utils._pytree.tree_map_only")
+
 _below_autograd = _find("_C._AutoDispatchBelowAutograd")
 _after_autograd = _find("_C._after_autograd_keyset")
 _keys_of = _find("_C._dispatch_keys")
@@ -183,6 +186,15 @@ def is_plain_fake(tensor: Tensor) -> bool:
         None,
         *_PLAIN_TYPES,
     )
+
+
+def tensors_in(nest: object) -> list[Tensor]:
+    return [leaf for leaf in _leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nest: object) -> Any:
+    """A like nest of containers, with the function's result in the place of each tensor."""
+    return _map_leaves(Tensor, function, nest)
 
 
 def environment_reader(name: str) -> Callable[[], object]:

@@ -34,9 +34,13 @@ def convert(model: Model) -> Model:
         <class 'flashpool.nn.MaxPool2d'>
     """
     for module in _modules("convert", model):
-        if type(module) in _OURS:
+        if is_convertible(module):
             module.__class__ = _OURS[type(module)]
     return model
+
+
+def is_convertible(module: torch.nn.Module) -> bool:
+    return type(module) in _OURS
 
 
 def revert(model: Model) -> Model:

@@ -1,0 +1,95 @@
+"""Watches a model run, and notes each call that pools, however it is spelt."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from flashpool._core import private
+from flashpool._core.private import map_tensors, tensors_in
+from flashpool._models.reporting.sightings import Gather, Sighting, gather_in, sighting_of
+
+
+@dataclass
+class Site:
+    """The calls that one module makes with arguments of the same form."""
+
+    path: str
+    module: torch.nn.Module
+    sighting: Sighting
+    result: tuple[int, ...]  # the shape of the first result
+    count: int = 0
+
+
+class _Unplain(private.DispatchMode):  # type: ignore[misc]
+    """Under any dispatch mode, flashpool's own functions call operators, which a function mode then sees."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.sites: dict[tuple[Any, ...], Site] = {}
+        self.running = [("", model)]
+        self.gathers = WeakTensorKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if (gather := gather_in(func, args, kwargs)) is not None:
+            self.gathers[result] = gather
+        elif (sighting := sighting_of(func, args, kwargs, result, self._gather_behind)) is not None:
+            self._note(sighting, tuple(tensors_in(result)[0].shape))
+        return result
+
+    def _gather_behind(self, rows: Tensor) -> Gather | None:
+        return self.gathers.get(rows)  # type: ignore[no-any-return]
+
+    def _note(self, sighting: Sighting, result: tuple[int, ...]) -> None:
+        path, module = self.running[-1]
+        forms = [(each.shape, each.dtype, each.requires_grad) for each in tensors_in(sighting.operands)]
+        key = path, sighting.call, result, *forms
+        if key not in self.sites:
+            kept = sighting._replace(operands=map_tensors(_snapshot, sighting.operands))
+            self.sites[key] = Site(path, module, kept, result)
+        self.sites[key].count += 1
+
+    @contextmanager
+    def following(self, model: torch.nn.Module) -> Iterator[None]:
+        """Keeps track of which module is running. Hooks for all modules reach scripted ones too."""
+        paths = {id(module): path for path, module in model.named_modules()}
+
+        def enter(module: torch.nn.Module, *_: Any) -> None:
+            self.running.append((paths.get(id(module), self.running[-1][0]), module))
+
+        def leave(*_: Any) -> None:
+            self.running.pop()
+
+        hooks = torch.nn.modules.module
+        with ExitStack() as undo:
+            undo.enter_context(hooks.register_module_forward_pre_hook(enter))
+            undo.enter_context(hooks.register_module_forward_hook(leave, always_call=True))
+            yield
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    """Free of the model's graph. An index is copied, since the model may go on to write over it."""
+    if tensor.is_floating_point() or 0 in tensor.stride():
+        return tensor.detach().requires_grad_(tensor.requires_grad)
+    return tensor.clone()
+
+
+def find_sites(model: torch.nn.Module, forward: Callable[[], object]) -> list[Site]:
+    """Runs `forward` once. Parts of the model that are compiled run eagerly, so that their calls are seen."""
+    watcher = _Watcher(model)
+    with torch.compiler.set_stance("force_eager"), watcher.following(model), _Unplain(), watcher:
+        forward()
+    return list(watcher.sites.values())

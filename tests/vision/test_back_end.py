@@ -1,0 +1,79 @@
+"""The compile back end on the layers of torchvision, timm and PyG, as those packages spell them."""
+
+import pytest
+import torch
+import torch_geometric.nn as geometric
+import torchvision
+from support.rewriting import Model, draw, rules_fired, trained_norm
+from timm.layers.pool2d_same import AvgPool2dSame, MaxPool2dSame
+from torch import nn
+
+import flashpool
+
+SEGMENTS = "scatter_as_segments"
+LAYERS = {
+    "mean": (lambda: geometric.SAGEConv(6, 4), [SEGMENTS, "count_into_mean"]),
+    "max": (lambda: geometric.SAGEConv(6, 4, aggr="max"), [SEGMENTS]),
+    "gcn": (lambda: geometric.GCNConv(6, 4), [SEGMENTS]),
+    "gin": (lambda: geometric.GINConv(nn.Linear(6, 4)), [SEGMENTS]),
+    "edge": (lambda: geometric.EdgeConv(nn.Sequential(nn.Linear(12, 4), nn.ReLU())), [SEGMENTS]),
+    "attention": (lambda: geometric.GATConv(6, 4, heads=2), ["idle_dropout", *[SEGMENTS] * 3]),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_graph_layers(name):
+    """The second graph makes Dynamo compile again, for any size."""
+    torch.manual_seed(0)
+    build, rules = LAYERS[name]
+    graphs = [(draw(nodes, 6).relu(), torch.randint(nodes, (2, 3 * nodes))) for nodes in (20, 31)]
+    assert rules_fired(build().double(), *graphs[0], then=graphs[1:]) == rules
+
+
+@pytest.mark.parametrize("size", [None, 5])
+@pytest.mark.parametrize(
+    ("readout", "rules"),
+    [
+        (geometric.global_add_pool, [SEGMENTS]),
+        (geometric.global_mean_pool, [SEGMENTS, "count_into_mean"]),
+        (geometric.global_max_pool, [SEGMENTS]),
+    ],
+)
+def test_graph_readouts(readout, rules, size):
+    batches = [(draw(nodes, 6).relu(), torch.randint(nodes // 7, (nodes,)).sort()[0]) for nodes in (21, 35)]
+    assert rules_fired(lambda x, batch: readout(x, batch, size), *batches[0], then=batches[1:]) == rules
+
+
+def test_the_report_finds_regions_and_segments():
+    boxes = torch.tensor([[0.0, 1, 2, 14, 11]])
+    model = Model(lambda self, x: self.pool(x, boxes), pool=torchvision.ops.RoIAlign(3, 0.5, 2)).eval()
+    (row,) = flashpool.report(model, torch.randn(1, 4, 10, 9)).poolings
+    assert (row.module, row.reached_by) == ("pool", ("enable()", "back end"))
+    graph = torch.randn(20, 6), torch.randint(20, (2, 60))
+    rows = flashpool.report(geometric.GraphSAGE(6, 4, 2), *graph).poolings
+    assert [(row.module, row.reached_by) for row in rows] == [
+        (f"convs.{number}.aggr_module", ("back end",)) for number in range(2)
+    ]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_timms_same_padding(dynamic):
+    model = nn.Sequential(trained_norm(2), nn.ReLU(), MaxPool2dSame(3, 2), AvgPool2dSame(3, 2)).double()
+    rules = rules_fired(model, draw(2, 6, 14, 11), then=[(draw(2, 6, 19, 16),)], dynamic=dynamic)
+    assert rules == ["pad_into_pool", "pad_into_pool", "norm_into_maximum"]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    "layer", [torchvision.ops.RoIAlign(3, 0.5, 2), torchvision.ops.RoIPool(3, 0.5)], ids=str
+)
+def test_torchvisions_regions(layer, channels_last):
+    boxes = torch.tensor([[0, 1, 2, 14, 11], [1, 5, 0, 9, 17]], dtype=torch.float64)
+    model = Model(lambda self, x: self.layer(x, boxes).view(2, -1), layer=layer)
+    assert rules_fired(model, draw(2, 4, 10, 9, channels_last=channels_last)) == ["regions_on_kernel"]
+
+
+def test_resnet():
+    torch.manual_seed(0)
+    model = torchvision.models.resnet18(num_classes=4).double()
+    assert rules_fired(model, draw(3, 3, 40, 40)) == ["norm_into_maximum", "pool_on_kernel"]
