@@ -7,12 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.detector import detector
+
 
 class Network(NamedTuple):
     model: nn.Module
     inputs: tuple
     # Turns the model's result in training mode into the number that is differentiated.
     loss: Callable = lambda result: result.square().mean()
+    # Picks the tensors to compare from the model's result in inference.
+    checked: Callable = lambda result: [result]
 
 
 def conv4():
@@ -41,11 +45,69 @@ def pointnet():
     return Network(PointNet(), (torch.randn(16, 3, 1024),))
 
 
-def graphsage(aggregation):
-    from torch_geometric.nn import GraphSAGE
+class EdgeConv(nn.Module):
+    """A layer of DGCNN: the largest response among the edges from each point to its nearest neighbours."""
+
+    def __init__(self, given, made, neighbours=20):
+        super().__init__()
+        self.neighbours = neighbours
+        self.respond = nn.Sequential(
+            nn.Conv2d(2 * given, made, 1, bias=False), nn.BatchNorm2d(made), nn.LeakyReLU(0.2)
+        )
+
+    def forward(self, features):
+        points = features.transpose(1, 2)
+        nearest = torch.cdist(points, points).topk(self.neighbours, largest=False).indices
+        around, centres = points[torch.arange(len(points))[:, None, None], nearest], points[:, :, None]
+        edges = torch.cat([around - centres, centres.expand_as(around)], dim=3)
+        return self.respond(edges.permute(0, 3, 1, 2).contiguous()).max(dim=-1)[0]
+
+
+def edgeconv():
+    return Network(EdgeConv(3, 64), (torch.randn(8, 3, 1024),))
+
+
+def m5():
+    """Tags a raw waveform: four convolutions, each with a batch norm, a ReLU and a maximum of 4."""
+    blocks = [
+        nn.Sequential(nn.Conv1d(*sizes), nn.BatchNorm1d(sizes[1]), nn.ReLU(), nn.MaxPool1d(4))
+        for sizes in [(1, 128, 80, 4), (128, 128, 3), (128, 256, 3), (256, 512, 3)]
+    ]
+    head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(512, 10)
+    return Network(nn.Sequential(*blocks, *head), (torch.randn(8, 1, 32_000),))
+
+
+class SpectrogramTagger(nn.Module):
+    """The shape of PANNs' CNN6, with the blocks that add an average to a maximum."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv2d(given, made, 5, padding=2, bias=False), nn.BatchNorm2d(made), nn.ReLU(True)
+            )
+            for given, made in [(1, 64), (64, 128), (128, 256), (256, 512)]
+        )
+        self.head = nn.Linear(512, 527)
+
+    def forward(self, features):
+        for block in self.blocks:
+            features = block(features)
+            features = F.dropout(F.avg_pool2d(features, 2) + F.max_pool2d(features, 2), 0.2, self.training)
+        frames = features.mean(dim=3)
+        return self.head(frames.max(dim=2)[0] + frames.mean(dim=2))
+
+
+def cnn6():
+    return Network(SpectrogramTagger(), (torch.randn(2, 1, 500, 64),))
+
+
+def graph_network(name, **options):
+    """One of PyG's models, with three layers of 128 features, on a random graph."""
+    from torch_geometric.nn import models
 
     graph = torch.randn(20_000, 128), torch.randint(20_000, (2, 280_000))
-    return Network(GraphSAGE(128, 128, 3, aggr=aggregation), graph)
+    return Network(getattr(models, name)(128, 128, 3, **options), graph)
 
 
 def classifier(name, batch, **options):
@@ -56,6 +118,16 @@ def classifier(name, batch, **options):
 
 def googlenet():
     return classifier("googlenet", 2, aux_logits=False, init_weights=False)
+
+
+def faster_rcnn():
+    model, images, targets = detector()
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 0.1  # as torchvision builds it
+    return Network(
+        model, (images, targets), lambda losses: sum(losses.values()), lambda found: [found[0]["scores"]]
+    )
 
 
 def convolutions(given, made):

@@ -44,8 +44,6 @@ def targets(results):
 def block(name, results):
     if name == "targets":
         return targets(results)
-    if name == "networks":
-        return (RESULTS / "networks.md").read_text(encoding="utf-8")
     suite, show = SOURCES[name]
     return show(results[suite]) if suite in results else "Not recorded yet.\n"
 

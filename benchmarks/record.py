@@ -8,10 +8,9 @@ import time
 from benchmarks import pages
 from benchmarks.pages import RESULTS, ROOT
 from benchmarks.registry import ADDED, EVERY_SUITE
-from flashpool._bench import machine
 
 WITH_PEERS = ("workloads", "models")
-PARTS = [*EVERY_SUITE, "networks"]
+PARTS = list(EVERY_SUITE)
 
 
 def record_suite(name, vision_python):
@@ -23,13 +22,6 @@ def record_suite(name, vision_python):
 
         chart.draw(pages.recorded()[name], RESULTS / "speed.svg")
     return succeeded
-
-
-def record_networks():
-    table = subprocess.check_output([sys.executable, ROOT / "examples" / "whole_models.py"], text=True)
-    (RESULTS / "networks.md").write_text(f"{table}\n{machine.summary(machine.describe())}.\n")
-    print(table)
-    return True
 
 
 def main():
@@ -44,7 +36,7 @@ def main():
     failed = []
     for part in options.parts or PARTS:
         began = time.monotonic()
-        if not (record_networks() if part == "networks" else record_suite(part, options.vision_python)):
+        if not record_suite(part, options.vision_python):
             failed.append(part)
         # The pages follow each part, so that they agree with the results if a long run is stopped.
         pages.main()

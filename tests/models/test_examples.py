@@ -41,3 +41,10 @@ def test_classify_labels_photographs_with_an_unchanged_model(tmp_path):
     assert len(re.findall(r"\.png: LABEL_\d", printed)) == 3
     assert float(re.search(r"logits: (\S+)", printed)[1]) < 1e-4
     assert printed.count("cpu kernel") == 2 and "Whole model" in printed
+
+
+@pytest.mark.slow
+def test_whole_models_reports_on_both_modes(tmp_path):
+    printed = run_python(str(ROOT / "examples" / "whole_models.py"), folder=tmp_path)
+    assert printed.count("25x64x84x84") == 2 and "kept for backward" in printed
+    assert float(re.search(r"more than (\S+)\.", printed)[1]) < 1e-4

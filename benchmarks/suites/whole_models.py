@@ -1,0 +1,223 @@
+"""Whole models under each way in: as they are, under `enable()`, with the back ends, and under Inductor."""
+
+import copy
+from functools import partial
+
+import torch
+
+import flashpool
+from benchmarks import networks, tables
+from benchmarks.judging import MEGABYTES_KEPT, Quantity, Target, against, at_least, at_most
+from benchmarks.kit import Benchmark, Custom
+from flashpool._bench import timing, trial
+from flashpool._bench.display import number
+from flashpool._bench.results import OURS, Row, Setting
+from flashpool._bench.suites import grid
+from flashpool._models.reporting.steps import bytes_kept
+
+EAGER, ENABLED, INDUCTOR = "eager", "enable()", "Inductor"
+BEFORE_INDUCTOR, CONVERTED = "flashpool_inductor", "convert, Inductor"
+INFERENCE, TRAINING = Setting(), Setting(mode="training")
+TOLERANCE = 2e-2
+"""Of a result's norm. Rounding moves a few winners and ReLUs, and a deep model's gradients magnify that."""
+SECONDS_FOR_LAPS = 0.25
+"""A model that takes less than this is timed in more rounds, since close times must be told apart."""
+
+SPELLINGS = {ENABLED: ENABLED, OURS: 'backend="flashpool"'}
+WAYS = {
+    OURS: partial(torch.compile, backend="flashpool"),
+    EAGER: lambda model: model,
+    ENABLED: lambda model: model,
+    INDUCTOR: torch.compile,
+    BEFORE_INDUCTOR: partial(torch.compile, backend="flashpool_inductor"),
+    CONVERTED: lambda model: torch.compile(flashpool.convert(model)),
+}
+
+
+def step_of(network, model, training):
+    """Inference, or a forward pass, the loss and a backward pass. It returns what is checked."""
+
+    def infer():
+        with torch.no_grad():
+            return network.checked(model(*network.inputs))
+
+    def train():
+        torch.manual_seed(0)
+        loss = network.loss(model(*network.inputs))
+        return [loss.detach(), torch.autograd.grad(loss, weights, materialize_grads=True)[0]]
+
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    return train if training else infer
+
+
+def check(found, expected, who):
+    for result, right in zip(found, expected, strict=True):
+        if result.shape != right.shape or not (result - right).norm() <= TOLERANCE * right.norm():
+            raise trial.WrongResult(f"{who} differs from eager PyTorch")
+
+
+def case(name, text, build, *others):
+    def row(setting):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        network, training, engines = build(), setting == TRAINING, (EAGER, OURS, ENABLED, *others)
+        models = {who: WAYS[who](copy.deepcopy(network.model).train(training)) for who in engines}
+        steps = {who: step_of(network, model, training) for who, model in models.items()}
+        switches = {who: flashpool.enable if who == ENABLED else flashpool.disable for who in engines}
+        measured = Row(name, text, setting, baseline=EAGER)
+        # Inductor draws other random numbers for a dropout, unless it is told not to.
+        with flashpool.enabled([]), torch._inductor.config.patch(fallback_random=True):
+            expected = steps[EAGER]()
+            for who in engines[1:]:
+                switches[who]()
+                check(steps[who](), expected, who)
+            for who in (EAGER, OURS, ENABLED) if training else ():
+                switches[who]()
+                measured.bytes_kept[who] = bytes_kept(partial(models[who], *network.inputs))
+            measured.seconds = timing.race(steps, before=switches)
+            quick = {who: step for who, step in steps.items() if measured.seconds[who] < SECONDS_FOR_LAPS}
+            for _ in range(4):
+                for who, seconds in timing.race(quick, before=switches).items():
+                    measured.seconds[who] = min(seconds, measured.seconds[who])
+        return measured
+
+    return Custom(name, row)
+
+
+BOTH = INDUCTOR, BEFORE_INDUCTOR
+
+
+def graph_case(name, text, model, *others, **options):
+    return case(name, f"{text}; 280,000 edges", partial(networks.graph_network, model, **options), *others)
+
+
+SAGE_MAX = graph_case("sage-max", "GraphSAGE, max", "GraphSAGE", *BOTH, aggr="max")
+SAGE_MEAN = graph_case("sage-mean", "GraphSAGE, mean", "GraphSAGE", *BOTH)
+CONV4 = case("conv4", "Conv-4; 25x3x84x84", networks.conv4, *BOTH, CONVERTED)
+POINTNET = case("pointnet", "PointNet; 16x3x1024", networks.pointnet, *BOTH)
+GOOGLENET = case("googlenet", "GoogLeNet; 2x3x224x224", networks.googlenet, *BOTH, CONVERTED)
+RESNET18 = case("resnet18", "ResNet-18; 4x3x224x224", partial(networks.classifier, "resnet18", 4), *BOTH)
+UNET = case("unet-cldice", "3-D U-Net, soft clDice loss; 64x64x64", networks.unet_cldice)
+DETECTOR = case("faster-rcnn", "MobileNet Faster R-CNN; 1,000 proposals", networks.faster_rcnn)
+RESNET50 = case("resnet50", "ResNet-50; 4x3x224x224", partial(networks.classifier, "resnet50", 4))
+COMPILED = [SAGE_MAX, SAGE_MEAN, CONV4, POINTNET, GOOGLENET, RESNET18]
+HEADLINE = [SAGE_MAX, SAGE_MEAN, CONV4, POINTNET, UNET, GOOGLENET, DETECTOR, RESNET50]
+# These have no target. They show whether the rules carry over to other models of the same kinds.
+RELATIVES = [
+    graph_case("gcn", "GCN", "GCN"),
+    graph_case("gin", "GIN", "GIN"),
+    case("edgeconv", "one EdgeConv of DGCNN; 8x3x1024", networks.edgeconv, *BOTH),
+    case("m5", "M5 audio tagger; 8x1x32000", networks.m5, *BOTH),
+    case("cnn6", "CNN6 audio tagger; 2x1x500x64", networks.cnn6),
+]
+
+
+def over(engine, other):
+    def gain(row):
+        return row.seconds[other] / row.seconds[engine] if {engine, other} <= row.seconds.keys() else None
+
+    return Quantity(f"{engine} against {other}", gain)
+
+
+def gains_of(model, inference, training, megabytes=None):
+    kept = {MEGABYTES_KEPT: at_most(megabytes)} if megabytes else {}
+    return [
+        Target(model.name, grid([model], INFERENCE), each={against(EAGER): at_least(inference)}),
+        Target(model.name, grid([model], TRAINING), each={against(EAGER): at_least(training), **kept}),
+    ]
+
+
+def best_way(pair):
+    """The way that gains most over both modes, of the two that need no C++ compiler."""
+    return max((ENABLED, OURS), key=partial(joint_gain, pair))
+
+
+def joint_gain(pair, way):
+    return gain(pair[0], way) * gain(pair[1], way)
+
+
+def by_model(results):
+    """Each model's rows in inference and in training, from the one that gains most."""
+    rows = {(row.case, row.setting): row for row in results.rows}
+    pairs = [(row, rows[name, TRAINING]) for (name, setting), row in rows.items() if setting == INFERENCE]
+    return sorted(pairs, key=lambda pair: -joint_gain(pair, best_way(pair)))
+
+
+def gain(row, engine):
+    return over(engine, EAGER).of(row)
+
+
+def both_gains(pair, engine):
+    return " / ".join(f"{gain(row, engine):.2f}x" for row in pair) if engine in pair[0].seconds else "-"
+
+
+def kept(row, engine):
+    return f"{row.bytes_kept[engine] / 1e6:.0f}"
+
+
+def headline(results):
+    shown = {model.name for model in HEADLINE}
+    lines = [
+        [
+            pair[0].call.partition(";")[0],
+            f"`{SPELLINGS[way]}`",
+            *(f"{gain(row, way):.{1 if gain(row, way) >= 2 else 2}f}x" for row in pair),
+            f"{kept(pair[1], EAGER)} → {kept(pair[1], way)}",
+        ]
+        for pair in by_model(results)
+        if pair[0].case in shown
+        for way in [best_way(pair)]
+    ]
+    header = ["model", "best way in", "inference", "training step", "kept for backward, MB"]
+    caption = "Each gain is the whole model's, over eager PyTorch."
+    return f"{tables.table(header, lines, 2)}\n{caption}{tables.measured_on(results)}"
+
+
+def every_way(results):
+    ways = [ENABLED, OURS, INDUCTOR, BEFORE_INDUCTOR, CONVERTED]
+    lines = [
+        [
+            pair[0].call,
+            " / ".join(number(row.seconds[EAGER] * 1e3) for row in pair),
+            *(both_gains(pair, way) for way in ways),
+            " / ".join(kept(pair[1], engine) for engine in (EAGER, ENABLED, OURS)),
+        ]
+        for pair in by_model(results)
+    ]
+    header = ["model and input", "eager, ms", *ways, f"MB kept: {EAGER} / {ENABLED} / {OURS}"]
+    return tables.table(header, lines) + tables.measured_on(results)
+
+
+BENCHMARK = Benchmark(
+    "whole models, under each way of bringing flashpool in",
+    entries=grid([*COMPILED, UNET, DETECTOR, RESNET50, *RELATIVES], INFERENCE, TRAINING),
+    targets=[
+        *gains_of(CONV4, 1.9, 1.7, 85),
+        *gains_of(POINTNET, 1.7, 1.7, 95),
+        *gains_of(SAGE_MEAN, 5, 3.5),
+        *gains_of(SAGE_MAX, 5, 10, 120),
+        *(
+            target
+            for setting in (INFERENCE, TRAINING)
+            for target in (
+                Target(
+                    "classifiers", grid([GOOGLENET, RESNET18], setting), each={against(ENABLED): at_least(1)}
+                ),
+                Target(DETECTOR.name, grid([DETECTOR], setting), each={over(ENABLED, EAGER): at_least(1.2)}),
+                Target(
+                    "before Inductor",
+                    grid(COMPILED, setting),
+                    mean={over(BEFORE_INDUCTOR, INDUCTOR): at_least(1.4)},
+                    each={over(BEFORE_INDUCTOR, INDUCTOR): at_least(0.97)},
+                ),
+                Target(
+                    "converted",
+                    grid([CONV4, GOOGLENET], setting),
+                    each={over(CONVERTED, INDUCTOR): at_least(0.97)},
+                ),
+            )
+        ),
+    ],
+    tables={"whole-models-headline": headline, "whole-models": every_way},
+    needs_vision=True,
+)
