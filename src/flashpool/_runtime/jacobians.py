@@ -9,6 +9,7 @@ the window alone. Every factor is a differentiable call, so autograd can go on t
 derivative without a mask does not come this way: it has kernels of its own.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -67,6 +68,8 @@ def _variance(root: bool, pooling: Pooling, input: Tensor, valid: Tensor | None)
     everything = input.new_ones([1] * pooling.rank, dtype=torch.bool)
     count = counts(pooling, everything if valid is None else valid).to(input.dtype)
     mean, stopped = apply(Operation.POOL, linear, input) / count.clamp(min=1), count <= pooling.correction
+    # A window that holds an infinity has no variance, and gives each of its elements NaN as the kernels do.
+    mean = mean.masked_fill(mean.isinf(), math.nan)
     weight = (count - pooling.correction).masked_fill(stopped, 1).reciprocal()
     if not root:
         return Jacobian(linear, [Term(2 * weight, input), Term(-2 * weight * mean, None)], stopped)
