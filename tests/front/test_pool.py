@@ -181,6 +181,25 @@ def test_an_infinity_outside_every_window_gets_no_gradient_under_a_mask():
     assert torch.autograd.grad(result, input)[0].tolist() == [-1, 1, 0]
 
 
+@pytest.mark.parametrize("mask", [None, torch.ones(4, dtype=torch.bool)], ids=["unmasked", "masked"])
+def test_an_infinity_makes_the_gradient_of_its_window_nan(mask):
+    input = torch.tensor([1.0, math.inf, 1.0, 3.0], requires_grad=True)
+    (gradient,) = torch.autograd.grad(pool(input, "var", (2,), mask=mask).sum(), input)
+    assert_close(gradient, torch.tensor([NAN, NAN, -1, 1]))
+
+
+@pytest.mark.parametrize("taps", quick_first(1, [20, 1500]))
+def test_a_rolling_deviation_is_accurate_after_a_leap_and_keeps_nan_in_its_windows(taps):
+    signal = torch.randn(3, 6000, generator=torch.Generator().manual_seed(0))
+    signal[0, :2000] += 1e7
+    signal[1, 3000], signal[2, 2500:] = NAN, 0.1
+    with dispatch.recording() as ran:
+        found = pool(signal, "std", (taps,), 1, correction=1)
+    assert [choice.kernel for choice in ran] == ["rolling"] and not found[2, 2500:].any()
+    expected = signal.double().unfold(-1, taps, 1).std(-1).float()
+    torch.testing.assert_close(found, expected, rtol=2e-7, atol=1e-12, equal_nan=True)
+
+
 def test_a_masked_element_never_wins_a_tie(backend):
     for taps in 4, 256, 300:
         input = torch.full((2 * taps,), -math.inf, requires_grad=True)

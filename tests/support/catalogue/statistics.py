@@ -61,6 +61,12 @@ def whole(reduction, planes, length):
     return lambda size, dtype: make_problem(reduction, (*planes, length + size), length + size, dtype=dtype)
 
 
+def signals(reduction, *window, **options):
+    return lambda size, dtype: make_problem(
+        reduction, (1, 11, 2 * size + 40), *window, dtype=dtype, **options
+    )
+
+
 def entry(kernel, operation, name, problem, dtype=torch.float32, **options):
     return Entry(kernel, operation, name, problem, dtype, oracle=Composed, **options)
 
@@ -78,6 +84,19 @@ ENTRIES = [
     entry("doubling", MASK, "masked", omitting(rows("min", 9, 1, 4, height=11), (1,))),
     entry("channels", POOL, "masked_pixels", omitting(last("max", (5, 7), 2, 2), (1,)), torch.bfloat16),
     entry("separable_channels", POOL, "masked", omitting(last("sum", (7, 8), 5, 1, 2), (0, 3))),
+    entry("blocks", POOL, "gaps", omitting(rows("mean", 4, 4, height=9, extra=64), skip_nan=True)),
+    entry(
+        "blocks",
+        POOL,
+        "shared_mask",
+        omitting(rows("max", (3, 2), (3, 2), 1, 1, True, height=7, extra=70), (1,)),
+    ),
+    entry(
+        "blocks", POOL, "masked_rows", omitting(rows("var", (2, 3), (2, 3), extra=48), (3,)), torch.bfloat16
+    ),
+    entry("rolling", POOL, "deviation", signals("std", 20, 1, correction=1.0)),
+    entry("rolling", POOL, "masked", omitting(signals("var", 40, 1, 17), (1,), skip_nan=True), torch.float16),
+    entry("rolling+rolling", BACKWARD, "variance", signals("var", 35, 1, 9), torch.float64),
     entry("runs", POOL, "masked", omitting(whole("mean", (3, 7), 70), (1,))),
     entry("runs+runs", POOL, "masked", omitting(whole("std", (1, 2), 2**18), (1,)), sizes=(1,)),
 ]

@@ -10,6 +10,7 @@ from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 from flashpool._backends.cpu.recipes import Step
 from flashpool._backends.cpu.shared.job import Job
 from flashpool._backends.cpu.strategies import (
+    blocks,
     broadcast,
     channels,
     doubling,
@@ -17,6 +18,7 @@ from flashpool._backends.cpu.strategies import (
     gather,
     planes,
     plateaus,
+    rolling,
     runs,
     scans,
     scatter,
@@ -87,6 +89,11 @@ def _suits_doubling(job: Job, isa: InstructionSet) -> bool:
     return not strips.takes(job) or height.longest + width.longest >= DOUBLED_SIDES - 2 * is_low
 
 
+def _reads_much(job: Job) -> bool:
+    """Whether an element brings a mask with it, or has a state of several members."""
+    return len(job.reducer.signature.sources) + len(job.reducer.members) > 2
+
+
 def _along_channels(job: Job, isa: InstructionSet) -> Step:
     reads = math.prod(windows.overlap for windows in job.axes)
     if not job.small and reads > SEPARATED_READS:
@@ -101,12 +108,16 @@ def _along_rows(job: Job, isa: InstructionSet) -> Step | None:
         return _step(broadcast, joined, isa)
     if job.source_plane == 1 and job.view and gather.takes(job):
         return _step(gather, job, isa)
+    if _reads_much(job) and blocks.takes(job, isa):
+        return _step(blocks, job, isa)
     if _suits_doubling(job, isa):
         return _step(doubling, job, isa)
     if strips_backward.takes(job):
         return _step(strips_backward, job, isa)
     if not job.backward and strips.takes(job):
         return _step(strips, job, isa)
+    if len(job.reducer.members) > 1 and rolling.takes(job) and (step := _step(rolling, job, isa)):
+        return step
     if planes.takes(job, isa):
         inner = _along_channels(planes.stacked(job, isa), isa)
         return Step("planes", planes.launch(job, isa, inner.launch))

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from flashpool._backends.cpu.jit.floats import HALVES, convert
-from flashpool._backends.cpu.jit.values import Operand, Value, Width, constant, where
+from flashpool._backends.cpu.jit.values import Operand, Value, Width, constant, integer_like, where
 from flashpool._core.contract import Declined
 from flashpool._core.geometry import Index
 from flashpool._core.reductions import Reduction
@@ -185,6 +185,8 @@ class Masked(Wrapper):
 
     has_mask: bool
     skip_nan: bool
+    # Read at run time. Given a constant, LLVM compares the bytes and widens the answer anew for each member.
+    false: Operand = 0
 
     @property
     def signature(self) -> Signature:
@@ -196,7 +198,7 @@ class Masked(Wrapper):
         return self.inner.misses_nan and not self.skip_nan
 
     def enter(self, *values: Value) -> State:
-        conditions = [values[1] != 0] if self.has_mask else []
+        conditions = [values[1].to(integer_like(self.lane)) != self.false] if self.has_mask else []
         if self.skip_nan:
             number = convert(values[0], float_lane(self.dtype))
             conditions.append(number == number)

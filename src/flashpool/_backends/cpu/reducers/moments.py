@@ -58,16 +58,16 @@ class Variance(Reducer):
         squares = intrinsic("fmuladd", shift, later_total + shifted_total, squares + later_squares)
         return pivot, count + later_count, total + shifted_total, squares
 
-    def _mean_and_spread(self, state: State) -> tuple[Value, Value]:
+    def _spread(self, state: State) -> Value:
+        """Both terms are multiplied by the count, which leaves one division."""
         pivot, count, total, squares = state
-        distance = total / count
         # An infinite pivot alone in its group has met no subtraction yet, and must give NaN as well.
-        scatter = (squares - total * distance).clamp(min=0.0) + (pivot - pivot)
-        variance = scatter / (count - self.correction)
-        return pivot + distance, intrinsic("sqrt", variance) if self.root else variance
+        scatter = intrinsic("fmuladd", count, squares, -(total * total)).clamp(min=0.0)
+        variance = intrinsic("fmuladd", pivot, 0.0, scatter) / (count * (count - self.correction))
+        return intrinsic("sqrt", variance) if self.root else variance
 
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        return (where(state[1] > self.correction, self._mean_and_spread(state)[1], self.empty),)
+        return (where(state[1] > self.correction, self._spread(state), self.empty),)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ class WeighMoments(Variance):
         return Signature((self.dtype,), (self.dtype,), (self.lane, self.lane))
 
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        (mean, spread), freedom = self._mean_and_spread(state), state[1] - self.correction
+        pivot, count, total, _ = state
+        mean, spread, freedom = pivot + total / count, self._spread(state), count - self.correction
         gradient, flows = convert(companions[0], self.lane), freedom > 0.0
         if self.root:
             slope, flows = gradient / (freedom * spread), flows & (spread != 0.0)

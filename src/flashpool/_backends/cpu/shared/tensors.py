@@ -16,7 +16,7 @@ class Tensors:
         planes, remaining = job.images * job.channels, iter(pointers)
         sources = planes * job.source_plane if job.view is None else job.view.length
         lengths = (sources, planes * job.target_plane, planes * job.target_plane)
-        self.sources, self._companions, self.results = (
+        self.sources, self.companions, self.results = (
             [Buffer(next(remaining), dtype, length) for dtype in dtypes]
             for dtypes, length in zip(job.reducer.signature, lengths, strict=True)
         )
@@ -33,6 +33,17 @@ class Tensors:
         return self._reducer.enter(
             *(source.near(offset, width.total).load(0, width) for source in self.sources)
         )
+
+    def stretch(self, offset: Value, count: Operand) -> tuple[list[Buffer], Operand]:
+        """The sources from `offset` on, and whether `count` elements may be loaded there with no check."""
+        buffers, is_direct = [], (offset >= 0) & (offset + count <= self.sources[0].length)
+        for source in self.sources:
+            buffer, in_order = (
+                source.run(offset, count) if isinstance(source, Validity) else (source.at(offset), True)
+            )
+            buffers.append(buffer)
+            is_direct &= in_order
+        return buffers, is_direct
 
     def gather(self, base: Operand, offsets: Value) -> State:
         """The entered state of the source at each lane's offset from `base`."""
@@ -61,7 +72,7 @@ class Tensors:
         """What each result holds at the targets from `offset` on."""
         width = state[0].width
         nearby = (
-            buffer.near(offset, width.total) if partial else buffer.at(offset) for buffer in self._companions
+            buffer.near(offset, width.total) if partial else buffer.at(offset) for buffer in self.companions
         )
         companions = [buffer.load(0, width) for buffer in nearby]
         if companions:

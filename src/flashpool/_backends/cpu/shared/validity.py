@@ -83,6 +83,11 @@ class Validity:
             function.do(f"store ptr {found.pointer}, ptr {slot}")
         return Buffer(function.compute(f"load ptr, ptr {slot}"), torch.uint8)
 
+    def run(self, offset: Value, count: Operand) -> tuple[Buffer, Operand]:
+        """The mask from an element's byte on, and whether `count` elements find theirs there in order."""
+        place, left = self._find(offset)
+        return self._mask.at(place), not self._broadcasting.repeats and left >= count
+
     def load(self, offset: Operand, width: Width = SCALAR) -> Value:
         return self.near(offset, width.total).load(0, width)
 
