@@ -9,9 +9,13 @@ import torch
 from scipy import ndimage
 from support.fuzz.kinds.statistics import Call
 from support.marks import quick_first
+from support.pages import guarded_memory
 
 from flashpool import explain, pool
 from flashpool._backends.cpu.medians.networks import network
+from flashpool._core.contract import Slot
+from flashpool._core.operations import INPUT
+from flashpool._core.statistics import PADDING_MODES
 from flashpool._runtime import dispatch
 
 
@@ -91,3 +95,35 @@ def test_a_whole_axis_is_torchs_median():
 def test_the_two_zeros_are_equal():
     input = torch.tensor([0.0, -0.0, -0.0, 1.0, 2.0], requires_grad=True)
     assert torch.autograd.grad(pool(input, "median", (None,)), input)[0].tolist() == [1, 0, 0, 0, 0]
+
+
+BORDERED = [
+    ((2, 37, 70), (3, 3), 1, "float32", False),
+    ((31, 50, 3), (5, 4), 2, "uint8", True),
+    ((3, 1500), (8,), 3, "bfloat16", False),
+    ((2, 9, 11, 40), (3, 2, 3), 1, "float64", False),
+    ((700, 5), (3, 7), 1, "bool", False),
+]
+
+
+@pytest.mark.parametrize("case", quick_first(1, list(itertools.product(BORDERED, PADDING_MODES))), ids=str)
+def test_the_network_pads_as_it_reads(case):
+    """It gives what it gives on a padded copy, makes none, and stays inside the tensor."""
+    (shape, size, stride, dtype, is_pixels), mode = case
+    noise = torch.rand(shape, generator=torch.Generator().manual_seed(0)).mul(200).floor()
+    noise = noise.masked_fill(noise == 7, math.nan) if "float" in dtype else noise * (noise < 100)
+    padding = [(taps - 1, taps // 2) if taps < 6 else (2, 4) for taps in size]
+
+    def median(input):
+        input = input.permute(2, 0, 1) if is_pixels else input
+        return pool(input, "median", size, stride, padding, ceil_mode=True, padding_mode=mode)
+
+    # A view with gaps is copied.
+    expected = median(torch.stack([noise, noise], -1).to(getattr(torch, dtype))[..., 0])
+    for at_end in (False, True):
+        with guarded_memory(at_end) as allocate:
+            input = allocate(Slot(shape, noise.stride(), expected.dtype, INPUT)).copy_(noise)
+            with torch.profiler.profile(profile_memory=True) as profile:
+                found = median(input)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+        assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) <= found.nbytes

@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol, Self, TypeAlias
 
 import torch
 
+from flashpool._core.border import Border
+
 
 class Role(Enum):
     """What a tensor's numbers mean."""
@@ -105,11 +107,15 @@ class Plan(NamedTuple):
 
     `restride` is asked before a first operand with other strides is copied. It returns a `run` that reads
     such an operand where it lies, or None.
+
+    `unpadded` is asked before a first operand is made by padding a dense tensor. It returns a `run` that
+    takes that tensor in its place, or None.
     """
 
     kernel: str
     run: Run
     restride: Callable[[tuple[int, ...]], Run | None] | None = None
+    unpadded: Callable[[Border], Run | None] | None = None
 
 
 class Declined(Exception):

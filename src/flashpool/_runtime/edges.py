@@ -1,34 +1,18 @@
-"""Padding that holds copies of real elements: what `padding_mode` asks for."""
+"""Makes the padded copy of a tensor that a `padding_mode` calls for."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from flashpool._core.arguments import surely
+from flashpool._core.border import repeated
 from flashpool._core.private import is_plain
 from flashpool._core.problem import Layout, dense_strides
 
 _PADDED_BY_PYTORCH = (torch.float32, torch.float64, torch.uint8, torch.int8, torch.int16, torch.int32)
-
-
-def _sources(size: int, before: int, after: int, mode: str, device: torch.device) -> Tensor:
-    """The real element that each position of a padded axis holds. For `a b c d`, with two on each side:
-
-    reflect    c b | a b c d | c b          replicate  a a | a b c d | d d
-    symmetric  b a | a b c d | d c          circular   c d | a b c d | a b
-    """
-    positions = torch.arange(-before, size + after, device=device)
-    if mode == "replicate":
-        return torch.where(positions < size, positions.clamp(min=0), size - 1)
-    if mode == "circular":
-        return (positions + size) % size
-    repeated = 1 if mode == "symmetric" else 0
-    positions = torch.where(positions < 0, -positions - repeated, positions)
-    return torch.where(positions < size, positions, 2 * (size - 1) + repeated - positions)
 
 
 def padded(tensor: Tensor, margins: Sequence[tuple[int, int]], mode: str, channels_last: bool) -> Tensor:
@@ -40,7 +24,8 @@ def padded(tensor: Tensor, margins: Sequence[tuple[int, int]], mode: str, channe
             return _in_one_pass(tensor, margins, mode)
         return _filled(tensor, sides, mode, rank, Layout.CHANNELS_LAST if channels_last else Layout.DEFAULT)
     for dimension, before, after in sides:
-        sources = _sources(tensor.size(dimension), before, after, mode, tensor.device)
+        size = tensor.size(dimension)
+        sources = repeated(torch.arange(-before, size + after, device=tensor.device), size, mode, torch.where)
         if hasattr(tensor, "device_mesh"):
             from flashpool._runtime.sharding import replicated
 
@@ -51,8 +36,10 @@ def padded(tensor: Tensor, margins: Sequence[tuple[int, int]], mode: str, channe
 
 def _in_one_pass(tensor: Tensor, margins: Sequence[tuple[int, int]], mode: str) -> Tensor:
     """PyTorch has one kernel for these two modes, and one for their gradient. They take a batch of planes."""
-    planes, sizes = tensor.shape[: -len(margins)], tensor.shape[-len(margins) :]
     amounts = [amount for pair in reversed(margins) for amount in pair]
+    if tensor.dim() - len(margins) in (1, 2) and tensor.numel():
+        return functional.pad(tensor, amounts, mode)
+    planes, sizes = tensor.shape[: -len(margins)], tensor.shape[-len(margins) :]
     whole = functional.pad(tensor.reshape(math.prod(planes), 1, *sizes), amounts, mode)
     return whole.view(*planes, *whole.shape[2:])
 
@@ -74,10 +61,24 @@ def _filled(
 
     middle(sides).copy_(tensor)
     for done, (dimension, before, after) in enumerate(sides):
-        size, inner = tensor.size(dimension), [slice(None)] * (-1 - dimension)
-        sources = _sources(size, before, after, mode, tensor.device)
-        for start, count in (0, before), (before + size, after):
-            index: Any = ..., sources[start : start + count], *inner
-            border = middle(sides[done:])[index]
+        for start, count, at_end in (0, before, False), (before + tensor.size(dimension), after, True):
+            border = _margin(middle(sides[done:]), dimension, count, at_end, mode)
             middle(sides[done + 1 :]).narrow(dimension, start, count).copy_(border)
     return whole
+
+
+def _margin(real: Tensor, dimension: int, count: int, at_end: bool, mode: str) -> Tensor:
+    """What one margin holds, as a slice. A repeated element is left to be broadcast."""
+    size = real.size(dimension)
+    if mode == "replicate":
+        return real.narrow(dimension, size - 1 if at_end else 0, 1).clone()
+    if mode == "circular":
+        return real.narrow(dimension, 0 if at_end else size - count, count).clone()
+    skipped = 1 if mode == "reflect" else 0
+    mirrored = real.narrow(dimension, size - skipped - count if at_end else skipped, count)
+    # PyTorch has no flip for uint16.
+    return (
+        mirrored.view(torch.int16).flip(dimension).view(real.dtype)
+        if real.dtype is torch.uint16
+        else mirrored.flip(dimension)
+    )

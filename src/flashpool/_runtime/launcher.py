@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flashpool._backends import aten
 from flashpool._core import private
+from flashpool._core.border import Border
 from flashpool._core.contract import AnyOperation, AnyProblem, Plan, Purpose, Role, Run, Slot
 from flashpool._core.private import is_profiling
 from flashpool._core.tensors import check_storage
@@ -111,6 +112,15 @@ class Launcher:
 
         restride = self._plan.restride
         twin.run = (restride(strides) if restride else None) or copy_and_run
+        return twin
+
+    def unpadded(self, border: Border) -> "Launcher | None":
+        """A launcher whose `one` takes the first operand without its border, if the back end can."""
+        run = self._plan.unpadded(border) if self._plan.unpadded else None
+        if run is None:
+            return None
+        twin = copy.copy(self)
+        twin.run = run
         return twin
 
     def _watched(self, run: Run, *tensors: Tensor) -> bool | None:

@@ -8,14 +8,19 @@ from torch import Tensor
 
 from flashpool._backends.aten import reductions
 from flashpool._core import private
+from flashpool._core.border import Border
+from flashpool._core.families import Reading
 from flashpool._core.operations import Operation
 from flashpool._core.pooling import Pooling
 from flashpool._core.private import is_plain
+from flashpool._core.problem import Layout, dense_strides
 from flashpool._core.reductions import Reduction
 from flashpool._core.statistics import StatisticArguments, margins, read_mask
 from flashpool._core.tensors import check_dense, check_storage, outside_trace
 from flashpool._core.validation import bind, resolve
-from flashpool._runtime import dispatch, edges, jacobians, prepared, windows
+from flashpool._runtime import dispatch, edges, jacobians, operators, prepared, windows
+from flashpool._runtime.dispatch import backend_setting, isa_setting
+from flashpool._runtime.launcher import Launcher
 
 
 def pool(input: Tensor, arguments: tuple[Any, ...], mask: Tensor | None) -> Tensor:
@@ -32,6 +37,11 @@ def pool(input: Tensor, arguments: tuple[Any, ...], mask: Tensor | None) -> Tens
         )
     else:
         pooling = None
+    wants_gradient = input.requires_grad and torch.is_grad_enabled()
+    if pooling and named.padding_mode and mask is None and not (wants_gradient or private.MISSING):
+        launcher = _without_copy(pooling, named.padding_mode, *_form_and_settings(input))
+        if launcher is not None:
+            return launcher.one(input)
     pooling = pooling or named.read(input, mask is not None)
     valid = None if mask is None else _collapsed(read_mask(mask, input), input)
     if named.padding_mode is not None:
@@ -48,6 +58,35 @@ def _read(key: bytes, shape: torch.Size, strides: Any, dtype: Any, masked: bool,
         return None
     form = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     return StatisticArguments(*arguments).read(form, masked)
+
+
+def _form_and_settings(input: Tensor) -> tuple[Any, ...]:
+    """All that a plan depends on, besides the call's arguments."""
+    return input.shape, input.stride(), input.dtype, input.device, backend_setting(), isa_setting()
+
+
+@dispatch.cached
+def _prepare(
+    pooling: Pooling, shape: torch.Size, strides: Any, dtype: Any, device: torch.device, *settings: object
+) -> prepared.Prepared:
+    form = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return prepared.Prepared(Reading(pooling), form, device)
+
+
+@dispatch.cached
+def _without_copy(
+    pooling: Pooling, mode: str, shape: torch.Size, strides: Any, dtype: Any, device: torch.device, *_: object
+) -> Launcher | None:
+    """A launcher that makes up the padding as it reads the input, if a kernel can."""
+    layout = Layout.CHANNELS_LAST if pooling.channels_last else Layout.DEFAULT
+    steps = zip(shape, strides, dense_strides(shape, layout, pooling.rank), strict=True)
+    if dtype.is_complex or any(size > 1 and stride != dense for size, stride, dense in steps):
+        return None
+    border = Border(mode, tuple(margins(pooling)))
+    description = tuple(shape[: -pooling.rank]), dtype, device
+    sizes = [size + sum(pair) for size, pair in zip(pooling.sizes, border.margins, strict=True)]
+    padded = pooling._replace(sizes=tuple(sizes), padding=(0, 0) * pooling.rank)
+    return operators.launcher(Operation.POOL, padded, description).unpadded(border)
 
 
 def _check_windows(pooling: Pooling, input: Tensor, padding_mode: str | None = None) -> None:
@@ -99,6 +138,9 @@ def _pool_complex(pooling: Pooling, input: Tensor, valid: Tensor | None) -> Tens
 def _pool_real(pooling: Pooling, input: Tensor, valid: Tensor | None) -> Tensor:
     if valid is not None and pooling.reduction.selects and not input.is_floating_point():
         pooling = _with_integer_for_empty(pooling, input.dtype, valid)
+    # The gradient of a call that leaves elements out takes more than the one operation that is prepared.
+    if valid is None and is_plain(input) and not (private.MISSING or (pooling.omits and input.requires_grad)):
+        return _prepare(pooling, *_form_and_settings(input)).run(input)  # type: ignore[no-any-return]
     if not (private.is_saving_graph() or private.MISSING):
         return windows.pool(pooling, input, None, False, valid)  # type: ignore[no-any-return]
     if not torch.jit.is_tracing():  # type: ignore[attr-defined]

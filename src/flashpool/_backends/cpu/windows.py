@@ -217,6 +217,8 @@ def plan(operation: Operation, problem: Problem) -> Plan:
         raise Declined(f"there is no kernel for {kind}")
     isa, problem = chosen_set(), problem.in_simplest_layout()
     dense = _plan(operation, problem, isa)
+    if operation is Operation.POOL and problem.reduction is Reduction.MEDIAN:
+        return dense._replace(unpadded=functools.partial(medians.unpadded, problem, isa))
     # A small tensor is copied faster than a kernel for its view would ever repay. A caller's mask is read at
     # the input's offsets, so the two must lie alike.
     has_reducer = operation in _FORWARD and problem.reduction not in _WITHOUT_REDUCER

@@ -32,10 +32,10 @@ def plan(operation: Operation, problem: Problem) -> Plan:
     parameters: tuple[Operand, ...] | None
     match operation:
         case Operation.POOL | Operation.POOL_WITH_MASK:
-            strategy, run, _ = forward.plan(problem, operation is Operation.POOL_WITH_MASK)
+            strategy, run, *_ = forward.plan(problem, operation is Operation.POOL_WITH_MASK)
             parameters = INPUT, STARTS, POOLED, MASK
         case Operation.BACKWARD:
-            strategy, run, _ = backward.plan(problem)
+            strategy, run, *_ = backward.plan(problem)
             parameters = GRADIENT, MASK, INPUT, STARTS, INPUT_GRADIENT
         case _:
             strategy, run = "indices", indexing.plan(operation, problem)

@@ -3,14 +3,17 @@
 It records its winners as max pooling does, and backward is that of max pooling.
 """
 
+import torch
+
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 from flashpool._backends.cpu.jit.values import integer_like
 from flashpool._backends.cpu.medians import bisection, histograms, ranking, sorting
 from flashpool._backends.cpu.medians.keys import Median
-from flashpool._backends.cpu.recipes import Recipe, Step
+from flashpool._backends.cpu.recipes import Recipe, Step, on_tensors, runner
 from flashpool._backends.cpu.reducers import Reducer
 from flashpool._backends.cpu.shared.job import make_job
-from flashpool._core.contract import Declined
+from flashpool._core.border import Border
+from flashpool._core.contract import Declined, Run
 from flashpool._core.geometry import Kind
 from flashpool._core.operations import Operation
 from flashpool._core.problem import Problem
@@ -34,12 +37,27 @@ def _choose(median: Median, isa: InstructionSet) -> Step:
     return Step("median_bisection", bisection.launch(median, isa))
 
 
-def recipe(operation: Operation, problem: Problem, isa: InstructionSet) -> Recipe:
+def _median(operation: Operation, problem: Problem) -> Median:
     slides = all(axis.kind is Kind.SLIDING for axis in problem.axes)
     if not slides or problem.result_layout is not problem.layout:
         raise Declined("the median's kernels take sliding windows, and keep the input's layout")
     empty = in_dtype(problem.empty if problem.omits else 0.0, problem.dtype)
     job = make_job(problem, Reducer(problem.dtype, integer_like(problem.dtype)))
     entry = problem.mask.dtype if operation is Operation.POOL_WITH_MASK else None
-    median = Median(job, problem.valid is not None, problem.skip_nan, empty, entry)
-    return Recipe((_choose(median, isa),))
+    return Median(job, problem.valid is not None, problem.skip_nan, empty, entry)
+
+
+def recipe(operation: Operation, problem: Problem, isa: InstructionSet) -> Recipe:
+    return Recipe((_choose(_median(operation, problem), isa),))
+
+
+def unpadded(problem: Problem, isa: InstructionSet, border: Border) -> Run | None:
+    """The network copies each row into its ring anyway, and so can pad it on the way."""
+    if problem.dtype is torch.bool:
+        problem = problem._replace(dtype=torch.uint8)
+    margins = ((0, 0),) * (3 - len(border.margins)) + border.margins
+    median = _median(Operation.POOL, problem)._replace(border=border._replace(margins=margins))
+    launch = None if median.job.small or median.masked else sorting.launch(median, isa)
+    if launch is None:
+        return None
+    return on_tensors(runner(Recipe((Step("median_network", launch),)), isa), problem.slots(Operation.POOL))

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flashpool._backends.cpu.jit.control import loop
+from flashpool._backends.cpu.jit.control import loop, unravel
 from flashpool._backends.cpu.jit.floats import convert
 from flashpool._backends.cpu.jit.memory import Buffer, Flag, first_lanes
-from flashpool._backends.cpu.jit.values import Operand, Value, Width, lane_numbers, typed, where
+from flashpool._backends.cpu.jit.values import Operand, Value, Width, lane_numbers, side_by_side, typed, where
 from flashpool._backends.cpu.reducers import State
 from flashpool._backends.cpu.shared.axes import Span
 from flashpool._backends.cpu.shared.job import Job
 from flashpool._backends.cpu.shared.validity import Validity
 from flashpool._backends.cpu.shared.walks import positions
+from flashpool._core.border import Border, repeated
 from flashpool._core.mask import MaskFormat
 
 
@@ -31,6 +32,13 @@ class Median(NamedTuple):
     skip_nan: bool
     empty: Operand
     entry: torch.dtype | None  # of the mask, if the winners are recorded
+    border: Border | None = None  # what the job's input has around the tensor that the kernel is given
+
+    @property
+    def sizes(self) -> list[Operand]:
+        """Of the tensor that the kernel is given."""
+        margins = self.border.margins if self.border else [()] * 3
+        return [axis.size - sum(pair) for axis, pair in zip(self.job.geometry, margins, strict=True)]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -64,12 +72,8 @@ class Median(NamedTuple):
         return max((number for number in range(3) if self.job.axes[number].axis.longest > 1), default=2)
 
 
-_INFINITY = {
-    torch.float16: 0x7C00,
-    torch.bfloat16: 0x7F80,
-    torch.float32: 0xFF << 23,
-    torch.float64: 0x7FF << 52,
-}
+_INFINITY = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80}
+"""The bits of infinity in the floats that a processor cannot compare."""
 
 
 class Keys:
@@ -78,7 +82,7 @@ class Keys:
     def __init__(self, median: Median, pointers: Sequence[str]) -> None:
         self.median, self.job = median, median.job
         job, self._results = median.job, pointers[1 + median.masked :]
-        self.source = Buffer(pointers[0], median.dtype, job.images * job.channels * job.source_plane)
+        self.source = Buffer(pointers[0], median.dtype, job.images * job.channels * math.prod(median.sizes))
         self._valid: Buffer | Validity = Buffer(pointers[1], torch.uint8, self.source.length)
         if job.broadcasting is not None:
             self._valid = Validity(pointers[1], job.broadcasting)
@@ -96,7 +100,8 @@ class Keys:
         key = self._reflected(bits)
         if not self.median.dtype.is_floating_point:
             return key, typed(1, key.dtype, key.width)
-        is_nan = (bits & self.absent) > _INFINITY[self.median.dtype]
+        infinity = _INFINITY.get(self.median.dtype)
+        is_nan = elements != elements if infinity is None else (bits & self.absent) > infinity
         if saw_nan is not None:
             saw_nan.note(is_nan)
         return (where(is_nan, self.absent if self.median.skip_nan else self.nan, key),)
@@ -114,6 +119,27 @@ class Keys:
         if not self.median.masked:
             return state
         return self.keep(self._valid.gather(offsets.to(torch.int64) + base) != 0, state)
+
+    def _repeated(self, axis: int, position: Value) -> Value:
+        """Where the tensor has what lies at a position of the job's input. Any position gives a real one."""
+        border, size = self.median.border, self.median.sizes[axis]
+        if border is None:
+            return position
+        return repeated(position - border.margins[axis][0], size, border.mode, where).clamp(0, size - 1)
+
+    def row(self, image: Value, level: Value, row: Value) -> Value:
+        """The offset of a row's first real element."""
+        depth, height, width = self.median.sizes
+        line = (image * depth + self._repeated(0, level)) * height + self._repeated(1, row)
+        return line * (width * self.job.channels)
+
+    def read_border(self, row: Value, first: Value, width: Width, saw_nan: Flag) -> State:
+        """Elements from `first` on of a row with its border, each from where the tensor has it."""
+        channels, registers = self.job.channels, []
+        for numbers in (lane_numbers(width) + first).registers:
+            column, channel = unravel(numbers, channels)
+            registers.append(self.source.at(row).gather(self._repeated(2, column) * channels + channel))
+        return self._enter(side_by_side(registers), saw_nan)
 
     def keep(self, condition: Operand, state: State) -> State:
         """Makes the other lanes absent."""

@@ -137,8 +137,10 @@ class _Band:
         loaded, length = Width(lanes, tiling.phases), self.width.size * job.channels
         position = self.depth.start(self.level) + level * self.depth.dilation
         is_real = row.within(self.height.size) & typed(position).within(self.depth.size)
-        start = where(is_real, typed(job.source_offset(self.image, position, row, 0)), 0)
-        real, slot = where(is_real, typed(length), 0), self._slot(row, level)
+        start = where(is_real, keys.row(self.image, typed(position), row), 0)
+        present, slot = where(is_real, typed(length), 0), self._slot(row, level)
+        real, border = where(is_real, typed(self.median.sizes[2] * job.channels), 0), self.median.border
+        margin = border.margins[2][0] * job.channels if border else 0
         left = self.width.start(self.columns[0]) * job.channels
         ahead = _span(self.height, tiling.stacked) * length
         for step in loop(
@@ -146,10 +148,13 @@ class _Band:
         ):
             first = left + step
             keys.source.prefetch(start + first + ahead, loaded.total)
-            for inside in both(first.within(larger(real - loaded.total + 1, 0))):
-                state = keys.read(start + first, loaded, inside, saw_nan)
+            for inside in both((first - margin).within(larger(real - loaded.total + 1, 0))):
+                if border and not inside:
+                    state = keys.read_border(start, first, loaded, saw_nan)
+                else:
+                    state = keys.read(start + first - margin, loaded, inside, saw_nan)
                 if not inside:
-                    state = keys.keep((lane_numbers(loaded) + first).within(real), state)
+                    state = keys.keep((lane_numbers(loaded) + first).within(present), state)
                 for ring, member in zip(self.ring, state, strict=True):
                     joined = concatenate(member.registers)
                     for phase in range(tiling.phases):
