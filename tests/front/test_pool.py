@@ -188,6 +188,11 @@ def test_an_infinity_makes_the_gradient_of_its_window_nan(mask):
     assert_close(gradient, torch.tensor([NAN, NAN, -1, 1]))
 
 
+def test_a_deviation_does_not_overflow_before_its_sum_of_squares_does():
+    signal = torch.tensor([1e152, -1e152] * 500, dtype=torch.float64)
+    assert pool(signal, "std", (None,)).item() == pytest.approx(1e152, rel=1e-12)
+
+
 @pytest.mark.parametrize("taps", quick_first(1, [20, 1500]))
 def test_a_rolling_deviation_is_accurate_after_a_leap_and_keeps_nan_in_its_windows(taps):
     signal = torch.randn(3, 6000, generator=torch.Generator().manual_seed(0))

@@ -59,11 +59,13 @@ class Variance(Reducer):
         return pivot, count + later_count, total + shifted_total, squares
 
     def _spread(self, state: State) -> Value:
-        """Both terms are multiplied by the count, which leaves one division."""
         pivot, count, total, squares = state
+        # The divider is the slowest unit here, so one reciprocal serves for both the count and the freedom.
+        freedom = count - self.correction
+        reciprocal = 1.0 / (count * freedom)
+        scatter = (squares - total * (total * (freedom * reciprocal))).clamp(min=0.0)
         # An infinite pivot alone in its group has met no subtraction yet, and must give NaN as well.
-        scatter = intrinsic("fmuladd", count, squares, -(total * total)).clamp(min=0.0)
-        variance = intrinsic("fmuladd", pivot, 0.0, scatter) / (count * (count - self.correction))
+        variance = intrinsic("fmuladd", pivot, 0.0, scatter) * (count * reciprocal)
         return intrinsic("sqrt", variance) if self.root else variance
 
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
