@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from support.rewriting import Model, draw, observe, rules_fired, trained_norm
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 
 import flashpool
+from flashpool._core import private
 from flashpool._runtime import dispatch
 
 pytestmark = [
@@ -27,11 +29,14 @@ def lowered_afresh():
 
 def converted(training, *layers):
     """Checks a converted model under plain `torch.compile`, and lists what flashpool's kernels did."""
-    model, x = nn.Sequential(nn.Conv2d(3, 4, 1), *layers).double(), draw(2, 3, 12, 14)
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), *layers).double(), draw(2, 3, 12, 14)
     twin = flashpool.convert(copy.deepcopy(model))
     torch.compiler.reset()
     with torch.set_grad_enabled(training), dispatch.recording() as ran:
-        torch.testing.assert_close(observe(torch.compile(twin), twin, [x]), observe(model, model, [x]))
+        found, (forward, *_) = run_and_get_code(observe, torch.compile(twin), twin, [x])
+        torch.testing.assert_close(found, observe(model, model, [x]))
+    # The convolution makes its own result. Any other tensor of that size would be a copy in another layout.
+    assert "empty_strided_cpu((2, 4, 12, 14)" not in forward and "empty_strided_cpu((2, 3, 12, 14)" in forward
     return ran
 
 
@@ -47,6 +52,25 @@ def test_our_kernels_follow_inductor_to_channels_last():
         y = flashpool.max_pool2d(x, 2)
         y.backward(torch.ones_like(y))
     assert ran == direct
+
+
+@pytest.mark.parametrize(
+    ("convolves", "training", "pool", "rules"),
+    [
+        (True, False, nn.MaxPool2d(3, 2, 1), []),
+        (True, True, nn.AvgPool2d(2), []),
+        (False, True, nn.AdaptiveAvgPool2d(1), []),
+        (True, True, nn.MaxPool2d(3, 2, 1), ["norm_into_maximum"]),
+        (True, False, nn.MaxPool2d(5, 1, 2), ["norm_into_maximum"]),
+        (False, False, nn.MaxPool2d(3, 2, 1), ["norm_into_maximum"]),
+    ],
+    ids=str,
+)
+def test_only_what_beats_inductor_is_rewritten(convolves, training, pool, rules, monkeypatch):
+    monkeypatch.setattr(private, "compile_with_inductor", lambda graph, inputs: graph.forward)
+    model = nn.Sequential(*[nn.Conv2d(6, 6, 3)] * convolves, trained_norm(2), nn.ReLU(), pool).double()
+    with torch.set_grad_enabled(training):
+        assert rules_fired(model, draw(2, 6, 9, 8), backend="flashpool_inductor") == rules
 
 
 def test_the_rewrites_reach_inductor():

@@ -42,18 +42,18 @@ def _announcing(compiled: Callable[..., Any], done: Sequence["Rewrite"]) -> Call
 
 def flashpool(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """Rewrites a graph, and those of its checkpoints and branches, and runs it eagerly."""
-    from flashpool._models.rewrites import RULES, rewrite
+    from flashpool._models.rewrites import rewrite
 
     parts = [] if private.MISSING else [part for part in graph.modules() if isinstance(part, GraphModule)]
-    done = [each for part in parts for each in rewrite(part, RULES)]
+    done = [each for part in parts for each in rewrite(part)]
     return _announcing(graph.forward, done)
 
 
 def flashpool_inductor(graph: GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """Makes the rewrites that Inductor would not match, and hands it the graph, its `mode` and `options`."""
-    from flashpool._models.rewrites import RULES, rewrite
+    from flashpool._models.rewrites import rewrite, sparing
 
-    done = [] if private.MISSING else rewrite(graph, RULES)
+    done = [] if private.MISSING else rewrite(graph, sparing.left_to_inductor(graph.graph))
     return _announcing(private.compile_with_inductor(graph, inputs, **options), done)
 
 

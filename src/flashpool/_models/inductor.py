@@ -15,16 +15,14 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from flashpool._core.contract import AnyOperation, Role
-from flashpool._core.geometry import Kind
+from flashpool._core.contract import AnyOperation, Operand, Role
 from flashpool._core.normalized import NormalizedOperation
 from flashpool._core.operations import Operation
 from flashpool._core.pooling import Pooling
 from flashpool._core.reductions import Reduction
+from flashpool._models.rewrites.sparing import is_global_mean, is_small_window
 from flashpool._runtime.groups import OPERATORS, SCHEMAS
 
-FUSED_TAPS = 9
-"""Up to this many taps, and with channels last, Inductor's loop beats a kernel that it cannot fuse."""
 OPERATIONS = Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD, *NormalizedOperation
 
 
@@ -38,30 +36,14 @@ def _has_channels_last(operand: Any) -> bool:
     return strides is not None and len(strides) >= 4 and strides[1] == 1 and strides[3] != 1
 
 
-def _by_inductor(pooling: Pooling, input: Any) -> Any:
-    """Inductor's own loop for a small window that PyTorch could express. None for any other."""
-    numbers = [*pooling.kernel, *pooling.stride, *pooling.padding, *pooling.dilation]
-    if pooling.kind is not Kind.SLIDING or not pooling.as_pytorch or any(type(n) is not int for n in numbers):
-        return None
-    kernel, stride, padding = list(pooling.kernel), list(pooling.stride), list(pooling.padding[::2])
-    is_usual = padding == list(pooling.padding[1::2]) and set(pooling.dilation) == {1}
-    is_small = math.prod(kernel) <= FUSED_TAPS and all(
-        2 * p <= k for p, k in zip(padding, kernel, strict=True)
-    )
-    if not (is_usual and is_small and input.get_dtype().is_floating_point):
-        return None
+def _small_window(pooling: Pooling, input: Any) -> Any:
+    """Inductor's own loop."""
+    window = list(pooling.kernel), list(pooling.stride), list(pooling.padding[::2])
     if pooling.reduction is Reduction.MAX:
         maximum = lowering.lowerings[torch.ops.prims._low_memory_max_pool_with_offsets]
-        return maximum(input, kernel, stride, padding, [1, 1], pooling.ceil_mode)[0]
-    if pooling.reduction is Reduction.MEAN:
-        options = pooling.ceil_mode, pooling.count_padding, pooling.divisor
-        return lowering.lowerings[torch.ops.aten.avg_pool2d](input, kernel, stride, padding, *options)
-    return None
-
-
-def _is_global_mean(pooling: Any) -> bool:
-    is_adaptive_mean = pooling.kind is Kind.ADAPTIVE and getattr(pooling, "reduction", None) is Reduction.MEAN
-    return is_adaptive_mean and pooling.as_pytorch and all(each == 1 for each in pooling.outputs)
+        return maximum(input, *window, [1, 1], pooling.ceil_mode)[0]
+    options = pooling.ceil_mode, pooling.count_padding, pooling.divisor
+    return lowering.lowerings[torch.ops.aten.avg_pool2d](input, *window, *options)
 
 
 def _global_mean(operation: AnyOperation, pooling: Pooling, operand: Any) -> Any:
@@ -73,35 +55,30 @@ def _global_mean(operation: AnyOperation, pooling: Pooling, operand: Any) -> Any
     return by[aten.div.Tensor](spread, math.prod(pooling.sizes))
 
 
-def _lower(operation: AnyOperation, *arguments: Any, **keywords: Any) -> Any:
-    schema, call = SCHEMAS[operation], lowering.fallback_handler(OPERATORS[operation], False)
-    # Inductor passes by name those arguments that have a default.
-    rest = OPERATORS[operation]._schema.arguments[len(arguments) :]
-    given, arguments = (
-        arguments,
-        (*arguments, *(keywords.get(each.name, each.default_value) for each in rest)),
+def _in_channels_last(operand: Operand, tensor: Any) -> Any:
+    rank = 0 if tensor is None else len(tensor.get_size())
+    if operand.role is Role.MASK and rank == 5:  # The last dimension holds the bytes of one entry.
+        return ir.ExternKernel.require_stride_order(tensor, [4, 1, 3, 2, 0])
+    return (
+        ir.ExternKernel.require_channels_last(tensor) if operand.role is Role.DATA and rank == 4 else tensor
     )
+
+
+def _lower(operation: AnyOperation, *arguments: Any) -> Any:
+    schema, call = SCHEMAS[operation], lowering.fallback_handler(OPERATORS[operation], False)
     settings, operands = schema.split(arguments)
-    if _is_global_mean(settings) and operands[0].get_dtype().is_floating_point:
+    may_fuse = isinstance(settings, Pooling) and operands[0].get_dtype().is_floating_point
+    if may_fuse and is_global_mean(settings):
         return _global_mean(operation, settings, operands[0])
     is_plain = _is_images(operands[0], settings) and not getattr(settings, "masked", False)
     if not (is_plain and (V.graph.layout_opt or any(map(_has_channels_last, operands)))):
-        return call(*lowering.constrain_to_fx_strides(V.graph.current_node, *given)[0], **keywords)
-    if operation is Operation.POOL and V.graph.layout_opt:
-        fused = _by_inductor(settings, operands[0])
-        if fused is not None:
-            return fused
-    operands = [
-        ir.ExternKernel.require_channels_last(tensor)
-        if tensor is not None and operand.role is Role.DATA and len(tensor.get_size()) == 4
-        else tensor
-        for operand, tensor in zip(operation.operands, operands, strict=True)
-    ]
+        return call(*lowering.constrain_to_fx_strides(V.graph.current_node, *arguments)[0])
+    if may_fuse and operation is Operation.POOL and is_small_window(settings):
+        return _small_window(settings, operands[0])
+    operands = list(map(_in_channels_last, operation.operands, operands))
     return call(*schema.join(settings._replace(channels_last=True), operands))
 
 
 def register() -> None:
     for operation in OPERATIONS:
-        # The lowering chooses its operands' strides, in place of the operator's tag.
-        lowering.add_layout_constraint(OPERATORS[operation], None)  # type: ignore[arg-type]
         lowering.register_lowering(OPERATORS[operation], type_promotion_kind=None)(partial(_lower, operation))

@@ -168,7 +168,8 @@ def define(groups: Groups) -> None:
     """Registers an operator for each operation of a kind of group."""
     for operation in groups.operations:
         name, schema = operation.value, Schema(operation, groups.settings, groups.added)
-        _library.define(schema.text, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+        # A tag for strides would overrule `_models/inductor.py`. Without one, Inductor keeps those it traced.
+        _library.define(schema.text, tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(name, partial(_device_kernel, operation), "CompositeExplicitAutograd")
         _library.impl(name, partial(_autograd_kernel, operation), "Autograd", with_keyset=True)
         operator = getattr(torch.ops.flashpool, name).default

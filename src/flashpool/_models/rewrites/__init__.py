@@ -3,7 +3,7 @@
 A rule may change a graph only if nothing can tell, beyond rounding: see `effects`. When in doubt it does not.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from torch.fx import GraphModule, Node
@@ -52,15 +52,15 @@ def _site(node: Node) -> tuple[tuple[int | None, ...], int | None, type | None]:
     return shape, int(module) if module.isdigit() else None, kind
 
 
-def rewrite(module: GraphModule, rules: Sequence[Rule]) -> list[Rewrite]:
+def rewrite(module: GraphModule, is_spared: Callable[[Node], bool] = lambda node: False) -> list[Rewrite]:
     """Changes a graph in place."""
     graph, done = module.graph, []
     if reshapes_in_place(graph):
         return []
     follow_writes(graph)
-    for rule in rules:
+    for rule in RULES:
         for node in graph.nodes:
-            if node.op in ("call_function", "call_method"):
+            if node.op in ("call_function", "call_method") and not is_spared(node):
                 site = _site(node)
                 if rule(node):
                     done.append(Rewrite(rule.__name__, *site))
