@@ -2,7 +2,10 @@
 
 import torch
 
+from support.oracle import Expected
+
 REDUCTIONS = ("sum", "mean", "max", "min", "var", "std")
+SHAPES = ("even", "hub", "few", "runs")
 
 
 def _winner(items, largest):
@@ -47,12 +50,67 @@ def segment_pool(input, index, reduce, size, gather=None, weights=None, correcti
 
 
 def draw_index(generator, items, size, shape):
-    """Each item's segment: "even", "hub" with half of them in one segment, or "few" with most left empty."""
+    """Each item's segment. A "hub" has half of them, "few" leaves most empty, and "runs" has long repeats."""
     index = torch.randint(max(size, 1), (items,), generator=generator)
     if shape == "hub":
         return index.masked_fill(torch.rand(items, generator=generator) < 0.5, size // 2)
+    if shape == "runs":
+        return index[(torch.rand(items, generator=generator) < 0.02).cumsum(0).clamp(max=items - 1)]
     return index // 7 * 7 if shape == "few" else index
 
 
 def offsets_of(index, size):
     return torch.searchsorted(index, torch.arange(size + 1))
+
+
+class SegmentOracle:
+    """For `contract.check`."""
+
+    def __init__(self, problem, generator, special):
+        self.problem, self.generator = problem, generator
+        self.fill = "ties" if special else "normal"
+
+    def _tensor(self, *shape):
+        numbers = torch.randn(shape, generator=self.generator, dtype=torch.float64) * 4
+        return (numbers.round() if self.fill == "ties" else numbers).to(self.problem.dtype).double()
+
+    def case(self, operation):
+        problem, generator = self.problem, self.generator
+        index = draw_index(generator, problem.items, problem.segments, "hub")
+        index[-40:] = problem.segments - 1  # a run, which also reaches the end of the result
+        index = index.sort().values if problem.offsets_dtype else index
+        gather = draw_index(generator, problem.items, problem.rows, "hub") if problem.gather_dtype else None
+        if gather is not None:
+            gather[0], gather[-1] = 0, problem.rows - 1
+        input = self._tensor(problem.rows, problem.width).requires_grad_()
+        weights = self._tensor(problem.items).requires_grad_() if problem.weighted else None
+        gradient = self._tensor(problem.segments, problem.width)
+        pooled, winners = segment_pool(
+            input, index, problem.reduction.value, problem.segments, gather, weights
+        )
+        slopes = torch.autograd.grad(pooled, [input, weights][: 1 + problem.weighted], gradient)
+        tensors = {
+            "input": input,
+            "weights": weights,
+            "index": index,
+            "offsets": offsets_of(index, problem.segments),
+            "gather": gather,
+            "gradient": gradient,
+            "saved": winners if problem.reduction.selects else input,
+            "pooled": pooled,
+            "winners": winners,
+            "input_gradient": slopes[0],
+            "weights_gradient": slopes[-1],
+        }
+        operands, results = (
+            [tensors[slot.operand.name].detach() for slot in slots] for slots in problem.slots(operation)
+        )
+        return operands, [Expected(each, 1e-5 * each.abs().max().expand_as(each)) for each in results]
+
+    def objectionable(self, operation, operands):
+        for number, slot in enumerate(self.problem.slots(operation)[0]):
+            if slot.operand.name in ("index", "offsets", "gather"):
+                for place, entry in ((0, -1), (-1, 2**31 - 1)):
+                    wrong = operands[number].clone()
+                    wrong[place] = entry
+                    yield [*operands[:number], wrong, *operands[number + 1 :]]

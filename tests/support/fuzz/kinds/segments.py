@@ -9,7 +9,7 @@ import flashpool
 from support import segments
 
 FAMILIES = {"segment_pool": ("uint8", "int16", "int32", "int64")}
-WIDTHS = [(), (1,), (2,), (3,), (5,), (8,), (16,), (17,), (2, 3, 4), (64,), (100,), (300,)]
+WIDTHS = [(), (1,), (2,), (3,), (2, 2), (5,), (8,), (16,), (17,), (2, 3, 4), (64,), (100,), (300,)]
 
 
 class Call(NamedTuple):
@@ -120,7 +120,7 @@ def _draw(rng, dtype):
         row_shape=rng.choice(WIDTHS),
         items=rng.choice([None, None, None, 0, 1, 50, 159, 160, 700]),
         size=rng.choice([1, 2, 9, 60]),
-        shape=rng.choice(["even", "hub", "few"]),
+        shape=rng.choice(segments.SHAPES),
         in_order=rng.random() < 0.4,
         weighted=reduce in ("sum", "mean") and rng.random() < 0.5,
         correction=rng.choice([0, 1, 2.5]) if reduce in ("var", "std") else 0,

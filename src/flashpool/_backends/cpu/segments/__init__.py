@@ -1,4 +1,4 @@
-"""Segment pooling on the CPU: a counting sort makes a list of rows for each result, which is then reduced."""
+"""Segment pooling on the CPU: rows are sorted into `lists` and reduced, or if narrow go into `tables`."""
 
 import ctypes
 import functools
@@ -36,16 +36,15 @@ def _runner(
     operation: SegmentOperation, problem: SegmentProblem, isa: InstructionSet, threads: int
 ) -> tuple[str, Runner]:
     steps = recipe(operation, problem, isa)
-    names = {"place": "sort", "rows": "rows", "dot": "dot"}
-    return "+".join(names[step.strategy] for step in steps.steps if step.strategy in names), runner(
-        steps, isa
-    )
+    return steps.name, runner(steps, isa)
 
 
 def plan(operation: SegmentOperation, problem: SegmentProblem) -> Plan:
-    name, run = _runner(operation, _size_class(problem), chosen_set(), torch.get_num_threads())
+    for_threads = functools.partial(_runner, operation, _size_class(problem), chosen_set())
     counts = (ctypes.c_int64 * 3)(problem.rows, problem.items, problem.segments)
-    return Plan(
-        name,
-        on_tensors(lambda *addresses: run(*addresses, ctypes.addressof(counts)), problem.slots(operation)),
-    )
+
+    def run(*addresses: int) -> bool:
+        # The sort has a part for each thread, and their number may have changed since the plan was made.
+        return for_threads(torch.get_num_threads())[1](*addresses, ctypes.addressof(counts))
+
+    return Plan(for_threads(torch.get_num_threads())[0], on_tensors(run, problem.slots(operation)))

@@ -6,23 +6,26 @@ mini-batches change them at every call: one prepared launch then serves every co
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from flashpool._backends.cpu.jit.control import Variable
+from flashpool._backends.cpu.jit.control import Variable, as_long_as, both, loop, when
+from flashpool._backends.cpu.jit.function import current
 from flashpool._backends.cpu.jit.launch import Fixed, Launch, Worker
 from flashpool._backends.cpu.jit.memory import Buffer
 from flashpool._backends.cpu.jit.shuffles import pick
 from flashpool._backends.cpu.jit.trees import map_leaves
-from flashpool._backends.cpu.jit.values import Operand, Value, constant, where
+from flashpool._backends.cpu.jit.values import Operand, Value, Width, constant, where
 from flashpool._backends.cpu.recipes import Step
 from flashpool._core.geometry import ceil_divide
 
 Stored: TypeAlias = Any
 """A `Memory` to the planner, and a `Buffer` to the kernel."""
+RUN = 16
+"""Equal entries are looked for in blocks of this many."""
 
 
 class Count(Enum):
@@ -63,6 +66,29 @@ class Numbers(NamedTuple):
         is_right = entry.within(self.limit)
         self.objection.value &= is_right
         return where(is_right, entry, 0)
+
+    def _repeats(self, entry: Value, position: Value, end: Value) -> Value:
+        """Whether a whole block lies from `position` on, and holds nothing but that entry."""
+        lanes, repeats = current().isa.lanes(self.memory.dtype), Variable(constant(False, torch.bool))
+        with when(position + RUN <= end):
+            repeats.value = ~(self.memory.load(position, Width(lanes, RUN // lanes)) != entry).any()
+        verdict: Value = repeats.value
+        return verdict
+
+    def runs(self, first: Value, end: Value) -> Iterator[tuple[Value | None, Value, Value]]:
+        """Loops over spans of a list of one field. Yields the entry that all of a span hold, or else None.
+
+        A kernel that updates a table for each of many equal entries would wait for its own last store.
+        """
+        stop, stride = Variable(first), Variable(0)
+        for start in loop(first, end, stride):
+            entry, stop.value = self.read(start), start
+            for _ in as_long_as(lambda: self._repeats(entry, stop.value, end)):  # noqa: B023
+                stop.value += RUN
+            for is_run in both(stop.value > start):
+                stop.value = stop.value if is_run else (start + RUN).clamp(max=end)
+                yield entry if is_run else None, start, stop.value
+            stride.value = stop.value - start
 
 
 class Tasks(NamedTuple):

@@ -9,10 +9,13 @@ from flashpool._backends.cpu.jit.launch import Fixed
 from flashpool._backends.cpu.jit.values import Width
 from flashpool._backends.cpu.recipes import Recipe, Step
 from flashpool._backends.cpu.reducers import Reducer, Request, reducers_for, ties
-from flashpool._backends.cpu.segments import dots, rows, sorting
+from flashpool._backends.cpu.segments import dots, lists, sorting, tables
 from flashpool._backends.cpu.segments.arguments import Count, Kernel, Memory, Numbers, step
-from flashpool._backends.cpu.segments.rows import PIECE, Columns, Lists, RowJob
+from flashpool._backends.cpu.segments.columns import Columns
+from flashpool._backends.cpu.segments.job import Entries, RowJob
+from flashpool._backends.cpu.segments.lists import PIECE, Lists
 from flashpool._backends.cpu.segments.sorting import BLOCK_MULTIPLE, Bounds, Sort
+from flashpool._backends.cpu.segments.tables import Tables
 from flashpool._core.geometry import ceil_divide
 from flashpool._core.reductions import Reduction, Saves
 from flashpool._core.segments import MOST_NARROW, SegmentOperation, SegmentProblem, Ties
@@ -21,6 +24,8 @@ MOST_TASKS = 4096
 ITEMS_PER_PART = 16 * 1024
 KEYS_PER_BLOCK = 16 * 1024
 MOST_BLOCKS = 256
+MOST_TABLES = 32
+ITEMS_PER_RECORD = 8
 ITEM_WORK = 32
 """What a scalar step for one item or key counts as, in bytes of traffic, when threads are given work."""
 
@@ -80,22 +85,17 @@ class Planner:
         self._add("scan", sorting.scan, (sort, bounds), groups * parts * 8, blocks)
         return sort, Bounds(bounds, keys.limit, Count.ITEMS)
 
-    def _sorted(self, keys: Numbers, sources: Numbers | None, with_items: bool) -> Lists:
+    def _sorted(self, keys: Numbers, sources: Numbers | None, with_items: bool) -> tuple[Bounds, Entries]:
         """A list for each key, of the sources of the items that have it."""
         sort, bounds = self._counted(keys)
         fields = (None,) if sources is None else (sources, None) if with_items else (sources,)
         records = self._temporary(self.position, self.problem.items * len(fields))
         self._add("place", sorting.place, (sort, records, fields), self.problem.items * ITEM_WORK, sort.parts)
-        columns = [
+        numbers = [
             Numbers(records, Count.ITEMS if field is None else field.limit, Fixed(len(fields)), Fixed(number))
             for number, field in enumerate(fields)
         ]
-        return Lists(bounds, Count.ITEMS, columns[0], columns[-1] if with_items else None)
-
-    def _rows_of_segments(self, with_items: bool) -> Lists:
-        if self.index is None:
-            return Lists(self.bounds, Count.ITEMS, self.gather, None)
-        return self._sorted(self.index, self.gather, with_items)
+        return bounds, Entries(Count.ITEMS, numbers[0], numbers[-1] if with_items else None)
 
     def _segment_of_each(self) -> Numbers:
         if self.index is not None:
@@ -106,12 +106,6 @@ class Planner:
         )
         return Numbers(numbers, Count.SEGMENTS)
 
-    def _segments_of_rows(self, with_items: bool) -> Lists:
-        segments = self._segment_of_each()
-        if self.gather is None:
-            return Lists(None, Count.ITEMS, segments, None)
-        return self._sorted(self.gather, segments, with_items)
-
     def _divisors(self) -> Bounds | None:
         """What a derivative of the mean divides by."""
         if self.problem.reduction is not Reduction.MEAN:
@@ -120,7 +114,7 @@ class Planner:
 
     # The arithmetic
 
-    def _reducers(self, wide_sums: bool = False) -> tuple[Reducer, ...]:
+    def _reducers(self, wide_sums: bool = False, exact: bool = True) -> tuple[Reducer, ...]:
         problem, backward = self.problem, self.operation is SegmentOperation.BACKWARD
         dtype = torch.uint8 if problem.dtype is torch.bool else problem.dtype
         has_winners = problem.reduction.selects and self.operation is not SegmentOperation.POOL
@@ -129,7 +123,7 @@ class Planner:
             problem.reduction.result_dtype(dtype),
             backward=backward,
             wide=wide_sums or (has_winners and self.position is torch.int64),
-            exact=True,
+            exact=exact,
             mask=problem.winner_dtype if has_winners else None,
             overlapping=True,
             correction=problem.correction,
@@ -150,26 +144,63 @@ class Planner:
         results: tuple[Memory, ...],
     ) -> None:
         """Adds the steps of one of the reduction's passes."""
-        problem, width, reducer = self.problem, self.problem.width, self._reducers()[stage]
-        if backward and problem.saves is Saves.MASK and self.position is torch.int64:
+        problem, reducer = self.problem, self._reducers()[stage]
+        # Tables add long chains, and so does the step that finishes long lists.
+        wide = self._reducers(wide_sums=True)[stage] if reducer.rounds else reducer
+        if backward and problem.saves is Saves.MASK:
             # A winner is compared in a lane of the gradient's size, which must hold the number of any item.
-            reducer = dataclasses.replace(reducer, lane=torch.float64)
-        with_items = problem.weighted or reducer.needs.tag
-        divisors = self._divisors() if backward else None
-        lists = self._segments_of_rows(with_items) if backward else self._rows_of_segments(with_items)
-        members = () if lists.bounds is None else reducer.members
-        states = tuple(self._temporary(member, (problem.items // PIECE + 1) * width) for member in members)
-        columns, weights = Columns.of(width, reducer, self.isa), self.tensors.get("weights")
+            wide = dataclasses.replace(reducer, lane=torch.float64)
+            reducer = wide if self.position is torch.int64 else reducer
+        targets, rows = (self.gather, self._segment_of_each()) if backward else (self.index, self.gather)
         job = RowJob(
-            reducer, columns, lists, backward, sources, companions, results, states, weights, divisors
+            reducer,
+            Columns.of(problem.width, reducer, self.isa),
+            Entries(Count.ITEMS, rows, None),
+            backward,
+            sources,
+            companions,
+            results,
+            self.tensors.get("weights"),
+            self._divisors() if backward else None,
         )
-        targets, row = problem.rows if backward else problem.segments, width * reducer.lane.itemsize
-        self._add("rows", rows.reduce, job, (problem.items + targets) * (row + ITEM_WORK))
-        if states:
-            reducer = self._reducers(wide_sums=True)[stage] if reducer.rounds else reducer
-            job = job._replace(reducer=reducer, columns=Columns.of(width, reducer, self.isa))
-            job = job._replace(sources=(), weights=None, divisors=None, lists=lists._replace(sources=None))
-            self._add("finish", rows.finish, job, targets * 8 + problem.items // PIECE * row)
+        if targets is None and backward:
+            self._add("singles", lists.singles, job, 2 * problem.items * self._row_work(job))
+        elif targets is None:
+            assert self.bounds is not None
+            self._by_lists(job, wide, self.bounds)
+        elif job.columns.is_narrow:
+            self._by_tables(self._with(job, wide), targets)
+        else:
+            bounds, entries = self._sorted(targets, rows, problem.weighted or reducer.needs.tag)
+            self._by_lists(job._replace(entries=entries), wide, bounds)
+
+    def _with(self, job: RowJob, reducer: Reducer) -> RowJob:
+        return job._replace(reducer=reducer, columns=Columns.of(self.problem.width, reducer, self.isa))
+
+    def _row_work(self, job: RowJob) -> int:
+        return self.problem.width * job.reducer.lane.itemsize + ITEM_WORK
+
+    def _by_lists(self, job: RowJob, finisher: Reducer, bounds: Bounds) -> None:
+        items, targets, work = self.problem.items, self.most[bounds.groups], self._row_work(job)
+        length = (items // PIECE + 1) * self.problem.width
+        states = tuple(self._temporary(member, length) for member in job.reducer.members)
+        hasty = self._reducers(exact=False)[0]
+        arguments = Lists(job, bounds, states, hasty if hasty.misses_nan else None, self.gather is None)
+        self._add("lists", lists.reduce, arguments, (items + targets) * work)
+        # Without what it does not read, one finishing kernel serves more kinds of call.
+        entries = job.entries._replace(sources=None)
+        job = self._with(job, finisher)._replace(entries=entries, sources=(), weights=None, divisors=None)
+        self._add("finish", lists.finish, Lists(job, bounds, states), targets * 8 + items // PIECE * work)
+
+    def _by_tables(self, job: RowJob, targets: Numbers) -> None:
+        items, groups, work = self.problem.items, self.most[targets.limit], self._row_work(job)
+        # Clearing and merging the tables must stay a small share of the work. A power of two splits evenly.
+        affordable = max(items // (ITEMS_PER_RECORD * groups), 2 if items >= groups // 2 else 1)
+        parts = 1 << max(min(affordable, items // ITEMS_PER_PART, MOST_TABLES).bit_length() - 1, 0)
+        memory = self._temporary(torch.uint8, parts * groups * tables.record_bytes(job, self.position))
+        arguments = Tables(job, targets, parts, memory, self.position)
+        self._add("tables", tables.accumulate, arguments, (items + parts * groups) * work, parts)
+        self._add("merge", tables.merge, arguments, parts * groups * work)
 
     def _backward(self) -> None:
         gradient, saved = self.tensors["gradient"], self.tensors.get("saved")

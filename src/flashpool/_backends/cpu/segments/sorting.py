@@ -12,12 +12,13 @@ import torch
 
 from flashpool._backends.cpu.jit.control import Variable, loop, when
 from flashpool._backends.cpu.jit.function import current
+from flashpool._backends.cpu.jit.memory import Buffer
 from flashpool._backends.cpu.jit.values import Operand, Value, Width, constant, where
 from flashpool._backends.cpu.segments.arguments import Numbers, Stored, Tasks, sum_of_lanes
 
 BLOCK_MULTIPLE = 16
 """A block of keys is a whole number of vectors, on every instruction set."""
-PLACE_AHEAD = 16
+PLACE_BATCH = 256
 
 
 class Sort(NamedTuple):
@@ -39,9 +40,13 @@ def tally(sort: Sort, tasks: Tasks) -> None:
     for part in loop(tasks.first, tasks.end):
         first, end, counts = sort.part(part)
         counts.fill(sort.blocks * sort.block, constant(0, counts.dtype))
-        for item in loop(first, end):
-            key = sort.keys.read(item)
-            counts.store(key, counts.load(key) + 1)
+        for shared, start, stop in sort.keys.runs(first, end):
+            if shared is not None:
+                counts.store(shared, counts.load(shared) + (stop - start).to(counts.dtype))
+                continue
+            for item in loop(start, stop):
+                key = sort.keys.read(item)
+                counts.store(key, counts.load(key) + 1)
         for block in loop(0, sort.blocks):
             total = Variable(constant(0, counts.dtype, vector))
             for key in loop(block * sort.block, (block + 1) * sort.block, vector.lanes):
@@ -66,22 +71,26 @@ def scan(arguments: tuple[Sort, Stored], tasks: Tasks) -> None:
 
 def place(arguments: tuple[Sort, Stored, tuple[Numbers | None, ...]], tasks: Tasks) -> None:
     """Writes a record for each item. A field is the item's entry in a list, or with None its own number."""
-    sort, records, fields = arguments
+    (sort, records, fields), positions = arguments, Buffer.on_stack(torch.int64, PLACE_BATCH)
     for part in loop(tasks.first, tasks.end):
         first, end, cursors = sort.part(part)
-        for item in loop(first, end):
-            coming = sort.keys.unchecked((item + PLACE_AHEAD).clamp(max=end - 1))
-            coming = cursors.load(where(coming.within(sort.keys.limit), coming, 0)).to(torch.int64)
-            records.prefetch(coming * len(fields), 1, level=1)
-            key = sort.keys.read(item)
-            cursor = cursors.load(key)
-            cursors.store(key, cursor + 1)
-            # Another thread of the caller's may have changed the keys since they were counted.
-            position = cursor.to(torch.int64)
-            position = where(position.within(sort.items), position, 0)
-            for number, field in enumerate(fields):
-                entry = item if field is None else field.read(item)
-                records.store(position * len(fields) + number, entry.to(records.dtype))
+        for start in loop(first, end, PLACE_BATCH):
+            stop = (start + PLACE_BATCH).clamp(max=end)
+            # A batch's places are all found, and asked of the cache, before any is written.
+            for item in loop(start, stop):
+                key = sort.keys.read(item)
+                cursor = cursors.load(key)
+                cursors.store(key, cursor + 1)
+                # Another thread of the caller's may have changed the keys since they were counted.
+                position = cursor.to(torch.int64)
+                position = where(position.within(sort.items), position, 0) * len(fields)
+                positions.store(item - start, position)
+                records.prefetch(position, 1, level=1)
+            for item in loop(start, stop):
+                position = positions.load(item - start)
+                for number, field in enumerate(fields):
+                    entry = item if field is None else field.read(item)
+                    records.store(position + number, entry.to(records.dtype))
 
 
 class Bounds(NamedTuple):
