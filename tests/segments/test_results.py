@@ -12,7 +12,7 @@ from support.marks import quick_first
 
 import flashpool
 from flashpool._backends.cpu.jit import launch
-from flashpool._bench.trial import bytes_kept
+from flashpool._models.reporting.steps import bytes_kept
 from flashpool._runtime import dispatch
 
 SORTED, IN_ORDER = "tally+scan+place+lists+finish", "check_offsets+lists+finish"
