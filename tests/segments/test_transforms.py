@@ -9,7 +9,7 @@ from support.marks import quick_first
 import flashpool
 from flashpool._core.segments import Ties
 from flashpool._runtime import dispatch
-from flashpool._runtime.segments.calls import pool_segments
+from flashpool._runtime.segments.calls import pool_segments, sort_items
 
 
 def draw(items=30, rows=7, dtype=torch.float32, width=19):
@@ -122,6 +122,25 @@ def test_a_compiled_graph_may_find_its_own_size_and_still_refuses_a_wrong_entry(
             assert compiled(input, numbers).equal(pool(input, numbers))
         with pytest.raises(IndexError, match=r"index\[0\] is -6"):
             compiled(input, -index)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("compiler", quick_first(1, [None, "aot_eager"]))
+def test_calls_may_share_one_sort(compiler, backend, monkeypatch):
+    monkeypatch.setenv("FLASHPOOL_BACKEND", backend)
+    torch.compiler.reset()
+
+    def shared(input, index, gather):
+        offsets, gather = sort_items(index, gather, len(input), len(input))
+        return flashpool.segment_pool(input * 2, None, "max", offsets=offsets, gather=gather) + 1
+
+    shared = torch.compile(shared, backend=compiler, fullgraph=True, dynamic=True) if compiler else shared
+    for input, *guides in (draw(30, 7), draw(500, 33)):
+        expected = differentiate(lambda x: Neighbours("max")(x, *guides), input)  # noqa: B023
+        assert_same(differentiate(lambda x: shared(x, *guides), input), expected)  # noqa: B023
+    assert shared(input, *(each[:0] for each in guides)).equal(torch.ones_like(input))
+    with pytest.raises(IndexError, match=r"gather\[0\] is"):
+        shared(input, guides[0], guides[1] + 33)
 
 
 def exported(model, example):

@@ -97,6 +97,8 @@ class SegmentOracle:
             "gather": gather,
             "gradient": gradient,
             "saved": winners if problem.reduction.selects else input,
+            "bounds": offsets_of(index.sort().values, problem.segments),
+            "sources": None if gather is None else gather[index.argsort(stable=True)],
             "pooled": pooled,
             "winners": winners,
             "input_gradient": slopes[0],

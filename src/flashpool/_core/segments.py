@@ -38,6 +38,7 @@ INDEX = Operand("index", Role.GUIDE, optional=True)
 GATHER = Operand("gather", Role.GUIDE, optional=True)
 
 OFFSETS = Operand("offsets", Role.GUIDE, optional=True)
+BOUNDS, SOURCES = Operand("bounds", Role.GUIDE), Operand("sources", Role.GUIDE)
 SAVED = Operand("saved", Role.DATA, optional=True)
 """Stands for the winners, the input or nothing, as `Segmenting.saves` says."""
 GUIDES = INDEX, OFFSETS, GATHER
@@ -51,6 +52,8 @@ class SegmentOperation(AnyOperation):
     BACKWARD = "segment_backward", Purpose.BACKWARD, (GRADIENT, WEIGHTS, SAVED, *GUIDES), (INPUT_GRADIENT,)
     # The product of each item's row with its segment's gradient, which is the gradient of its weight.
     DOT = "segment_dot", Purpose.BACKWARD, (GRADIENT, INPUT, *GUIDES), (WEIGHTS_GRADIENT,)
+    # The offsets and the gather of the same items in order, for calls that would each sort them.
+    SORT = "segment_sort", Purpose.AUXILIARY, (INDEX, GATHER), (BOUNDS, SOURCES)
 
 
 class Ties(Enum):
@@ -144,6 +147,8 @@ class SegmentProblem(NamedTuple):
                 return (self.items,), self.gather_dtype
             case "offsets":
                 return (self.segments + 1,), self.offsets_dtype
+            case "bounds" | "sources":
+                return (self.segments + 1 if name == "bounds" else self.items,), self.winner_dtype
         raise ValueError(f"a problem of segments has no tensor named {name}")
 
     def filler(self, result: Slot) -> float:
@@ -178,8 +183,6 @@ def _check_reduction(operation: SegmentOperation, settings: Segmenting, dtype: t
     takes_integers = is_forward and (reduction.selects or reduction is Reduction.SUM)
     if dtype not in FLOATS and not (takes_integers and dtype in (*INTEGERS, torch.uint16)):
         raise NotImplementedError(f"{function}: input has dtype {dtype}, which has no {reduction.value} here")
-    if settings.winner_dtype not in INDEX_DTYPES:
-        raise RuntimeError(f"{function}: winners cannot be numbered in {settings.winner_dtype}")
 
 
 def _check_sizes(settings: Segmenting, items: int, has_gather: bool) -> None:
@@ -191,10 +194,15 @@ def _check_sizes(settings: Segmenting, items: int, has_gather: bool) -> None:
         raise IndexError(f"{function}: there are {items} items, but a size of 0 leaves no segment for item 0")
     if has_gather and surely(items > 0) and surely(settings.rows == 0):
         raise IndexError(f"{function}: gather has {items} entries, but input has no row for entry 0 to name")
-    if settings.reduction.selects and settings.winner_dtype is torch.int32 and surely(items > MOST_NARROW):
-        raise RuntimeError(
-            f"{function}: {items} items cannot be numbered in the int32 of this compiled graph"
-        )
+
+
+def _check_numbering(operation: SegmentOperation, settings: Segmenting, items: int) -> None:
+    function, dtype, sorts = settings.function, settings.winner_dtype, operation is SegmentOperation.SORT
+    if dtype not in INDEX_DTYPES:
+        raise RuntimeError(f"{function}: items cannot be numbered in {dtype}")
+    for count in (items, settings.rows) if sorts else (items,) if settings.reduction.selects else ():
+        if dtype is torch.int32 and surely(count > MOST_NARROW):
+            raise RuntimeError(f"{function}: {count} cannot be counted in the int32 of this compiled graph")
 
 
 def resolve(operation: SegmentOperation, settings: Segmenting, *forms: Form | None) -> SegmentProblem:
@@ -205,7 +213,8 @@ def resolve(operation: SegmentOperation, settings: Segmenting, *forms: Form | No
     }
     if first is None or not first.shape:
         raise RuntimeError(f"{function}: input has no dimensions, but its first one must count its rows")
-    _check_reduction(operation, settings, first.dtype)
+    if operation is not SegmentOperation.SORT:
+        _check_reduction(operation, settings, first.dtype)
     check_grouping(function, "index" in given, "offsets" in given)
     for guide in GUIDES:
         if guide.name in given:
@@ -217,6 +226,7 @@ def resolve(operation: SegmentOperation, settings: Segmenting, *forms: Form | No
         _check_list(function, "weights", given["weights"], first.device)
     items = given["gather"].shape[0] if "gather" in given else settings.rows
     _check_sizes(settings, items, "gather" in given)
+    _check_numbering(operation, settings, items)
     index, offsets, gather = [given[each.name].dtype if each.name in given else None for each in GUIDES]
     problem = SegmentProblem(
         settings.reduction,

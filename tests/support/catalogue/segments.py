@@ -7,7 +7,7 @@ from flashpool._core.segments import SegmentOperation, SegmentProblem
 from support.catalogue.entry import Entry
 from support.segments import SegmentOracle
 
-POOL, SELECT, BACKWARD, DOT = SegmentOperation
+POOL, SELECT, BACKWARD, DOT, SORT = SegmentOperation
 SORTED = "tally+scan+place+lists+finish"
 SCALAR_STEPS = "check_offsets", "expand", "tally", "scan", "place", "tables", "merge"
 GATHER, OFFSETS = {"gather_dtype": torch.int64}, {"index_dtype": None, "offsets_dtype": torch.int32}
@@ -29,6 +29,7 @@ ENTRIES = [
     entry(SORTED, SELECT, "max", (19,), **GATHER),
     entry(SORTED, BACKWARD, "max", (19,), **GATHER),
     entry("check_offsets+lists+finish", POOL, "sum", (3, 19), torch.bfloat16, **OFFSETS),
+    entry("tally+scan+place", SORT, "sum", (1,), **GATHER),
     entry("tables+merge", SELECT, "min", (3,)),
     entry("tally+scan+tables+merge", BACKWARD, "mean", (1,), **GATHER),
     entry(f"{SORTED}+singles", BACKWARD, "std", (19,)),

@@ -223,11 +223,18 @@ def _dot(problem: SegmentProblem, guides: Guides, gradient: Tensor, input: Tenso
     return [torch.cat([(shares[segments] * rows[sources]).sum(1) for segments, sources in pairs])]
 
 
+def _sort(problem: SegmentProblem, guides: Guides) -> list[Any]:
+    ordered, order = guides.numbers.long().sort(stable=True)
+    bounds = torch.searchsorted(ordered, torch.arange(problem.segments + 1, device=order.device))
+    return [bounds, order if guides.gather is None else guides.gather[order]]
+
+
 _OPERATIONS: dict[SegmentOperation, Any] = {
     SegmentOperation.POOL: _pool,
     SegmentOperation.SELECT: _pool,
     SegmentOperation.BACKWARD: _backward,
     SegmentOperation.DOT: _dot,
+    SegmentOperation.SORT: _sort,
 }
 
 

@@ -72,6 +72,14 @@ def pool_segments(
     return apply(SegmentOperation.SELECT, settings, input, index, offsets, gather)
 
 
+def sort_items(index: Tensor, gather: Tensor, size: int, rows: int) -> tuple[Tensor, Tensor]:
+    """`offsets` and a `gather` that stand for this index and gather, so that several calls share one sort."""
+    dtype = torch.int64 if surely(gather.numel() > MOST_NARROW) or surely(rows > MOST_NARROW) else torch.int32
+    settings = Segmenting(FUNCTION, Reduction.SUM, size, rows, winner_dtype=dtype)
+    offsets, ordered = apply(SegmentOperation.SORT, settings, index, gather)
+    return offsets, ordered
+
+
 def _read(reduce: Any, correction: Any, return_indices: Any) -> tuple[Reduction, float]:
     reader = Reader(FUNCTION)
     if not isinstance(reduce, str) or reduce not in _BY_NAME:

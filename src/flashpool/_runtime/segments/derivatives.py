@@ -23,7 +23,7 @@ from flashpool._core.segments import Form, Segmenting, SegmentOperation, Segment
 from flashpool._runtime.groups import Groups, Operands, invoke
 from flashpool._runtime.operators import apply, define
 
-POOL, SELECT, BACKWARD, DOT = SegmentOperation
+POOL, SELECT, BACKWARD, DOT, _ = SegmentOperation
 
 
 class SegmentGroups(Groups):

@@ -46,6 +46,8 @@ class Planner:
         self.counts = Memory(len(self.tensors), torch.int64)
         self.most = {Count.ROWS: problem.rows, Count.ITEMS: problem.items, Count.SEGMENTS: problem.segments}
         self.position = torch.int32 if max(self.most.values()) <= MOST_NARROW else torch.int64
+        if operation is SegmentOperation.SORT:
+            self.position = problem.winner_dtype
         self.steps: list[Step] = []
         self.temporaries: list[int] = []
         self.gather = Numbers(self.tensors["gather"], Count.ROWS) if problem.gather_dtype else None
@@ -59,6 +61,9 @@ class Planner:
             self._dot()
         elif self.operation is SegmentOperation.BACKWARD:
             self._backward()
+        elif self.operation is SegmentOperation.SORT:
+            assert self.index is not None
+            self._sorted(self.index, self.gather, False)
         else:
             self._reduce(0, False, (self.tensors["input"],), (), self.results)
         return Recipe(tuple(self.steps), tuple(self.temporaries))
@@ -80,7 +85,7 @@ class Planner:
         block = ceil_divide(groups + 1, blocks * BLOCK_MULTIPLE) * BLOCK_MULTIPLE
         cursors, totals = (self._temporary(self.position, parts * blocks * each) for each in (block, 1))
         sort = Sort(keys, Count.ITEMS, parts, blocks, block, cursors, totals)
-        bounds = self._temporary(self.position, groups + 1)
+        bounds = self.tensors.get("bounds") or self._temporary(self.position, groups + 1)
         self._add("tally", sorting.tally, sort, items * ITEM_WORK, parts)
         self._add("scan", sorting.scan, (sort, bounds), groups * parts * 8, blocks)
         return sort, Bounds(bounds, keys.limit, Count.ITEMS)
@@ -89,7 +94,9 @@ class Planner:
         """A list for each key, of the sources of the items that have it."""
         sort, bounds = self._counted(keys)
         fields = (None,) if sources is None else (sources, None) if with_items else (sources,)
-        records = self._temporary(self.position, self.problem.items * len(fields))
+        records = self.tensors.get("sources") or self._temporary(
+            self.position, self.problem.items * len(fields)
+        )
         self._add("place", sorting.place, (sort, records, fields), self.problem.items * ITEM_WORK, sort.parts)
         numbers = [
             Numbers(records, Count.ITEMS if field is None else field.limit, Fixed(len(fields)), Fixed(number))
