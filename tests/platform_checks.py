@@ -9,6 +9,7 @@ from support.fuzz import blocks
 from support.isolation import ROOT
 from test_docs import program_of
 
+import flashpool
 from _flashpool_command import main
 from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
 from flashpool._backends.cpu.shared import job
@@ -24,7 +25,8 @@ def no_fallback(monkeypatch):
 
 
 def test_the_readmes_example():
-    with dispatch.recording() as ran:
+    # The block undoes the example's `enable`.
+    with flashpool.enabled([]), dispatch.recording() as ran:
         exec(program_of(ROOT / "README.md"), {})
     assert {choice.backend for choice in ran} == {"cpu"}
 
