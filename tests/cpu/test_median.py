@@ -54,6 +54,7 @@ WINDOWS = [
     ("median_bisection", (2, 60, 70), (9, 8), 7),
     ("median_histograms", (2, 60, 70), (60, 70), 1),
     ("median_network", (2, 37, 70), (7, 7), 1),
+    ("median_network", (1, 250, 270), (9, 8), 1),
     ("median_network", (3, 9, 11, 40), (3, 3, 3), 2),
     ("median_network", (5, 3000), (31,), 1),
     ("median_ranks", (2, 5000), (101,), 1),

@@ -29,7 +29,10 @@ from flashpool._backends.cpu.shared.walks import Blocks, lanes_for, round_up
 from flashpool._core.geometry import Axis, ceil_divide, larger, smaller
 
 MOST_TAPS = 64
-MOST_OPERATIONS = 800
+MOST_SHARED_TAPS = 169
+"""A longer network takes a second or two to compile, and repays that only if many windows share its lines."""
+FEWEST_SHARING_WINDOWS = 64 * 1024
+MOST_OPERATIONS = 4000
 """Windows share a network only while it stays this short, since its length sets the time of the compile."""
 LONGEST_STRIDE = 8
 RING_BYTES = 20 * 1024
@@ -76,7 +79,13 @@ def launch(median: Median, isa: InstructionSet) -> Launch | None:
     job = median.job.with_images_as_rows()
     depth, height, width = job.geometry
     taps = math.prod(axis.kernel for axis in job.geometry)
-    if taps > MOST_TAPS or job.position is not torch.int32 or width.stride > LONGEST_STRIDE:
+    windows = job.images * job.channels * job.target_plane
+    shares = height.dilation == 1 and height.kernel >= 4 * height.stride and windows >= FEWEST_SHARING_WINDOWS
+    if (
+        taps > (MOST_SHARED_TAPS if shares else MOST_TAPS)
+        or job.position is not torch.int32
+        or width.stride > LONGEST_STRIDE
+    ):
         return None
     job = job.fixing("kernel", "stride", "dilation")
     phases = width.stride if job.channels == 1 else 1
