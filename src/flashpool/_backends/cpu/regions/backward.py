@@ -132,7 +132,7 @@ class BackwardWriter:
             return
         for tile in loop(first, end, BINS_PER_TILE):
             count = smaller(end - tile, BINS_PER_TILE)
-            take_in(self.gradient.at(start + tile), job.grid, count, self.tile, width, 0)
+            take_in(self.gradient.at(start + tile), job.grid, count, self.tile, width)
             for number in loop(0, count):
                 gradient = convert(self.tile.load(number * width.total, width), job.lane)
                 for pixel, part, weight in bins.shares(unravel(tile + number, *job.bins[1:]), gradient):

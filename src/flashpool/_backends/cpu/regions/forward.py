@@ -148,13 +148,16 @@ class ForwardWriter:
         for row in positions([Span(0, length, 1) for length in rows]):
             source = corner.at(offset_of((*row, 0), tuple(strides)))
             target = self.stage.at(offset_of((*row, 0), pitches_of(footprint.lengths, self.width.total)))
-            take_in(source, channel_stride, count, target, self.width, 0)
+            take_in(source, channel_stride, count, target, self.width)
 
     def _pool_pixels(self, pixels: Buffer, results: list[Buffer]) -> None:
         job, width, tiles = self.job, self.width, self.layout.tiles
         for number in loop(0, tiles.number):
             first, end = tiles.bounds(number)
             for bin in loop(first, end):
+                # The results' memory is asked for while the bins are worked out, and is there for the stores.
+                for result in results:
+                    result.prefetch(bin * width.total, width.total, level=1)
                 state = self.bins.reduce(
                     unravel(bin, *job.bins[1:]), lambda at: pixels.load(at, width), width
                 )

@@ -25,10 +25,8 @@ def width_for(channels: int, lane: torch.dtype, isa: InstructionSet, most_regist
     return Width(lanes, registers_for(ceil_divide(channels, lanes), min(most_registers, channels // lanes)))
 
 
-def take_in(
-    planes: Buffer, pitch: Operand, count: Operand, stage: Buffer, width: Width, ahead: Operand
-) -> None:
-    """Stages `count` pixels of `width.total` planes, and prefetches the pixels that lie `ahead` of them."""
+def take_in(planes: Buffer, pitch: Operand, count: Operand, stage: Buffer, width: Width) -> None:
+    """Stages `count` pixels of `width.total` planes."""
     block = Width(min(BLOCK_BYTES // planes.dtype.itemsize, width.lanes))
     for is_short in both(count < block.lanes if block.lanes > 1 else True, rarely=True):
         if is_short:
