@@ -83,7 +83,7 @@ def kernel(layout: BackwardLayout, worker: Worker) -> None:
         for place in loop(*writer.ledger.places_of(image)):
             box = writer.ledger.box(place)
             with when(writer.extent(box).meets(staged)):
-                writer.add(box, channel, staged)
+                writer.add(box, writer.ledger.order.load(smaller(place + 1, job.boxes - 1)), channel, staged)
         writer.write(image, channel, owned, staged)
 
 
@@ -113,10 +113,12 @@ class BackwardWriter:
         first = larger(found.value.first, owned.first)
         return Stretch(first, found.value.end.clamp(first, owned.end))
 
-    def add(self, box: Box, channel: Value, staged: Stretch) -> None:
+    def add(self, box: Box, next_row: Value, channel: Value, staged: Stretch) -> None:
         job, width, bins = self.job, self.width, self.bins
         bins.tabulate(box, [0] * len(job.sizes), self.pitches)
         start, (first, end) = (box.row * job.channels + channel) * job.grid, self._bins_that_reach(staged)
+        # Sorted boxes lie anywhere in the gradient, so the processor cannot foresee the next one's.
+        following = (next_row * job.channels + channel) * job.grid
 
         def total_at(pixel: Value) -> Buffer:
             """What falls outside the stretch is added to a spare pixel after it, which saves a branch."""
@@ -125,6 +127,8 @@ class BackwardWriter:
 
         if not isinstance(bins, Means):
             for bin in loop(first, end):
+                for tensor in (self.gradient, self.winners):
+                    tensor.prefetch(following + bin * width.total, width.total)
                 for plane in loop(0, width.total):
                     at = start + plane * job.grid + bin
                     total = total_at(self.winners.load(at).to(torch.int64))
@@ -134,6 +138,7 @@ class BackwardWriter:
             count = smaller(end - tile, BINS_PER_TILE)
             take_in(self.gradient.at(start + tile), job.grid, count, self.tile, width)
             for number in loop(0, count):
+                self.gradient.prefetch(following + (tile + number) * width.total, width.total)
                 gradient = convert(self.tile.load(number * width.total, width), job.lane)
                 for pixel, part, weight in bins.shares(unravel(tile + number, *job.bins[1:]), gradient):
                     total = total_at(pixel)
