@@ -1,6 +1,7 @@
 """Whole models under each way in: as they are, under `enable()`, with the back ends, and under Inductor."""
 
 import copy
+import time
 from functools import partial
 
 import torch
@@ -20,8 +21,8 @@ BEFORE_INDUCTOR, CONVERTED = "flashpool_inductor", "convert, Inductor"
 INFERENCE, TRAINING = Setting(), Setting(mode="training")
 TOLERANCE = 2e-2
 """Of a result's norm. Rounding moves a few winners and ReLUs, and a deep model's gradients magnify that."""
-SECONDS_FOR_LAPS = 0.25
-"""A model that takes less than this is timed in more rounds, since close times must be told apart."""
+SECONDS_FOR_A_ROW = 6
+"""Further rounds are timed until this is spent, since close times must be told apart."""
 
 SPELLINGS = {ENABLED: ENABLED, OURS: 'backend="flashpool"'}
 WAYS = {
@@ -74,11 +75,10 @@ def case(name, text, build, *others):
             for who in (EAGER, OURS, ENABLED) if training else ():
                 switches[who]()
                 measured.bytes_kept[who] = bytes_kept(partial(models[who], *network.inputs))
-            measured.seconds = timing.race(steps, before=switches)
-            quick = {who: step for who, step in steps.items() if measured.seconds[who] < SECONDS_FOR_LAPS}
-            for _ in range(4):
-                for who, seconds in timing.race(quick, before=switches).items():
-                    measured.seconds[who] = min(seconds, measured.seconds[who])
+            races, end = [], time.monotonic() + SECONDS_FOR_A_ROW
+            while time.monotonic() < end:
+                races.append(timing.race(steps, before=switches))
+        measured.seconds = {who: min(race[who] for race in races) for who in engines}
         return measured
 
     return Custom(name, row)

@@ -7,7 +7,7 @@ from support.rewriting import cases, draw, rules_fired
 from flashpool._models.reporting.steps import bytes_kept
 from flashpool._runtime import dispatch
 
-SEGMENTS, MEAN = "scatter_as_segments", "count_into_mean"
+SEGMENTS, MEAN, SORT = "scatter_as_segments", "count_into_mean", "one_sort_for_a_graph"
 
 
 def graph(nodes=12, edges=40):
@@ -136,7 +136,49 @@ def test_another_quotient_is_no_mean(function):
     assert rules_fired(function, *graph()) == [SEGMENTS]
 
 
-@cases(0, mean=pygs_mean, maximum=reduced("amax"), weighted=weighted)
+def two_layers(first, second, between=lambda edges: edges):
+    def function(x, sources, targets, weights):
+        edges = torch.stack([sources, targets])
+        hidden = first(x, edges[0], edges[1], weights).relu()
+        edges = between(edges)
+        return second(hidden, edges[0], edges[1], weights)
+
+    return function
+
+
+def from_the_end(x, sources, targets, weights):
+    return torch.zeros_like(x).index_add(0, targets, x[sources])
+
+
+@cases(
+    1,
+    mean_and_maximum=two_layers(pygs_mean, reduced("amax")),
+    from_the_end=lambda x, s, t, w: from_the_end(from_the_end(x, back := s - 12, t, w), back, t, w),
+)
+def test_layers_share_a_sort(function):
+    with dispatch.recording() as ran:
+        assert rules_fired(function, *graph())[-1] == SORT
+    assert [choice.operation.value for choice in ran].count("segment_sort") == 1
+
+
+@cases(
+    1,
+    edges_are_written=two_layers(
+        *[lambda x, *rest: pygs_mean(x.detach(), *rest)] * 2, lambda e: e.clamp_(max=5)
+    ),
+    a_row_is_written=two_layers(
+        *[lambda x, *rest: pygs_mean(x.detach(), *rest)] * 2, lambda e: (e[0].zero_(), e)[1]
+    ),
+    reversed_edges=two_layers(pygs_mean, lambda x, s, t, w: pygs_mean(x, t, s, w)),
+    more_rows=two_layers(pygs_mean, lambda x, *rest: pygs_mean(x.repeat(2, 1), *rest)),
+    weighted=two_layers(weighted, weighted),
+)
+def test_other_layers_sort_for_themselves(function):
+    rules = rules_fired(function, *graph())
+    assert rules.count(SEGMENTS) == 2 and SORT not in rules
+
+
+@cases(0, layers=two_layers(pygs_mean, pygs_mean), mean=pygs_mean, maximum=reduced("amax"), weighted=weighted)
 def test_one_graph_serves_every_size(function):
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert SEGMENTS in rules_fired(function, *graph(), then=[graph(30, 77)], dynamic=True)

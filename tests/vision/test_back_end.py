@@ -30,6 +30,15 @@ def test_graph_layers(name):
     assert rules_fired(build().double(), *graphs[0], then=graphs[1:]) == rules
 
 
+@pytest.mark.parametrize("aggregation", ["mean", "max"])
+def test_a_graph_network_under_autocast(aggregation):
+    torch.manual_seed(0)
+    model = geometric.GraphSAGE(6, 8, 2, aggr=aggregation)
+    with torch.autocast("cpu", torch.bfloat16):
+        rules = rules_fired(model, torch.randn(20, 6), torch.randint(20, (2, 60)), tolerance=0.05)
+    assert rules.count(SEGMENTS) == 2 and rules[-1] == "one_sort_for_a_graph"
+
+
 @pytest.mark.parametrize("size", [None, 5])
 @pytest.mark.parametrize(
     ("readout", "rules"),

@@ -28,6 +28,7 @@ RULES: tuple[Rule, ...] = (
     regions.regions_on_kernel,
     segments.scatter_as_segments,
     segments.count_into_mean,
+    segments.one_sort_for_a_graph,
 )
 """In the order in which they go over a graph."""
 

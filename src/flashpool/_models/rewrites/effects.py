@@ -97,6 +97,15 @@ def is_undisturbed(chain: Iterable[Node], last: Node) -> bool:
     return True
 
 
+def stays_unwritten(tensors: Iterable[Node], first: Node, last: Node) -> bool:
+    """Whether nothing between two nodes may write to these tensors."""
+    memory, node = _owners(tensors), first
+    while (node := node.next) < last:
+        if node.op not in ("placeholder", "get_attr") and memory & _owners(_written(node)):
+            return False
+    return True
+
+
 def is_private(tensor: Node, reader: Node) -> bool:
     """Whether nothing but `reader` can see a tensor's memory, under this name or another."""
     if tensor.op in ("placeholder", "get_attr") or not (name_of(tensor) or _is_ours(tensor)):

@@ -10,7 +10,7 @@ from flashpool._core.families import FUNCTIONS
 from flashpool._core.segments import Ties
 from flashpool._runtime import calls
 from flashpool._runtime.normalized import BatchNorm, normalized_pool
-from flashpool._runtime.segments.calls import pool_segments
+from flashpool._runtime.segments.calls import pool_segments, sort_items
 
 
 def _spanning(input: Tensor, dimensions: Sequence[int]) -> tuple[str, tuple[Any, ...]]:
@@ -65,6 +65,14 @@ def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor | None) ->
     return product.view(*product.shape[:2], *input.shape[2:])
 
 
+def _ties(reduce: str) -> Ties:
+    return Ties.SHARED_WITH_ZERO if reduce in ("max", "min") else Ties.FIRST
+
+
+def _from_start(gather: Tensor, source: Tensor) -> Tensor:
+    return torch.where(gather < 0, gather + source.shape[0], gather)
+
+
 def scattered(
     source: Tensor,
     index: Tensor,
@@ -75,13 +83,24 @@ def scattered(
     wraps: bool = False,
 ) -> Any:
     """`segment_pool`, with the gradient that `scatter_reduce` into zeros gives to tied elements."""
-    if gather is not None and wraps:
-        gather = torch.where(gather < 0, gather + source.shape[0], gather)
-    ties = Ties.SHARED_WITH_ZERO if reduce in ("max", "min") else Ties.FIRST
+    gather = _from_start(gather, source) if gather is not None and wraps else gather
     weights = None if weights is None else weights.reshape(-1)
     return pool_segments(
-        source, index.reshape(-1), reduce, size=size, gather=gather, weights=weights, ties=ties
+        source, index.reshape(-1), reduce, size=size, gather=gather, weights=weights, ties=_ties(reduce)
     )
+
+
+def sorted_items(
+    source: Tensor, index: Tensor, size: int, gather: Tensor, wraps: bool
+) -> tuple[Tensor, Tensor]:
+    return sort_items(
+        index.reshape(-1), _from_start(gather, source) if wraps else gather, size, source.shape[0]
+    )
+
+
+def scattered_in_order(source: Tensor, items: tuple[Tensor, Tensor], reduce: str) -> Any:
+    """As `scattered`, for the result of `sorted_items`."""
+    return pool_segments(source, None, reduce, offsets=items[0], gather=items[1], ties=_ties(reduce))
 
 
 def form_of_rows(source: Tensor, gather: Tensor | None) -> Tensor:

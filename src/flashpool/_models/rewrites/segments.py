@@ -8,7 +8,12 @@ from torch.fx import Node
 
 from flashpool._core.reductions import FLOATS
 from flashpool._models.rewrites import replacements
-from flashpool._models.rewrites.effects import is_in_place, is_undisturbed, may_be_overwritten
+from flashpool._models.rewrites.effects import (
+    is_in_place,
+    is_undisturbed,
+    may_be_overwritten,
+    stays_unwritten,
+)
 from flashpool._models.rewrites.nodes import (
     arguments_of,
     bind,
@@ -162,7 +167,7 @@ def scatter_as_segments(node: Node) -> bool:
     base, items, from_zero = scatter.base, _items_of(scatter, node), _starts_at_zero(scatter.base, node)
     adds_to_base = scatter.reduce == "sum" and scatter.includes_base and items.gather is not None
     counts_base = scatter.reduce == "mean" and scatter.includes_base
-    # PyTorch adds up single numbers in less time than it takes to sort them.
+    # PyTorch adds up single numbers faster than our kernels do.
     is_trivial = example(scatter.rows).dim() == 1 and not items.skipped
     if counts_base or is_trivial or not (from_zero or adds_to_base) or not is_undisturbed(column[:-1], node):
         return False
@@ -221,4 +226,43 @@ def count_into_mean(node: Node) -> bool:
     sums.update_arg(2, "mean")
     bypass(node, sums)
     erase([*column, counts, scatter.rows, scatter.base, *index[:-1]])
+    return True
+
+
+def _origin(list_of_numbers: Any) -> tuple[Any, ...]:
+    """The same for the `edges[0]` of one layer as for that of the next."""
+    is_row = name_of(list_of_numbers) == "getitem" and type(list_of_numbers.args[1]) is int
+    return tuple(list_of_numbers.args) if is_row else (list_of_numbers,)
+
+
+def _edges_of(node: Node) -> tuple[Any, ...] | None:
+    if node.target is not replacements.scattered:
+        return None
+    _, index, _, _, gather, weights, wraps = node.args
+    # Weights would have to be put in the new order too.
+    return (_origin(index), _origin(gather), wraps) if gather and not weights else None
+
+
+def one_sort_for_a_graph(node: Node) -> bool:
+    """Several segment pools over the same edges, as a network's layers make -> one sort that they share."""
+    if (edges := _edges_of(node)) is None:
+        return False
+    source, index, _, size, gather, _, wraps = node.args
+
+    def counts(pool: Node) -> list[Any]:
+        return [example(pool).shape[0], example(pool.args[0]).shape[0]]
+
+    later = [
+        other
+        for other in node.graph.find_nodes(op="call_function", target=node.target)
+        if other > node
+        and _edges_of(other) == edges
+        and _are_equal(counts(other), counts(node))
+        and stays_unwritten([edges[0][0], edges[1][0]], node, other)
+    ]
+    if not later:
+        return False
+    items = insert(node, node, replacements.sorted_items, source, index, size, gather, wraps)
+    for pool in node, *later:
+        bypass(pool, insert(pool, pool, replacements.scattered_in_order, pool.args[0], items, pool.args[2]))
     return True
