@@ -106,6 +106,8 @@ def _check_tensors(input: Tensor, **others: Tensor | None) -> None:
 
 
 def _size(size: Any, index: Any, offsets: Tensor | None, device: torch.device) -> Any:
+    if type(size) is int:
+        return size
     if size is not None:
         # While a trace is recorded, a size that was read from a shape is a tensor, and must stay one.
         is_traced = torch.jit.is_tracing() and isinstance(size, Tensor)  # type: ignore[attr-defined]
