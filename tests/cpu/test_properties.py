@@ -14,8 +14,10 @@ from flashpool._backends.cpu.jit import threads
 from flashpool._backends.cpu.shared import job, outputs, pixels
 from flashpool._backends.cpu.strategies import (
     broadcast,
+    cascade,
     channels,
     doubling,
+    hops,
     plateaus,
     runs,
     scatter,
@@ -42,11 +44,13 @@ def small_tiles(monkeypatch, tuned):
     limits = {
         strips: {"TILE_BYTES": 256, "COLUMNS_PER_TILE": 16},
         doubling: {"TILE_BYTES": 256, "WINDOWS_PER_BAND": (1, 1)},
+        cascade: {"FEWEST_STEPS": 1, "MOST_STEPS": 1, "WINDOWS_PER_TILE": 1, "WANTED_TASKS": ((64, 1),)},
+        hops: {"WINDOWS_PER_TASK": 1},
         signals: {"PIECE_ELEMENTS": 8, "WINDOWS_PER_PIECE": 1},
         plateaus: {"ELEMENTS_PER_TASK": 100},
         separable: {"TILE_BYTES": 1, "ROW_ELEMENTS": 12},
-        separable_channels: {"COLUMNS_PER_TILE": 4, "ROWS_PER_TILE": 3},
-        channels: {"ELEMENTS_PER_TASK": 64},
+        separable_channels: {"COLUMNS_PER_TILE": 4, "PIXELS_PER_TILE": 24},
+        channels: {"ELEMENTS_PER_TASK": 64, "STRETCH_BYTES": 1},
         pixels: {"CHANNELS_PER_BLOCK": 64},
         runs: {"ELEMENTS_PER_TASK": 256},
         broadcast: {"ELEMENTS_PER_TASK": 40},

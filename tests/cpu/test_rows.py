@@ -12,9 +12,10 @@ from support.problems import FLOATS, is_valid, make_problem, operations
 
 import flashpool
 from flashpool._backends import cpu
-from flashpool._backends.cpu import recipes, windows
+from flashpool._backends.cpu import choosing, recipes, windows
 from flashpool._backends.cpu.shared.passes import SCRATCH_LIMIT
-from flashpool._backends.cpu.strategies import scans
+from flashpool._backends.cpu.strategies import cascade, scans
+from flashpool._core.geometry import Kind
 from flashpool._core.operations import Operation
 
 
@@ -72,6 +73,32 @@ def test_large_windows_at_a_stride_of_one(seed, isa, tuned):
     check_reductions(problem, seed)
 
 
+@pytest.mark.parametrize("seed", quick_first(2, range(16)))
+def test_a_cascade_takes_any_window_at_a_stride_of_one(seed, isa, tuned, monkeypatch):
+    """Small tiles give it seams along both axes. The rules would leave many of these to other strategies."""
+    monkeypatch.setattr(choosing, "_suits_cascade", cascade.takes)
+    for name, value in {"MOST_STEPS": 1, "WINDOWS_PER_TILE": 1, "WANTED_TASKS": ((64, 1),)}.items():
+        monkeypatch.setattr(cascade, name, value)
+    rng = random.Random(f"cascade {isa.name} {seed}")
+    while True:
+        sizes, kernel = [rng.randint(2, 24), rng.randint(100, 160)], [rng.randint(1, 9), rng.randint(2, 33)]
+        problem = draw(rng, sizes, kernel, [1, 1], rng.choice((1, 2, 3, 19)))
+        slides = all(axis.kind is Kind.SLIDING and axis.dilation == 1 for axis in problem.axes)
+        if slides and is_valid(problem):
+            break
+    assert "cascade" in check_reductions(problem, seed)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_the_passes_of_a_cascade_cover_the_window(overlaps):
+    for taps in range(1, cascade.LONGEST_WINDOW + 1):
+        levels = [[0]]
+        for parts in cascade._passes(taps, overlaps, 2):
+            levels.append([column + tap for level, column in parts for tap in levels[level]])
+        # Ties go to the first element only if the taps first appear in their own order.
+        assert (list(dict.fromkeys(levels[-1])) if overlaps else levels[-1]) == list(range(taps))
+
+
 def test_a_group_of_scans_is_cut_to_fit_its_scratch_memory(tuned, monkeypatch):
     monkeypatch.setattr(scans, "SCRATCH_LIMIT", 300)
     assert check_reductions(make_problem("mean", (1, 1, 1500), 400, 1, 150), 1) == {"scans"}
@@ -86,6 +113,17 @@ def test_a_window_of_any_length_is_scanned(taps, stride, layout):
     for operation in (Operation.POOL, Operation.BACKWARD):
         (step,) = windows.recipe(operation, problem, recipes.chosen_set()).steps
         assert step.strategy == "scans" or step.launch.arguments.across.scans
+        assert sum(step.launch.scratch) <= SCRATCH_LIMIT
+
+
+@pytest.mark.parametrize("layout", ["default", "channels_last"])
+@pytest.mark.parametrize("taps", [300, 4000, 20000])
+def test_a_tall_window_shares_its_scans_among_a_whole_group(taps, layout):
+    """A band reads a window's worth of rows beyond its own, so a low one would take time in proportion."""
+    problem = make_problem("mean", (1, 16, 4 * taps, 600), (taps, 2), 1, layout=layout)
+    for operation in (Operation.POOL, Operation.BACKWARD):
+        (step,) = windows.recipe(operation, problem, recipes.chosen_set()).steps
+        assert step.launch.arguments.rows.size >= taps // 4
         assert sum(step.launch.scratch) <= SCRATCH_LIMIT
 
 

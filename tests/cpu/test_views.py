@@ -73,6 +73,7 @@ VIEWS = {
     "expanded": lambda tensor: tensor[:1].expand(3, -1, -1, -1),
     "transposed": lambda tensor: tensor.transpose(2, 3),
     "every other image": lambda tensor: tensor[::2],
+    "every other column": lambda tensor: tensor[..., :20:2],
     "cropped": lambda tensor: tensor[..., 1:-1],
 }
 
@@ -85,6 +86,15 @@ def test_a_global_mean_copies_nothing(name, layout):
         result = flashpool.adaptive_avg_pool2d(view, 1)
     assert "aten::copy_" not in [event.name for event in profile.events()]
     torch.testing.assert_close(result, F.adaptive_avg_pool2d(view, 1))
+
+
+@pytest.mark.parametrize("layout", quick_first(1, [(3, 4), (1, 2), (1, 3), (2, 7), (3, 40)]))
+@pytest.mark.parametrize(("reduction", "operation"), [("mean", FORWARD[0]), ("max", FORWARD[1])])
+def test_a_global_pool_skips_the_gaps_between_pixels(reduction, operation, layout, tuned):
+    channels, pixel = layout
+    problem = make_problem(reduction, (3, channels, 9, 61), outputs=1, layout="channels_last")
+    for seed in range(3):
+        check_view(operation, problem.in_simplest_layout(), (9 * 61 * pixel + 5, 1, 61 * pixel, pixel), seed)
 
 
 def test_transposed_planes_are_copied_for_a_mask():

@@ -81,7 +81,7 @@ ENTRIES = [
     entry("strips", POOL, "masked_rows", omitting(rows("mean", 3, 2, 1), (1, 2), skip_nan=True)),
     entry("strips", MASK, "masked_columns", omitting(rows("max", 3, 1, 1), (3,)), torch.float16),
     entry("separable", MASK, "masked", omitting(rows("min", 16, (1, 2), 8, height=18), (1,))),
-    entry("doubling", MASK, "masked", omitting(rows("min", 9, 1, 4, height=11), (1,))),
+    entry("doubling", MASK, "masked", omitting(rows("min", 9, 1, 4, height=11), (1,)), torch.float16),
     entry("channels", POOL, "masked_pixels", omitting(last("max", (5, 7), 2, 2), (1,)), torch.bfloat16),
     entry("separable_channels", POOL, "masked", omitting(last("sum", (7, 8), 5, 1, 2), (0, 3))),
     entry("blocks", POOL, "gaps", omitting(rows("mean", 4, 4, height=9, extra=64), skip_nan=True)),

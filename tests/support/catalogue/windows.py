@@ -47,6 +47,12 @@ def signal(reduction, *window, scale=8, shortest=1100, channels=1, **options):
     )
 
 
+def picture(reduction, *window, height=5, **options):
+    return lambda size, dtype: make_problem(
+        reduction, (1, 3, height, size + 50), *window, dtype=dtype, layout="channels_last", **options
+    )
+
+
 def colours(reduction, channels):
     return lambda size, dtype: make_problem(
         reduction, (2, channels, 3, size + 200), outputs=1, dtype=dtype, layout="channels_last"
@@ -79,7 +85,7 @@ ENTRIES = [
         lambda size, dtype: make_problem("max", (1, 3, 32, size), 3, 2, 1, layout="channels_last"),
     ),
     Entry("separable", BACKWARD, "scanned", rows("mean", 9, (1, 2), 4, height=12), torch.bfloat16),
-    Entry("separable", POOL, "blocked", rows("mean", (3, 71), 1, (1, 35), height=9, extra=110)),
+    Entry("separable", POOL, "blocked", rows("mean", (3, 71), (1, 2), (1, 35), height=9, extra=110)),
     Entry("separable", BACKWARD, "adaptive", rows("mean", outputs=(2, 3), height=11, extra=3)),
     Entry("channels", POOL, "stem", last("max", (5, 7), 3, 2, 1)),
     Entry("channels", POOL, "planar", last("mean", (3, 4, 37), 2, 2, **PLANAR), torch.float16),
@@ -90,7 +96,7 @@ ENTRIES = [
     Entry("channels", BACKWARD, "level", last("mean", (5, 23), outputs=(2, 4))),
     Entry("channels+channels", POOL, "one_image", last("mean", (40, 41), outputs=1, extra=100), sizes=(1,)),
     Entry("separable_channels", POOL, "planar", last("mean", (9, 6), 5, 1, 2, **PLANAR)),
-    Entry("separable_channels", MASK, "scanned", last("max", (7, 8), 5, 1, 2)),
+    Entry("separable_channels", MASK, "scanned", last("max", (7, 9), (5, 9), 1, (2, 4))),
     Entry("separable_channels", BACKWARD, "scanned", last("mean", (7, 8), 5, 1, 2)),
     Entry("planes", POOL, "adaptive", stack("mean", outputs=(2, 3))),
     Entry("planes", MASK, "scanned", stack("max", 9, (1, 2), 4), torch.bfloat16),
@@ -110,8 +116,16 @@ ENTRIES = [
     Entry("fractional", MASK, "planar", last("max", (5, 6), 2, outputs=(3, 4), **PLANAR)),
     Entry("doubling", POOL, "bytes", rows("min", 9, 1, 4, height=20), torch.int8),
     Entry("doubling", POOL, "rows", rows("mean", (1, 9), 1, (0, 3), extra=3, count_padding=False)),
-    Entry("doubling", MASK, "tall", rows("max", (37, 8), 1, (18, 3), height=45, extra=2)),
+    Entry("doubling", MASK, "tall", rows("max", (37, 8), 1, (18, 3), height=45, extra=2), torch.float16),
     Entry("doubling", BACKWARD, "mean", rows("mean", 9, 1, 4, height=12), torch.bfloat16),
+    Entry("cascade", POOL, "colours", picture("mean", (3, 31), 1, (1, 15), count_padding=False)),
+    Entry("cascade", MASK, "colours", picture("max", 17, 1, 8, height=20), torch.float16),
+    Entry("cascade", MASK, "channels", last("max", (7, 8), 5, 1, 2, extra=16)),
+    Entry("cascade", BACKWARD, "colours", picture("mean", (1, 13), 1, (0, 2), count_padding=False)),
+    Entry("hops", POOL, "mean", rows("mean", (2, 3), (1, 25), (1, 0), extra=420, count_padding=False)),
+    Entry("hops", MASK, "gaps", signal("max", 2, 16, 0, 3)),
+    Entry("channels", MASK, "stretches", last("max", (9, 11), outputs=1, extra=150)),
+    Entry("streaks", BACKWARD, "colours", picture("max", 2, 2)),
     Entry("signals", POOL, "mean", signal("mean", 11, 5, 3, ceil_mode=True)),
     Entry("signals", MASK, "stereo", signal("max", 9, 2, 4, channels=2, layout="channels_last")),
     Entry("signals", BACKWARD, "mean", signal("mean", 25, 6, 3, count_padding=False), torch.float16),

@@ -7,15 +7,18 @@ import math
 from types import ModuleType
 
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
+from flashpool._backends.cpu.jit.shuffles import BLOCK_BYTES
 from flashpool._backends.cpu.recipes import Step
 from flashpool._backends.cpu.shared.job import Job
 from flashpool._backends.cpu.strategies import (
     blocks,
     broadcast,
+    cascade,
     channels,
     doubling,
     fractional,
     gather,
+    hops,
     planes,
     plateaus,
     rolling,
@@ -25,9 +28,11 @@ from flashpool._backends.cpu.strategies import (
     separable,
     separable_channels,
     signals,
+    streaks,
     strips,
     strips_backward,
 )
+from flashpool._core.geometry import ceil_divide
 
 FEWEST_CHANNELS = 4
 """With fewer, lanes along the channels would leave most of a vector empty."""
@@ -43,8 +48,14 @@ TRANSPOSED_PER_LOAD = 4
 """To load one lane in `gather` costs about as much as to transpose this many elements."""
 DOUBLED_SIDES = 12
 """From this sum of a window's height and width on, `doubling` takes fewer steps than `strips`."""
+CASCADED_ROW, CASCADED_ROW_WITH_TAGS = 16, 6
+"""In vectors. A shorter row does not repay the loops that `cascade` starts for it."""
 GATHERED_WINDOWS = 25
 """Asking more windows than this whether an element won costs more than a scalar store for each window."""
+SHORTEST_STREAK = 3
+"""The fewest windows, one below the other, that must hold an element."""
+FEWEST_STREAKED_WINDOWS = 12
+"""If fewer hold an element in all, it costs less to ask each of them whether it won."""
 SPARSE_WINNERS = 12
 """If no more than one element in this many wins, it costs less to zero them all and store the winners."""
 
@@ -55,14 +66,26 @@ def _step(strategy: ModuleType, job: Job, isa: InstructionSet) -> Step | None:
     return launch and Step(strategy.__name__.rpartition(".")[2], launch)
 
 
+def _suits_hops(job: Job, isa: InstructionSet) -> bool:
+    taps, stride = job.longest_window, job.axes[2].axis.stride
+    if not hops.takes(job, isa) or strips.takes(job) or taps > TRANSPOSED_PER_RUN:
+        return False
+    # With few lanes to a vector, a transposition costs as much for each element as a load does.
+    has_few_lanes = isa.lanes(job.reducer.lane) <= 8 and job.axes[2].longest == taps <= hops.UNROLLED_TAPS
+    return bool(stride >= taps * (1 if has_few_lanes else TRANSPOSED_PER_LOAD))
+
+
 def _suits_runs(joined: Job, isa: InstructionSet) -> bool:
     depth, height, width = joined.axes
     if not runs.takes(joined, isa) or depth.longest * height.longest > 1:
         return False
     lanes = isa.lanes(joined.reducer.lane)
-    length, period = width.longest * joined.channels, runs.period(joined, lanes).total
+    length, period = width.longest * joined.pixel, runs.period(joined, lanes).total
     # Picking the channels apart at the end takes a step for each vector of the period, for each channel.
     if length < period * (joined.channels if joined.channels < FEWEST_CHANNELS else 4 * joined.channels):
+        return False
+    # Many short windows in a row are better off in lanes of their own.
+    if width.targets >= FEWEST_ROWS * lanes and (lanes < length < 2 * lanes or _suits_hops(joined, isa)):
         return False
     advance = width.sources * joined.channels / width.targets
     return width.overlap < 2 or (
@@ -72,7 +95,7 @@ def _suits_runs(joined: Job, isa: InstructionSet) -> bool:
 
 def _suits_channels(job: Job, lanes: int) -> bool:
     if job.planar or job.small or job.has_gaps:
-        return bool(job.channels > 1)
+        return bool(job.channels > 1 or job.has_gaps)
     height = job.axes[1]
     repeats_rows = job.backward and job.source_plane > 1 and height.targets >= REPEATED_ROWS * height.sources
     return bool(job.channels >= max(FEWEST_CHANNELS, lanes if repeats_rows else 0))
@@ -94,9 +117,44 @@ def _reads_much(job: Job) -> bool:
     return len(job.reducer.signature.sources) + len(job.reducer.members) > 2
 
 
+def _suits_cascade(job: Job, isa: InstructionSet) -> bool:
+    """With its lanes along the width, through the channels if those do not fill a vector."""
+    width, lanes, tagged = job.axes[2], isa.lanes(job.reducer.lane), job.reducer.needs.tag
+    if not cascade.takes(job, isa) or job.channels >= lanes or width.axis.kernel == 1:
+        return False
+    if len(job.reducer.members) > 1 and rolling.takes(job):
+        return False
+    vectors = width.targets * job.channels // lanes
+    if job.channels > 1:
+        return bool(vectors >= CASCADED_ROW_WITH_TAGS)
+    # Shifts in registers are better where they take one instruction, and for narrow or converted sources.
+    is_plain = job.reducer.lane.itemsize == job.reducer.dtype.itemsize >= 4
+    if doubling.takes(job, isa) and (isa.has_masks or not is_plain):
+        return False
+    is_long = vectors >= (CASCADED_ROW_WITH_TAGS if tagged else CASCADED_ROW)
+    return bool(is_long and job.longest_window > SEPARATED_READS and not planes.takes(job, isa))
+
+
+def _suits_planes(job: Job, isa: InstructionSet) -> bool:
+    """Whether it beats `strips` too, which may leave most lanes empty, or lack registers for many tags."""
+    reads, width = math.prod(windows.overlap for windows in job.axes), job.axes[2]
+    is_narrow = max(width.sources, width.targets) * job.reducer.lane.itemsize <= BLOCK_BYTES
+    is_crowded = job.reducer.needs.tag and isa.registers < 32 and reads > SEPARATED_READS
+    return planes.takes(job, isa) and (is_narrow or is_crowded)
+
+
+def _in_planes(job: Job, isa: InstructionSet) -> Step:
+    inner = _along_channels(planes.stacked(job, isa), isa)
+    return Step("planes", planes.launch(job, isa, inner.launch))
+
+
 def _along_channels(job: Job, isa: InstructionSet) -> Step:
     reads = math.prod(windows.overlap for windows in job.axes)
     if not job.small and reads > SEPARATED_READS:
+        # A scan takes fewer combinations than a cascade, but out of order, which is slow with tags.
+        is_narrow = job.axes[2].longest <= strips.LONGEST_WINDOW
+        if job.reducer.needs.tag and is_narrow and cascade.takes(job, isa):
+            return Step("cascade", cascade.launch(job, isa))
         return Step("separable_channels", separable_channels.launch(job, isa))
     return Step("channels", channels.launch(job.with_rows_joined(), isa))
 
@@ -110,6 +168,8 @@ def _along_rows(job: Job, isa: InstructionSet) -> Step | None:
         return _step(gather, job, isa)
     if _reads_much(job) and blocks.takes(job, isa):
         return _step(blocks, job, isa)
+    if _suits_planes(job, isa):
+        return _in_planes(job, isa)
     if _suits_doubling(job, isa):
         return _step(doubling, job, isa)
     if strips_backward.takes(job):
@@ -119,8 +179,9 @@ def _along_rows(job: Job, isa: InstructionSet) -> Step | None:
     if len(job.reducer.members) > 1 and rolling.takes(job) and (step := _step(rolling, job, isa)):
         return step
     if planes.takes(job, isa):
-        inner = _along_channels(planes.stacked(job, isa), isa)
-        return Step("planes", planes.launch(job, isa, inner.launch))
+        return _in_planes(job, isa)
+    if _suits_hops(job, isa):
+        return _step(hops, job, isa)
     if scans.takes(job, isa):
         return _step(scans, job, isa)
     if width.sources >= TRANSPOSED_PER_LOAD * job.longest_window * width.targets and gather.takes(job):
@@ -162,6 +223,8 @@ def choose(job: Job, isa: InstructionSet) -> Step:
         job = job.simplified(lanes)
         if _suits_runs(job.with_rows_joined(), isa):
             return Step("runs", runs.launch(job.with_rows_joined(), isa))
+        if _suits_cascade(job, isa):
+            return Step("cascade", cascade.launch(job, isa))
     if _suits_channels(job, lanes):
         return _along_channels(job, isa)
     if not job.small and (step := _along_rows(job, isa)):
@@ -169,6 +232,13 @@ def choose(job: Job, isa: InstructionSet) -> Step:
     if not job.small and job.lines < FEWEST_ROWS and (step := _for_few_rows(job, isa)):
         return step
     return _step(separable, job, isa) or _without_transposing(job, isa)
+
+
+def suits_streaks(job: Job, isa: InstructionSet) -> bool:
+    """Whether an element wins so many windows in a row that no other way to route a gradient competes."""
+    covering = [ceil_divide(windows.axis.longest, windows.axis.stride) for windows in job.axes]
+    is_long = min(covering[1], job.axes[1].targets) >= SHORTEST_STREAK
+    return streaks.takes(job, isa) and is_long and math.prod(covering) >= FEWEST_STREAKED_WINDOWS
 
 
 def choose_routing(job: Job, isa: InstructionSet) -> Step | None:
@@ -183,5 +253,8 @@ def choose_routing(job: Job, isa: InstructionSet) -> Step | None:
         return None
     job = job.simplified(isa.lanes(job.reducer.lane))
     if job.channels >= FEWEST_CHANNELS:
-        return _step(channels, job, isa)
+        # Each pixel works out its windows, which few channels do not repay. Adaptive windows cost the most.
+        vectors, ratio = (1, 8) if job.axes[2].slides else (4, 4)
+        is_thin = job.channels <= vectors * isa.lanes(job.reducer.lane)
+        return None if is_thin and job.target_plane >= ratio * job.source_plane else _step(channels, job, isa)
     return _step(strips_backward, job, isa) if strips_backward.takes(job) else None

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from flashpool._backends.cpu import medians
-from flashpool._backends.cpu.choosing import choose, choose_routing
+from flashpool._backends.cpu.choosing import choose, choose_routing, suits_streaks
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 from flashpool._backends.cpu.jit.launch import Fixed
 from flashpool._backends.cpu.jit.values import integer_like
@@ -98,11 +98,13 @@ def _two_passes(problem: Problem, weigh: Reducer, spread: Reducer, isa: Instruct
 def _routing(problem: Problem, route: Reducer, isa: InstructionSet) -> Step:
     """The gradient of a reduction that selects."""
     job = make_job(problem, Reducer(route.dtype, route.lane))
-    if streaks.takes(job, isa):
-        return Step("streaks", streaks.launch(job, isa, problem.mask.dtype))
-    gathers = position_dtype(problem) is torch.int32
+    has_streaks = suits_streaks(job, isa)
+    gathers = position_dtype(problem) is torch.int32 and not has_streaks
     if gathers and (step := choose_routing(make_job(problem, route, backward=True), isa)):
         return step
+    # Even without streaks, that strategy shares the geometry that `scatter` works out for every channel.
+    if has_streaks or (job.channels > 1 and streaks.takes(job, isa)):
+        return Step("streaks", streaks.launch(job, isa, problem.mask.dtype))
     return Step("scatter", scatter.launch(job, isa, problem.mask.dtype, unpools=False))
 
 

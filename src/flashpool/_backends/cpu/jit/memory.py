@@ -125,6 +125,14 @@ class Buffer(NamedTuple):
             vector = Value([current().compute(inserted)], self.dtype, offsets.lanes)
         return vector
 
+    def spaced(self, step: Operand, lanes: int) -> Value:
+        """The first element and those that follow it `step` apart, one in each lane."""
+        vector = typed(0, self.dtype, Width(lanes))
+        for lane in range(lanes):
+            inserted = f"insertelement {vector}, {self.load(lane * step)}, i32 {lane}"
+            vector = Value([current().compute(inserted)], self.dtype, lanes)
+        return vector
+
     def scatter(self, offsets: Value, value: Value) -> None:
         for lane in range(value.lanes):
             self.store(pick(offsets, [lane]), pick(value, [lane]))

@@ -81,12 +81,18 @@ def _compressing_orders(lanes: int) -> str:
     return f'@orders{lanes} = private constant [{lanes << lanes} x i8] c"{text}"'
 
 
-def compress(flags: Value, *values: Value) -> list[Value]:
-    """The number of flags that are set, then each value with its flagged lanes moved to the front."""
-    function, lanes = current(), flags.lanes
-    bits = function.compute(f"bitcast {flags} to i{lanes}")
-    number = Value([function.compute(f"zext i{lanes} {bits} to i64")], torch.int64)
+def as_bits(flags: Value) -> Value:
+    """An integer with a bit for each lane of one register of conditions."""
+    bits = current().compute(f"bitcast {flags} to i{flags.lanes}")
+    return Value([current().compute(f"zext i{flags.lanes} {bits} to i64")], torch.int64)
+
+
+def compress(number: Value, *values: Value) -> list[Value]:
+    """How many of the number's bits are set, then each value with those lanes moved to the front."""
+    function, lanes = current(), values[0].lanes
     if function.isa.has_masks:
+        bits = function.compute(f"trunc {number} to i{lanes}")
+        flags = Value([function.compute(f"bitcast i{lanes} {bits} to <{lanes} x i1>")], torch.bool, lanes)
 
         def moved(value: Value) -> str:
             callee = f"{value.type} @llvm.x86.avx512.mask.compress.{suffix(value.dtype, lanes)}"

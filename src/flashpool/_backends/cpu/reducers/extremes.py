@@ -166,9 +166,16 @@ class TaggedExtremum(Extremum):
 
     def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
         (holder, holder_tag), (challenger, tag) = earlier, later
-        wins = self._beats(challenger, holder)
+        wins, is_plain = self._beats(challenger, holder), not (self.exact and self.lane.is_floating_point)
+        if is_plain and not ordered and not current().isa.has_masks:
+            # Without mask registers a selection is slow. So the loser's tag gets all its bits set, which
+            # makes it the larger as an unsigned number.
+            unsigned = torch.uint32 if self.lane.itemsize == 4 else torch.uint64
+            first = (holder_tag | -wins.to(tag.dtype)).to(unsigned)
+            second = (tag | -self._beats(holder, challenger).to(tag.dtype)).to(unsigned)
+            return where(wins, challenger, holder), first.clamp(max=second).to(tag.dtype)
         kept = holder_tag if ordered else where(challenger == holder, holder_tag.clamp(max=tag), holder_tag)
-        if self.exact and self.lane.is_floating_point:
+        if not is_plain:
             is_nan = challenger != challenger
             wins |= is_nan if ordered else is_nan & ((holder == holder) | (tag > holder_tag))
         return where(wins, challenger, holder), where(wins, tag, kept)

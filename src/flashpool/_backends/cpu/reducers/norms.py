@@ -16,7 +16,7 @@ from flashpool._backends.cpu.reducers.base import Needs, Place, Reducer, Request
 from flashpool._core.reductions import Reduction
 
 _LIMITS = torch.finfo(torch.float64)
-_MULTIPLIED_POWERS = range(-16, 17)
+_MULTIPLIED_POWERS = range(-64, 65)
 _HIGHEST_HOPEFUL_POWER = 16
 _TERM_BITS, _GRADIENT_BITS = 600, 200
 """With terms and gradients of no larger exponents than these, sums and products stay well inside float64."""

@@ -54,9 +54,14 @@ class Job(NamedTuple):
         return math.prod(windows.longest for windows in self.axes)
 
     @property
+    def pixel(self) -> Index:
+        """How far apart two columns of the sources lie."""
+        return self.channels if self.view is None else self.view.pixel
+
+    @property
     def has_gaps(self) -> bool:
         """Whether something lies between one pixel's channels and the next one's, as in a channel split."""
-        return self.view is not None and self.view.pixel != self.channels
+        return bool(self.pixel != self.channels)
 
     @property
     def backward(self) -> bool:
@@ -198,8 +203,18 @@ def _divisors(problem: Problem, small: bool) -> list[Counting | int]:
     return [Counting.PADDED if padded else Counting.REAL] * 3
 
 
+def _in_simplest_form(axis: Axis) -> Axis:
+    """The same windows without what has no effect: the dilation of one tap, and the stride of one window."""
+    if axis.kind is not Kind.SLIDING:
+        return axis
+    axis = axis._replace(dilation=1) if axis.kernel == 1 else axis
+    return axis._replace(stride=1) if axis.kernel == axis.size == axis.outputs == 1 else axis
+
+
 def make_job(problem: Problem, reducer: Reducer, *, backward: bool = False, planar: bool = False) -> Job:
     tagged, divided, reciprocal = reducer.needs
+    depth, height, width = map(_in_simplest_form, problem.axes)
+    problem = problem._replace(axes=(depth, height, width))
     small, position = is_small(problem), position_dtype(problem)
     adaptive = any(axis.kind is Kind.ADAPTIVE for axis in problem.axes)
     dilated = any(axis.dilation > 1 for axis in problem.axes)

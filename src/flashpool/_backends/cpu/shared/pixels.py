@@ -31,13 +31,14 @@ class Channels(NamedTuple):
     blocks: Operand
 
     @staticmethod
-    def of(job: Job, isa: InstructionSet, registers: int, split: bool) -> "Channels":
+    def of(job: Job, isa: InstructionSet, registers: int, split: bool, least: int = 1) -> "Channels":
+        """If they are `split` to make more tasks, a block has as few groups as hold `least` channels."""
         total, full = int(job.channels), isa.lanes(job.reducer.lane)
         lanes = 1 if job.small and total < full else min(full, 1 << (total.bit_length() - 1))
         registers = 1 if job.small or job.reducer.is_costly else min(registers, total // lanes)
         registers = registers_for(ceil_divide(total, lanes), registers)
         split &= not isinstance(job.channels, Fixed)
-        size = lanes * registers if split else min(total, CHANNELS_PER_BLOCK)
+        size = min(total, round_up(least, lanes * registers) if split else CHANNELS_PER_BLOCK)
         return Channels(Width(lanes, registers), total, size, total // size)
 
     @property

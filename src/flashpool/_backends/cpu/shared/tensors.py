@@ -45,6 +45,9 @@ class Tensors:
             is_direct &= in_order
         return buffers, is_direct
 
+    def read_spaced(self, offset: Operand, step: Operand, lanes: int) -> State:
+        return self._reducer.enter(*(source.at(offset).spaced(step, lanes) for source in self.sources))
+
     def gather(self, base: Operand, offsets: Value) -> State:
         """The entered state of the source at each lane's offset from `base`."""
         return self._reducer.enter(*(source.at(base).gather(offsets) for source in self.sources))

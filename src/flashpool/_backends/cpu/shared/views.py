@@ -15,6 +15,7 @@ from flashpool._backends.cpu.jit.launch import Fixed
 from flashpool._core.geometry import Index
 from flashpool._core.problem import Layout, Problem
 
+WIDEST_GAP = 4
 MOST_IMAGES = 2**31
 """Some kernels hold an image's number in a 32-bit lane."""
 
@@ -43,11 +44,30 @@ class View(NamedTuple):
             steps.append(stride if size > 1 else dense)
             dense = steps[-1] * size
         is_dense_inside = step == 1 if channels > 1 else _starts_dense(pixel, row, level)
+        # A global pool can afford to read a few elements that it does not need, as those of `x[..., ::2]`.
+        has_gaps = (
+            channels == 1
+            and problem.output_plane == 1
+            and 1 < steps[0] <= WIDEST_GAP
+            and not problem.fractional
+        )
         merged = _merged(images)
-        if not is_dense_inside or len(merged) > 2 or problem.batch * problem.channels >= MOST_IMAGES:
+        if (
+            not (is_dense_inside or has_gaps)
+            or len(merged) > 2
+            or problem.batch * problem.channels >= MOST_IMAGES
+        ):
             return None
         (_, outer), (group, image) = [(1, 0), (1, 0), *merged][-2:]
-        return View(group, outer, image, steps[2], steps[1], steps[0] if channels > 1 else Fixed(1), length)
+        return View(
+            group,
+            outer,
+            image,
+            steps[2],
+            steps[1],
+            steps[0] if channels > 1 or has_gaps else Fixed(1),
+            length,
+        )
 
     def start(self, image: Index) -> Index:
         group = image // self.group
@@ -70,6 +90,9 @@ def ways_to_read(problem: Problem, strides: Sequence[int], in_order: bool) -> It
     if problem.output_plane == 1 and not problem.fractional:
         # One result for each plane lies the same in both layouts, and does not care which axis is which.
         layouts += [layout for layout in Layout if layout is not problem.layout and problem.channels > 1]
+        # If the channels are dense, lanes along them waste nothing.
+        if strides[len(planes) - 1] == 1:
+            layouts.sort(key=lambda layout: layout is not Layout.CHANNELS_LAST)
         if not in_order:
             pairs = sorted(
                 zip(spatial, problem.axes, strict=True), key=lambda pair: (pair[1].size > 1, -pair[0])

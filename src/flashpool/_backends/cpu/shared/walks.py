@@ -32,6 +32,20 @@ class Blocks(NamedTuple):
         return first, smaller(first + self.size, self.total)
 
 
+class Cuts(NamedTuple):
+    """`total` items in `number` tiles that differ by one item at most, so that none is a sliver."""
+
+    total: Operand
+    number: Operand
+
+    @staticmethod
+    def of(total: int, least: int) -> "Cuts":
+        return Cuts(int(total), max(int(total) // max(least, 1), 1))
+
+    def bounds(self, tile: Value) -> tuple[Value, Value]:
+        return self.total * tile // self.number, self.total * (tile + 1) // self.number
+
+
 def round_up(number: Operand, multiple: int) -> Any:
     return ceil_divide(number, multiple) * multiple
 

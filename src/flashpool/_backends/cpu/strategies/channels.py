@@ -20,14 +20,24 @@ from typing import NamedTuple, TypeAlias
 from flashpool._backends.cpu.jit.control import Variable, both, hopping, loop, stepping, unravel
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 from flashpool._backends.cpu.jit.launch import Fixed, Launch, Worker
+from flashpool._backends.cpu.jit.memory import Table
 from flashpool._backends.cpu.jit.values import Operand, Value, typed, where
 from flashpool._backends.cpu.reducers import Place, State, join
 from flashpool._backends.cpu.reducers.extremes import Route
 from flashpool._backends.cpu.shared.axes import Span, Steady, Windows
 from flashpool._backends.cpu.shared.job import Job
+from flashpool._backends.cpu.shared.passes import regions, tables
 from flashpool._backends.cpu.shared.pixels import Channels, Pixels
 from flashpool._backends.cpu.shared.tensors import Tensors
-from flashpool._backends.cpu.shared.walks import Blocks, chain_of_blocks, fold, fold_in_blocks
+from flashpool._backends.cpu.shared.walks import (
+    BLOCKED_TERMS,
+    Blocks,
+    chain_of_blocks,
+    fold,
+    fold_in_blocks,
+    positions,
+    round_up,
+)
 from flashpool._core.geometry import ceil_divide, smaller
 
 UNROLLED_TAPS = 27
@@ -37,6 +47,8 @@ PREFETCH_BYTES = 8192
 FEWEST_COLUMNS = 32
 LEVEL_RUN = 4
 LONG_ROW = 32
+STRETCH_BYTES, SHORTEST_STRETCH, MOST_STRETCHES = 8192, 8, 96
+"""A stretch is short so that memory is read in order, but a sum of too many would need float64."""
 INDEPENDENT_REGISTERS = 4
 """So many operations must be under way at once, or each would wait for the one before."""
 
@@ -59,10 +71,13 @@ class Tiling(NamedTuple):
     unrolled: bool
     reuse: Reuse
     ways: int  # for a long row of a window, the taps that are taken in one step. Otherwise 0
+    stretch: Operand | None  # the taps of such a row that each group of channels takes in its turn
 
     @property
     def longest_chain(self) -> int:
         depth, height, width = (windows.longest for windows in self.job.axes)
+        if self.stretch is not None:
+            return int(self.stretch + depth * height * ceil_divide(width, self.stretch))
         return depth * height + chain_of_blocks(width, self.ways) if self.ways else depth * height * width
 
     @property
@@ -103,15 +118,23 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     if reuse is Reuse.COLUMNS:
         live = (width.axis.kernel + 1) * len(reducer.members)
         registers = max(min(registers, isa.registers * 3 // 4 // live), 1)
-    channels = Channels.of(job, isa, registers, split=rows * width.targets < FEWEST_TASKS)
+    least = ceil_divide(ELEMENTS_PER_TASK, job.longest_window * columns.size)
+    channels = Channels.of(job, isa, registers, rows * width.targets < FEWEST_TASKS, least)
 
     steady = Steady(*map(Fixed, (0, 0, 1, 0))) if job.small or reuse is Reuse.EVERYTHING else width.steady
     ways = 0
     if width.longest >= LONG_ROW and not (job.small or job.backward or reducer.is_costly):
         ways = max(INDEPENDENT_REGISTERS // channels.width.registers, 1)
-    tiling = Tiling(job, columns, channels, steady, unrolled, reuse, Fixed(ways))
-    staging = Pixels.staging_bytes(job, isa, columns.size, channels.widest_block)
-    return Launch(kernel, tiling, job.tensors, rows * columns.number * channels.blocks, job.work, (staging,))
+    stretch, totals = None, 0
+    if ways and channels.widest_block > channels.width.total:
+        fitting = STRETCH_BYTES // (channels.widest_block * reducer.dtype.itemsize)
+        stretch = max(
+            min(fitting, BLOCKED_TERMS), ceil_divide(width.longest, MOST_STRETCHES), SHORTEST_STRETCH
+        )
+        totals = round_up(channels.widest_block, channels.width.total)
+    tiling = Tiling(job, columns, channels, steady, unrolled, reuse, Fixed(ways), stretch)
+    scratch = Pixels.staging_bytes(job, isa, columns.size, channels.widest_block), *regions(reducer, totals)
+    return Launch(kernel, tiling, job.tensors, rows * columns.number * channels.blocks, job.work, scratch)
 
 
 def _alike(tiling: Tiling, first: Value, end: Value) -> Iterator[tuple[Value, Operand]]:
@@ -164,8 +187,9 @@ class _Columns:
     """Writes the code for `count` targets of a row that are like the one at `target`."""
 
     def __init__(
-        self, tiling: Tiling, pixels: Pixels, target: Position, spans: list[Span], usual: bool
+        self, tiling: Tiling, pixels: Pixels, totals: Table, target: Position, spans: list[Span], usual: bool
     ) -> None:
+        self.totals = totals
         self.tiling, self.job, self.pixels, self.spans, self.usual = tiling, tiling.job, pixels, spans, usual
         self.reducer, self.vector = self.job.reducer, tiling.channels.width
         self.place = join(
@@ -200,7 +224,9 @@ class _Columns:
         state = tensors.read(offset, self.vector)
         if self._is_new(taps):
             tensors.watch(state)
-            tensors.prefetch(offset + self.tiling.ahead, self.vector.total)
+            stretch = self.tiling.stretch
+            ahead = self.tiling.ahead if stretch is None else self.job.source_offset(0, 0, 0, stretch)
+            tensors.prefetch(offset + ahead, self.vector.total)
         return state
 
     def _source_place(self, axis: int, tap: Operand) -> Place:
@@ -215,6 +241,8 @@ class _Columns:
             self._repeat(count)
         elif self.tiling.reuse is Reuse.COLUMNS and self.usual:
             self._roll(count)
+        elif self.tiling.stretch is not None:
+            self._in_stretches(count)
         else:
             self._each(count)
 
@@ -241,6 +269,30 @@ class _Columns:
             for channel in self.tiling.channels.groups(*self.pixels.channels):
                 self.pixels.write(pixel, channel, self._whole(corner + channel), self.place)
 
+    def _groups(self) -> Iterator[tuple[Value, Value]]:
+        """Yields each group's first channel, and its slot among the totals."""
+        first, end = self.pixels.channels
+        for slot in loop(0, end - first, self.vector.total):
+            yield smaller(first + slot, end - self.vector.total), slot
+
+    def _in_stretches(self, count: Operand) -> None:
+        """For long windows with more channels than the registers hold. The groups take turns."""
+        reducer, vector, totals, stretch = self.reducer, self.vector, self.totals, self.tiling.stretch
+        length = self.box[2].length
+        for _, corner, pixel in stepping(0, count, *self.steps):
+            for _, slot in self._groups():
+                totals.store(slot, reducer.identity(vector))
+            for taps in positions(self.box[:2]):
+                for first in loop(0, length, stretch):
+                    for channel, slot in self._groups():
+                        element = functools.partial(self._element, corner + channel, *taps)
+                        state = fold(
+                            reducer, vector, [Span(first, smaller(stretch, length - first))], element
+                        )
+                        totals.store(slot, reducer.combine(totals.load(slot, vector), state))
+            for channel, slot in self._groups():
+                self.pixels.write(pixel, channel, totals.load(slot, vector), self.place)
+
     def _column(self, start: Value, tap: int) -> State:
         def element(*taps: Operand) -> State:
             place = join(*itertools.starmap(self._source_place, enumerate(taps)))
@@ -264,7 +316,8 @@ class _Columns:
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value | None:
-    job, columns, channels, (staging,) = tiling.job, tiling.columns, tiling.channels, worker.scratch
+    job, columns, channels, (staging, *scratch) = tiling.job, tiling.columns, tiling.channels, worker.scratch
+    (totals,) = tables(job.reducer, scratch)
     tensors, (depth, height, width) = Tensors(job, worker.tensors, channels.width.lanes), job.axes
     counts = depth.targets, height.targets, columns.number, channels.blocks
     for task in loop(worker.first, worker.end):
@@ -276,6 +329,6 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
         for column, count in _alike(tiling, first, end):
             target, spans = (level, row, column), [*outer, width.span(column)]
             for box, usual in _unrolled(job, target, spans) if tiling.unrolled else [(spans, False)]:
-                _Columns(tiling, pixels, target, box, usual).reduce(count)
+                _Columns(tiling, pixels, totals, target, box, usual).reduce(count)
         pixels.flush()
     return tensors.saw_nan

@@ -10,6 +10,7 @@ windows as there are lanes wait, and are halved together. With four lanes:
 
 With a few channels last, the run holds them in turn, as in r g b r g b. After a period of some vectors, each
 lane meets the same channel again. So a period is reduced at a time, and the channels are parted at the end.
+The gaps in a view, such as `x[:, :3]` of r g b a, are reduced as channels too, and then dropped.
 """
 
 import functools
@@ -33,6 +34,7 @@ from flashpool._backends.cpu.shared.walks import (
     fold_in_blocks,
     positions,
 )
+from flashpool._core.geometry import ceil_divide
 
 ELEMENTS_PER_TASK = 64 * 1024
 PREFETCH_BYTES = 8192
@@ -46,31 +48,34 @@ class Tiling(NamedTuple):
     stride: Width  # what the main loop takes at a time
     period: Width  # after which each lane holds the same channel again
     blocked: bool
+    images_ahead: Operand | None  # in a view of small planes, how far on the image to prefetch is
 
     @property
     def longest_chain(self) -> int:
         depth, height, width = (windows.longest for windows in self.job.axes)
-        strides = width * self.job.channels // self.stride.total
+        strides = width * self.job.pixel // self.stride.total
         along = chain_of_blocks(strides) if self.blocked else strides
         return int(depth * height * (along + self.stride.registers) + self.period.registers + 8)
 
 
 def period(job: Job, lanes: int) -> Width:
-    return Width(lanes, job.channels // math.gcd(job.channels, lanes))
+    return Width(lanes, job.pixel // math.gcd(job.pixel, lanes))
 
 
 def takes(job: Job, isa: InstructionSet) -> bool:
-    is_run = job.axes[-1].axis.dilation == 1 and not job.has_gaps
-    few_channels = job.channels <= min(MOST_CHANNELS, isa.lanes(job.reducer.lane))
+    is_run = job.axes[-1].axis.dilation == 1
+    few_channels = job.channels <= job.pixel <= min(MOST_CHANNELS, isa.lanes(job.reducer.lane))
     return is_run and few_channels and not job.backward and not job.planar
 
 
 def launch(job: Job, isa: InstructionSet) -> Launch:
-    lanes, length = isa.lanes(job.reducer.lane), job.axes[-1].longest * job.channels
+    lanes, length = isa.lanes(job.reducer.lane), job.axes[-1].longest * job.pixel
     cycle = period(job, lanes)
     is_long = length >= 8 * lanes and not job.reducer.is_costly
     stride = Width(lanes, max(REGISTERS // cycle.registers if is_long else 1, 1) * cycle.registers)
-    job = job._replace(channels=Fixed(job.channels))
+    job = job._replace(
+        channels=Fixed(job.channels), view=job.view and job.view._replace(pixel=Fixed(job.pixel))
+    )
     job = job.with_windows_as_images() if job.is_tiled else job
     if job.target_plane == 1:
         job = job.fixing("outputs")
@@ -78,7 +83,11 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     total = int(job.images * job.target_plane)
     windows = Blocks(total, size, -(-total // size))
     blocked = job.reducer.rounds and length // stride.total > 2 * BLOCKED_TERMS
-    return Launch(kernel, Tiling(job, windows, stride, cycle, blocked), job.tensors, windows.number, job.work)
+    plane = job.source_plane * job.pixel * job.reducer.dtype.itemsize
+    ahead = ceil_divide(PREFETCH_BYTES, plane) if job.view and plane <= 8 * PREFETCH_BYTES else None
+    return Launch(
+        kernel, Tiling(job, windows, stride, cycle, blocked, ahead), job.tensors, windows.number, job.work
+    )
 
 
 def _across_lanes(reducer: Reducer, staged: Table, vector: Width) -> State:
@@ -114,16 +123,16 @@ class _Window:
         self.tensors.watch(state)
         if not isinstance(self.job.axes[2].radix, Value):  # There are no tags.
             return self.reducer.mark(state, Place(), Place())
-        columns = lane_numbers(state[0].width, integer_like(self.reducer.lane)) // self.job.channels
-        return self.reducer.mark(state, Place(columns + start // self.job.channels + place.tag), Place())
+        columns = lane_numbers(state[0].width, integer_like(self.reducer.lane)) // self.job.pixel
+        return self.reducer.mark(state, Place(columns + start // self.job.pixel + place.tag), Place())
 
     def _add(self, state: State) -> None:
         total = self.totals[state[0].width]
         total.value = self.reducer.combine(total.value, state)
 
-    def add_run(self, offset: Value, length: Value, place: Place) -> None:
+    def add_run(self, offset: Value, length: Value, place: Place, ahead: Operand) -> None:
         """Takes whole strides, then whole periods, then what is left."""
-        tensors, ahead = self.tensors, PREFETCH_BYTES // self.reducer.dtype.itemsize
+        tensors = self.tensors
 
         def element(size: Width, number: Value) -> State:
             tensors.prefetch(offset + number * size.total + ahead, size.total)
@@ -143,17 +152,22 @@ class _Window:
             self._add(self._marked(self.reducer.keep(real, rest), done, place))
 
     def reduce(self, image: Value, *target: Any) -> State:
-        job = self.job
+        job, ahead = self.job, PREFETCH_BYTES // self.reducer.dtype.itemsize
+        if self.tiling.images_ahead is not None:
+            ahead = job.source_offset(image + self.tiling.images_ahead, 0, 0, 0) - job.source_offset(
+                image, 0, 0, 0
+            )
         *outer, (first, length, _) = (axis.span(at) for axis, at in zip(job.axes, target, strict=True))
         for position in ((level, row, first) for level, row in positions(outer)):
             place = join(*(axis.source_place(at) for axis, at in zip(job.axes, position, strict=True)))
-            self.add_run(job.source_offset(image, *position), length * job.channels, place)
+            elements = length * job.pixel - (job.pixel - job.channels)
+            self.add_run(job.source_offset(image, *position), elements, place, ahead)
         totals = [total.value for total in self.totals.values()]
         return _merged(self.reducer, totals, self.tiling.period.registers)
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value | None:
-    job, windows, _, cycle, _ = tiling
+    job, windows, _, cycle = tiling[:4]
     reducer, vector, channels = job.reducer, Width(cycle.lanes), job.channels
     tensors, counts = Tensors(job, worker.tensors, vector.lanes), [axis.targets for axis in job.axes]
     staged = Table(Buffer.on_stack(member, vector.lanes**2) for member in reducer.members)
@@ -164,7 +178,7 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
         for window in loop(first, end):
             state = _Window(tiling, tensors).reduce(*unravel(window, *counts))
             for channel in loop(0, channels):
-                own = channels == 1 or lane_numbers(cycle) % channels == channel
+                own = job.pixel == 1 or lane_numbers(cycle) % job.pixel == channel
                 alone = _merged(reducer, [choose(own, state, reducer.identity(cycle))], 1)
                 staged.store(((window - first) * channels + channel) * vector.lanes, alone)
         numbers = lane_numbers(vector, job.position) // channels + first % job.target_plane

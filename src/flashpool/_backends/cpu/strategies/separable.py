@@ -67,11 +67,11 @@ class Tiling(NamedTuple):
         return self.job.axes[0].longest * self.down.longest_chain + self.across.longest_chain
 
 
-def _cut_columns(job: Job) -> Blocks:
+def _cut_columns(job: Job, elements: int) -> Blocks:
     """A run of columns reads again what it shares with the run before, so it is several windows long."""
     width = job.axes[2]
     shared = max(width.reach(1) * width.targets // width.sources - 1, 0)
-    fitting = ROW_ELEMENTS // job.channels * width.targets // max(width.sources, width.targets)
+    fitting = elements // job.channels * width.targets // max(width.sources, width.targets)
     return Blocks.of(width.targets, max(fitting, 4 * shared))
 
 
@@ -105,7 +105,9 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     )
 
     lanes, registers = isa.lanes(reducer.lane), 1 if job.small or reducer.is_costly else 4
-    columns = _cut_columns(job)
+    # A scan down costs the same for any window only if a tile holds all the rows of its group.
+    room = SCRATCH_LIMIT // 2 // sum(regions(reducer, 1))
+    columns = _cut_columns(job, min(ROW_ELEMENTS, max(room // down.group // 2, lanes)))
     read = ceil_divide(width.reach(columns.size) * job.channels, lanes)
     written = ceil_divide(columns.size * job.channels, lanes)
     vectors = written if down_last else read
@@ -117,7 +119,9 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     # An odd number of vectors keeps the rows of a column in different sets of the cache.
     pitch = (round_up(max(read, written), strip.registers) | 1) * lanes
     fitting = min(TILE_BYTES // (pitch * reducer.lane.itemsize * len(reducer.members)), 128)
-    held = max(fitting, min(down.group, 256), stack.total) // stack.total * stack.total
+    held = max(
+        fitting // stack.total * stack.total, round_up(min(down.group, room // pitch + 1), stack.total)
+    )
     if down_last:
         held = max(held, round_up(height.reach(1), stack.total))
     scratch = regions(reducer, held * pitch, read * lanes * stack.total, written * lanes * stack.total)

@@ -34,7 +34,7 @@ from flashpool._backends.cpu.shared.tensors import Tensors
 from flashpool._backends.cpu.shared.walks import Blocks, fold
 
 COLUMNS_PER_TILE = 64
-ROWS_PER_TILE = 128
+PIXELS_PER_TILE = 8192
 FEWEST_TASKS = 16
 
 
@@ -56,8 +56,10 @@ class Tiling(NamedTuple):
 def launch(job: Job, isa: InstructionSet) -> Launch:
     reducer, (depth, height, width) = job.reducer, job.axes
     down, across = AxisPass.along(height, job), AxisPass.along(width, job)
-    rows = Blocks.of(height.targets, min(down.group, ROWS_PER_TILE))
-    columns = Blocks.of(width.targets, max(COLUMNS_PER_TILE, 4 * across.group))
+    # A scan down costs the same for any window only if a tile holds all the rows of its group.
+    rows = Blocks.of(height.targets, down.group)
+    fitting = min(COLUMNS_PER_TILE, PIXELS_PER_TILE // rows.size)
+    columns = Blocks.of(width.targets, max(fitting, 4 * across.group if across.scans else width.longest))
     tiles = job.images * depth.targets * rows.number * columns.number
     channels = Channels.of(job, isa, 4 // len(reducer.members), split=tiles < FEWEST_TASKS)
     group = channels.width.total
