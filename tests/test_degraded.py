@@ -14,7 +14,7 @@ from support.isolation import isolated
 REFUSE_EXECUTABLE_MEMORY = (65, 1, 0, 0, 0)
 
 
-def assert_falls_back_once(cause):
+def assert_falls_back_once(cause, known_before_a_compile=True):
     import flashpool
 
     input = torch.randn(2, 8, 40, 40, requires_grad=True)
@@ -30,7 +30,8 @@ def assert_falls_back_once(cause):
     assert [warning.category for warning in caught] == [flashpool.FallbackWarning], list(map(str, caught))
     assert cause in str(caught[0].message)
     assert flashpool.explain(flashpool.max_pool2d, input, 2).backend == "torch"
-    assert cause in " ".join(flashpool._backends.cpu.describe().values())
+    if known_before_a_compile:
+        assert cause in " ".join(flashpool._backends.cpu.describe().values())
 
 
 @isolated()
@@ -57,6 +58,14 @@ def test_pytorch_lacks_its_parallel_loop():
 
     sys.addaudithook(refuse)
     assert_falls_back_once("torch_parallel_for")
+
+
+@isolated()
+def test_a_kernel_is_loaded_at_no_address():
+    import llvmlite.binding
+
+    llvmlite.binding.ExecutionEngine.get_function_address = lambda engine, name: 0
+    assert_falls_back_once("could not load", known_before_a_compile=False)
 
 
 def can_refuse_executable_memory():

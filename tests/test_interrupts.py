@@ -94,6 +94,33 @@ def test_while_a_call_is_planned_and_run():
     check_interrupts_of_a_new_shape("")
 
 
+@pytest.mark.slow
+@alone_on_our_kernels
+def test_while_segments_regions_and_medians_run():
+    """The calls take turns, and each must find the scratch memory and the caches that the last one left."""
+    rows, index = torch.randn(300, 16, requires_grad=True), torch.randint(20, (300,))
+    image, boxes = torch.randn(1, 8, 30, 30, requires_grad=True), torch.tensor([[0, 2.0, 3.0, 20.0, 25.0]])
+
+    def both_ways(function, input, *arguments):
+        values = function(input, *arguments)
+        return values, *torch.autograd.grad(values, input, torch.ones_like(values))
+
+    calls = [
+        lambda: both_ways(flashpool.segment_pool, rows, index, "max"),
+        lambda: both_ways(flashpool.roi_align, image, boxes, 3),
+        lambda: both_ways(flashpool.pool, image, "median", (3, 3), 1),
+    ]
+    expected = [call() for call in calls]
+    for call in calls:
+        vars(launch.scratch).clear()
+        points, interrupted = points_of(call, "flashpool"), 0
+        for point in points:
+            vars(launch.scratch).clear()
+            interrupted += is_interrupted(call, point)
+            torch.testing.assert_close([each() for each in calls], expected, rtol=0, atol=0)
+        assert interrupted > 0.9 * len(points) > 0
+
+
 def in_a_child(function, *arguments):
     """Runs a function in a copy of this process, for what a process does only once."""
     receiver, sender = multiprocessing.Pipe(duplex=False)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.rewriting import cases, draw, rules_fired
 
 from flashpool._models.reporting.steps import bytes_kept
@@ -66,6 +67,44 @@ def test_a_gather_and_a_scatter_are_a_segment_pool(function):
     with dispatch.recording() as ran:
         assert rules_fired(function, *graph()) == [SEGMENTS]
     assert {(choice.function, choice.backend) for choice in ran} == {("segment_pool", "cpu")}
+
+
+def summed(gathered):
+    return lambda x, sources, targets, weights: torch.zeros_like(x).index_add(
+        0, targets, gathered(x, sources)
+    )
+
+
+def makes_rows(function):
+    compiled = torch.compile(function, backend="flashpool")
+    compiled(*(inputs := graph()))
+    with torch.profiler.profile() as profile:
+        compiled(*inputs)
+    return any(
+        event.name in ("aten::index", "aten::index_select", "aten::gather") for event in profile.events()
+    )
+
+
+@cases(
+    1,
+    gather=summed(lambda x, s: x.gather(0, s[:, None].expand(-1, 5))),
+    with_a_colon=summed(lambda x, s: x[s, :]),
+    with_dots=summed(lambda x, s: x[s - 12, ...]),
+    embedding=summed(lambda x, s: F.embedding(s, x)),
+)
+def test_any_spelling_of_a_gather_is_spared(function):
+    assert rules_fired(function, *graph()) == [SEGMENTS] and not makes_rows(function)
+
+
+@cases(
+    0,
+    varies_along_a_row=summed(lambda x, s: x.gather(0, (s[:, None] + torch.arange(5)) % 12)),
+    padding_row=summed(lambda x, s: F.embedding(s, x, padding_idx=3)),
+    part_of_each_row=summed(lambda x, s: x.repeat(1, 2)[s, 3:8]),
+    gather_of_a_part=summed(lambda x, s: x.repeat(1, 2).gather(0, s[:, None].expand(-1, 5))),
+)
+def test_a_gather_of_anything_but_plain_rows_stays(function):
+    assert rules_fired(function, *graph()) == [SEGMENTS] and makes_rows(function)
 
 
 def test_backward_keeps_no_row_for_each_edge():

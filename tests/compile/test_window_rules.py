@@ -55,6 +55,7 @@ def test_indices_that_nothing_reads_are_not_found():
     last=lambda x: torch.max(x, 3)[0],
     kept=lambda x: x.max(dim=-2, keepdim=True).values,
     channels=lambda x: x.max(1)[0],
+    as_in_numpy=lambda x: torch.max(x, axis=2, keepdims=True)[0],
 )
 def test_a_maximum_along_an_axis_is_a_pool(function):
     assert rules_fired(function, image().round()) == ["maximum_as_pool"]
@@ -327,3 +328,9 @@ def test_a_checkpoint_is_rewritten_too():
 
     model = Model(forward, block=nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU(), nn.MaxPool2d(2))).double()
     assert rules_fired(model, image()) == [MOVED, KERNEL]
+
+
+def test_inductors_options_are_refused_with_the_name_of_the_other_back_end():
+    compiled = torch.compile(lambda x: x.relu(), backend="flashpool", mode="max-autotune")
+    with pytest.raises(Exception, match=r"takes no mode.*flashpool_inductor"):
+        compiled(draw(3))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.comparing import assert_same, differentiate
 from torch.nn import functional
 
@@ -48,6 +49,13 @@ def test_an_object_with_a_torch_function_gets_pytorchs_call(name, arguments):
     plain, boxed = getattr(torch.nn, name)(*arguments), Boxed(torch.randn(2, 4, 6))
     function, wanted = plain(boxed)
     found = flashpool.convert(plain)(boxed)
+    assert found[0] is function and found[1].equal(wanted)
+
+
+def test_indices_may_stand_in_for_a_tensor_too():
+    values, indices = F.max_pool2d(torch.randn(2, 4, 6), 2, return_indices=True)
+    function, wanted = torch.nn.MaxUnpool2d(2)(values, Boxed(indices))
+    found = flashpool.nn.MaxUnpool2d(2)(values, Boxed(indices))
     assert found[0] is function and found[1].equal(wanted)
 
 

@@ -115,6 +115,9 @@ def test_a_script_is_optimized_as_the_plain_one_is():
         lambda x: flashpool.min_pool2d(x, x.shape[2:]),
         lambda x: flashpool.avg_pool2d(x, 2, x.shape[:2], dilation=2),
         lambda x: flashpool.pool(x, "std", x.shape[2:], mask=x > -1),
+        lambda x: flashpool.max_pool2d(x, x.shape[2:], 1, "same"),
+        lambda x: flashpool.avg_pool2d(x, (x.size(2) // 2, 3), 1, "same_lower", count_include_pad=False),
+        lambda x: flashpool.avg_pool2d(x, 3, x.shape[:2], "same"),
     ],
 )
 def test_an_fx_graph_takes_a_window_from_a_shape(call):

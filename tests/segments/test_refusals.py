@@ -58,6 +58,7 @@ WRONG_ARGUMENTS = [
     ({"size": -1}, RuntimeError, "size is -1"),
     ({"size": 2**50}, RuntimeError, "cannot be allocated"),
     ({"size": 2**56}, RuntimeError, "allocated"),
+    ({"size": None, "index": numbers(0, 1, 2**50, 2)}, RuntimeError, r"cannot be allocated.*index\[2\]"),
     ({"size": None, "index": numbers(0, 1, 2, 2**62)}, RuntimeError, "too large"),
     ({"size": None, "index": numbers(0, 1, 2, 2**63 - 1)}, RuntimeError, "too large"),
 ]

@@ -40,10 +40,15 @@ def _announcing(compiled: Callable[..., Any], done: Sequence["Rewrite"]) -> Call
     return run
 
 
-def flashpool(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def flashpool(graph: GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """Rewrites a graph, and those of its checkpoints and branches, and runs it eagerly."""
     from flashpool._models.rewrites import rewrite
 
+    if options:
+        raise ValueError(
+            f"the back end 'flashpool' takes no {' or '.join(options)}, since it does not run Inductor. "
+            "'flashpool_inductor' does"
+        )
     parts = [] if private.MISSING else [part for part in graph.modules() if isinstance(part, GraphModule)]
     done = [each for part in parts for each in rewrite(part)]
     return _announcing(graph.forward, done)

@@ -37,8 +37,12 @@ def call(name: str, input: Tensor, arguments: tuple[Any, ...], operand: Any = No
     return _call_afresh(function, input, function.name_arguments(arguments), operand)
 
 
+def _stands_in(value: Any) -> bool:
+    return not isinstance(value, Tensor) and has_torch_function_unary(value)
+
+
 def _call_afresh(function: Function, input: Tensor, arguments: Any, operand: Any) -> Any:
-    if not isinstance(input, Tensor) and has_torch_function_unary(input):
+    if _stands_in(input) or (function.family.operand == "indices" and _stands_in(operand)):
         # An object that stands in for a tensor knows PyTorch's functions. torch.fx's knows its methods too.
         is_standard = standard.has_standard_arguments(function, arguments)
         if is_standard or isinstance(input, torch.fx.Proxy):

@@ -101,6 +101,13 @@ def read_output_size(input: Tensor, rank: int, output_size: Any) -> list[int]:
     return counts
 
 
+def are_known(numbers: list[int]) -> bool:
+    """torch.fx cannot branch on a number that was read from a shape."""
+    if not torch.jit.is_scripting():
+        return not any(isinstance(number, Proxy) for number in numbers)
+    return True
+
+
 def read_window(
     rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> Window:
@@ -115,7 +122,8 @@ def read_window(
         if padding not in ["same", "same_lower"]:
             raise ValueError(f"flashpool: padding '{padding}' is not 'same', 'same_lower' or 'valid'")
         window = Window(kernel, steps, none, none, gaps, padding, False)
-        return settle(window, kernel) if all([step == 1 for step in steps]) else window
+        is_fixed = are_known(kernel + steps + gaps) and all([step == 1 for step in steps])
+        return settle(window, kernel) if is_fixed else window
     pairs = [each_axis(row, 2) for row in rows(padding)]
     before, after = each_axis([pair[0] for pair in pairs], rank), each_axis([pair[1] for pair in pairs], rank)
     return Window(kernel, steps, before, after, gaps, "", ceil_mode)

@@ -12,11 +12,12 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from flashpool._core import private
 from flashpool._core.private import map_tensors, tensors_in
-from flashpool._models.reporting.sightings import Gather, Sighting, gather_in, sighting_of
+from flashpool._models.reporting.sightings import Sighting, gather_in, sighting_of
+from flashpool._models.rewrites.segments import Gather
 
 
 @dataclass
-class Site:
+class CallSite:
     """The calls that one module makes with arguments of the same form."""
 
     path: str
@@ -37,7 +38,7 @@ class _Unplain(private.DispatchMode):  # type: ignore[misc]
 
 class _Watcher(TorchFunctionMode):
     def __init__(self, model: torch.nn.Module) -> None:
-        self.sites: dict[tuple[Any, ...], Site] = {}
+        self.sites: dict[tuple[Any, ...], CallSite] = {}
         self.running = [("", model)]
         self.gathers = WeakTensorKeyDictionary()
 
@@ -59,7 +60,7 @@ class _Watcher(TorchFunctionMode):
         key = path, sighting.call, result, *forms
         if key not in self.sites:
             kept = sighting._replace(operands=map_tensors(_snapshot, sighting.operands))
-            self.sites[key] = Site(path, module, kept, result)
+            self.sites[key] = CallSite(path, module, kept, result)
         self.sites[key].count += 1
 
     @contextmanager
@@ -87,7 +88,7 @@ def _snapshot(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
-def find_sites(model: torch.nn.Module, forward: Callable[[], object]) -> list[Site]:
+def find_sites(model: torch.nn.Module, forward: Callable[[], object]) -> list[CallSite]:
     """Runs `forward` once. Parts of the model that are compiled run eagerly, so that their calls are seen."""
     watcher = _Watcher(model)
     with torch.compiler.set_stance("force_eager"), watcher.following(model), _Unplain(), watcher:

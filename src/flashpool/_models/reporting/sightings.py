@@ -9,9 +9,9 @@ from torch import Tensor
 from flashpool._core.contract import Purpose
 from flashpool._core.private import tensors_in
 from flashpool._models.rewrites import replacements
-from flashpool._models.rewrites.nodes import bind, name_of_function
+from flashpool._models.rewrites.nodes import name_of_function
 from flashpool._models.rewrites.regions import read_regions
-from flashpool._models.rewrites.segments import Scatter, read_scatter
+from flashpool._models.rewrites.segments import Gather, Scatter, read_gather, read_scatter
 from flashpool._models.rewrites.spellings import read_maximum, read_pool
 from flashpool._runtime import calls, region_calls
 from flashpool._runtime.groups import OPERATORS, SCHEMAS
@@ -27,11 +27,6 @@ class Sighting(NamedTuple):
     # Why the back end would leave such a call alone. None for a pooling function, which it always takes.
     obstacle: str | None = None
     is_overridden: bool = False  # whether `enable` looks at such a call
-
-
-class Gather(NamedTuple):
-    source: Tensor
-    index: Tensor  # type: ignore[assignment]
 
 
 def _name(function: Any) -> str:
@@ -130,17 +125,11 @@ def _along_axes(function: Any, args: Sequence[Any], kwargs: dict[str, Any], resu
 
 def gather_in(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Gather | None:
     """For a call that picks whole rows by a list of their numbers."""
-    match _name(function):
-        case "index_select" if given := bind(args, kwargs, input=None, dim=None, index=None):
-            source, dimension, index = given
-        case "__getitem__":
-            (source, index), dimension = args, 0
-        case _:
-            return None
-    is_list = _is_dense(index) and index.dim() == 1 and index.dtype in (torch.int32, torch.int64)
-    return (
-        Gather(source, index) if is_list and _is_dense(source) and dimension in (0, -source.dim()) else None
-    )
+    gather = read_gather(_name(function), args, kwargs)
+    if gather is None or not (_is_dense(gather.source) and _is_dense(gather.index)):
+        return None
+    is_list = gather.index.dim() == 1 and gather.index.dtype in (torch.int32, torch.int64)
+    return gather if is_list and gather.dimension in (0, -gather.source.dim()) else None
 
 
 def _column(scatter: Scatter) -> Tensor | None:

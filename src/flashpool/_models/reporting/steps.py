@@ -28,7 +28,7 @@ def bytes_kept(forward: Callable[[], object]) -> int:
     return sum(storage.nbytes() for storage in storages.values())
 
 
-class Step(NamedTuple):
+class TimedCall(NamedTuple):
     """A function with its arguments. Each run gets copies of their tensors, which it may write over."""
 
     function: Callable[..., Any]
@@ -93,7 +93,7 @@ def _has_reentrant_checkpoint(results: list[Tensor]) -> bool:
     return any(node.name() == "CheckpointFunctionBackward" for node in seen)
 
 
-def best_seconds(steps: Mapping[str, Step], budget: float) -> dict[str, float]:
+def best_seconds(steps: Mapping[str, TimedCall], budget: float) -> dict[str, float]:
     """Each step's least time. They take turns, since a machine's speed drifts, until `budget` is spent."""
     best, end = dict.fromkeys(steps, math.inf), time.perf_counter() + budget
     for round in range(MOST_ROUNDS):

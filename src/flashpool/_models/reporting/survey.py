@@ -14,7 +14,7 @@ from flashpool._models import overrides
 from flashpool._models.compiling import watching
 from flashpool._models.convert import is_convertible
 from flashpool._models.enable import enabled
-from flashpool._models.reporting.finding import Site, find_sites
+from flashpool._models.reporting.finding import CallSite, find_sites
 from flashpool._models.reporting.record import (
     AS_IT_IS,
     BACK_END,
@@ -26,7 +26,7 @@ from flashpool._models.reporting.record import (
     WayRow,
 )
 from flashpool._models.reporting.state import preserved
-from flashpool._models.reporting.steps import Step, best_seconds, bytes_kept
+from flashpool._models.reporting.steps import TimedCall, best_seconds, bytes_kept
 from flashpool._models.rewrites import Rewrite, windows
 from flashpool._runtime import dispatch
 
@@ -63,7 +63,7 @@ def _first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
-def _is_at(rewrite: Rewrite, site: Site) -> bool:
+def _is_at(rewrite: Rewrite, site: CallSite) -> bool:
     sizes = len(rewrite.result) == len(site.result) and all(
         ours in (None, theirs) for ours, theirs in zip(rewrite.result, site.result, strict=True)
     )
@@ -72,14 +72,14 @@ def _is_at(rewrite: Rewrite, site: Site) -> bool:
     )
 
 
-def _rules_at(site: Site, rewrites: Sequence[Rewrite]) -> tuple[str, ...]:
+def _rules_at(site: CallSite, rewrites: Sequence[Rewrite]) -> tuple[str, ...]:
     """After a graph break, one graph may serve several modules of a class, and names only the first."""
     fitting = [each for each in rewrites if _is_at(each, site)]
     own = [each for each in fitting if each.module == id(site.module)]
     return tuple(dict.fromkeys(each.rule for each in own or fitting))
 
 
-def _kernel_of(step: Step) -> str | None:
+def _kernel_of(step: TimedCall) -> str | None:
     """Runs a step, and names the kernel of flashpool's that pooled. None if there was none."""
     with dispatch.explaining() as ran:
         step.seconds()
@@ -87,7 +87,7 @@ def _kernel_of(step: Step) -> str | None:
     return next((each.kernel for each in forward if each.backend != "torch"), None)
 
 
-def _obstacles(site: Site, has_kernel: bool, is_compiled: bool) -> dict[str, str]:
+def _obstacles(site: CallSite, has_kernel: bool, is_compiled: bool) -> dict[str, str]:
     """For each way in, the reason to give if it turns out not to reach this call."""
     sighting, input = site.sighting, site.sighting.operands[0]
     if input.device.type != "cpu":
@@ -100,10 +100,14 @@ def _obstacles(site: Site, has_kernel: bool, is_compiled: bool) -> dict[str, str
     }
 
 
-def _pooling_row(site: Site, training: bool, rewrites: Sequence[Rewrite] | None, whole: float) -> PoolingRow:
+def _pooling_row(
+    site: CallSite, training: bool, rewrites: Sequence[Rewrite] | None, whole: float
+) -> PoolingRow:
     sighting = site.sighting
     functions = {"pytorch": sighting.pytorch, "flashpool": sighting.flashpool}
-    steps = {name: Step(call, sighting.operands, {}, training) for name, call in functions.items() if call}
+    steps = {
+        name: TimedCall(call, sighting.operands, {}, training) for name, call in functions.items() if call
+    }
     try:
         kernel = _kernel_of(steps["flashpool"]) if "flashpool" in steps else None
     except overrides.REFUSALS:
@@ -149,7 +153,7 @@ def survey(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any
     weights = list(model.parameters())
     varies = any(each.requires_grad for each in (*weights, *tensors_in((args, kwargs))))
     training = model.training and torch.is_grad_enabled() and varies
-    plain = Step(model, args, kwargs, training, weights)
+    plain = TimedCall(model, args, kwargs, training, weights)
     steps = {AS_IT_IS: plain, ENABLE: plain._replace(context=enabled)}
     failure = None
     # The baseline is PyTorch's, even if the caller has enabled flashpool already.

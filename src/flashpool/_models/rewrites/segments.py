@@ -30,6 +30,9 @@ from flashpool._models.rewrites.nodes import (
 
 _UNFILLED = {"zeros": torch.empty, "zeros_like": torch.empty_like, "new_zeros": "new_empty"}
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
+_PLAIN_EMBEDDING = dict(
+    padding_idx=None, max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False
+)
 
 
 class Scatter(NamedTuple):
@@ -53,6 +56,31 @@ def read_scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Scat
         case "scatter_reduce" if given := bind(args, kwargs, **where, src=None, reduce="", include_self=True):
             reduce = _REDUCTIONS.get(given[4])
             return Scatter(*given[:4])._replace(reduce=reduce, includes_base=given[5]) if reduce else None
+    return None
+
+
+class Gather(NamedTuple):
+    """A call that picks slices of `source` by their numbers. Likewise of nodes, or of real values."""
+
+    source: Any
+    dimension: Any
+    index: Any
+    wraps: bool = False  # a negative number counts from the end
+
+
+def _is_whole(subscript: Any) -> bool:
+    return subscript is ... or (isinstance(subscript, slice) and subscript == slice(None))
+
+
+def read_gather(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Gather | None:
+    match name.strip("_"):
+        case "index_select" | "gather" if given := bind(args, kwargs, input=None, dim=None, index=None):
+            return Gather(*given)
+        case "getitem":
+            index, *others = args[1] if isinstance(args[1], tuple) and args[1] else [args[1]]
+            return Gather(args[0], 0, index, wraps=True) if all(map(_is_whole, others)) else None
+        case "embedding" if given := bind(args, kwargs, input=None, weight=None, **_PLAIN_EMBEDDING):
+            return Gather(given[1], 0, given[0]) if given[2:] == list(_PLAIN_EMBEDDING.values()) else None
     return None
 
 
@@ -114,23 +142,21 @@ class _Items(NamedTuple):
     gather: Node | None = None
     wraps: bool = False  # a negative entry of the gather counts from the end
     weights: tuple[Node, ...] = ()  # as `_column_behind` gives them
+    spread: tuple[Node, ...] = ()  # the steps that repeat `gather` along each row, for `torch.gather`
     skipped: tuple[Node, ...] = ()  # the tensors with a row for each item, which need not be made
 
 
 def _gathered(rows: Node, reader: Node) -> _Items:
-    source, dimension, gather = None, 0, None
-    if name_of(rows) == "index_select":
-        source, dimension, gather = arguments_of(rows, input=None, dim=None, index=None) or [None] * 3
-    elif name_of(rows) == "getitem":
-        source, gather = rows.args
-    if not (
-        isinstance(source, Node) and isinstance(gather, Node) and is_on_cpu(source) and is_on_cpu(gather)
-    ):
+    found = read_gather(name_of(rows), rows.args, rows.kwargs)
+    if found is None or not (is_on_cpu(found.source) and is_on_cpu(found.index)):
         return _Items(rows)
+    source, dimension, index, wraps = found
+    *spread, gather = (name_of(rows) == "gather" and _column_behind(index)) or [index]
     is_list = example(gather).dim() == 1 and example(gather).dtype in (torch.int32, torch.int64)
-    if not (is_list and _is_first(dimension, source) and is_read_only_by(rows, reader)):
+    is_whole = _is_first(dimension, source) and _are_equal(example(rows).shape[1:], example(source).shape[1:])
+    if not (is_list and is_whole and is_read_only_by(rows, reader)):
         return _Items(rows)
-    return _Items(source, gather, name_of(rows) == "getitem", skipped=(rows,))
+    return _Items(source, gather, wraps, spread=tuple(spread), skipped=(rows,))
 
 
 def _weighted(rows: Node, reader: Node) -> _Items:
@@ -154,7 +180,7 @@ def _items_of(scatter: Scatter, node: Node) -> _Items:
     # A gather keeps nothing of its source. Backward of a maximum, or for the weights, now reads it again.
     is_kept = example(items.weights[0]).requires_grad if items.weights else not is_linear
     is_unsafe = is_kept and example(node).requires_grad and may_be_overwritten(items.source, outside=False)
-    if is_unsafe or not is_undisturbed([*items.skipped, *items.weights[:-1]], node):
+    if is_unsafe or not is_undisturbed([*items.skipped, *items.weights[:-1], *items.spread], node):
         return _Items(scatter.rows)
     return items
 
@@ -190,7 +216,7 @@ def scatter_as_segments(node: Node) -> bool:
         form = insert(rows, rows, replacements.form_of_rows, items.source, items.gather)
         bypass(rows, form)
         erase([form])
-    erase(items.weights[:-1])
+    erase([*items.weights[:-1], *items.spread])
     return True
 
 

@@ -26,6 +26,8 @@ from flashpool._models.rewrites.nodes import (
 from flashpool._runtime import calls
 from flashpool._runtime.groups import OPERATORS, SCHEMAS
 
+_NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
 
 class PoolCall(NamedTuple):
     """A call of one of the public functions. Its arguments are a graph's nodes, or real values."""
@@ -109,6 +111,7 @@ class AlongAxes(NamedTuple):
 def read_maximum(
     name: str, args: Sequence[Any], kwargs: dict[str, Any], rank_of: Callable[[Any], int]
 ) -> AlongAxes | None:
+    kwargs = {_NUMPYS_NAMES.get(key, key): value for key, value in kwargs.items()}
     if name not in ("max", "amax") or not (given := bind(args, kwargs, input=None, dim=(), keepdim=False)):
         return None
     input, dim, keep = given

@@ -61,6 +61,17 @@ def pool_segments(
     segments = _size(size, index, offsets, input.device)
     settings = Segmenting(FUNCTION, reduction, segments, input.shape[0], correction, ties, winner_dtype)
     operands = input, weights, index, offsets, gather
+    if size is None and index is not None and surely(segments > MOST_NARROW):
+        # A stray entry is the likely cause of a result that cannot be allocated.
+        try:
+            return _pool(settings, operands, items, return_indices)
+        except RuntimeError as error:
+            raise type(error)(f"{error}. The size is one more than index[{int(index.argmax())}]") from None
+    return _pool(settings, operands, items, return_indices)
+
+
+def _pool(settings: Segmenting, operands: Any, items: int, return_indices: bool) -> Any:
+    input, weights, index, offsets, gather = operands
     if private.is_saving_graph() or private.MISSING:
         return _recorded(settings, operands, return_indices)
     if surely(items == 0) or surely(input.numel() == 0):

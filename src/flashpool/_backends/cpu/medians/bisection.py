@@ -1,7 +1,13 @@
 """Windows of any shape that overlap little, with a window in each lane.
 
 The lanes gather their windows' keys, and then settle the median's key bit by bit, from the highest: a bit is
-set if no more than the median's rank of keys lie below the number that it would make.
+set if no more than the median's rank of keys lie below the number that it would make. For the keys
+6 1 5 3 7, whose median has 2 keys below it:
+
+    trial   keys below it   the median so far
+    100          2                100
+    110          3                100
+    101          2                101, which is 5
 """
 
 import functools

@@ -2,6 +2,11 @@
 
 Each pass over a window settles one byte of the median's key, from the highest. It counts the values of that
 byte among the keys that agree with the bytes before, and passes over vectors that have no such key.
+With decimal digits for bytes, and the keys 41 17 48 93 45, whose median has 2 keys below it:
+
+    pass   keys counted     digits       the median so far
+     1     41 17 48 93 45   1 4 4 4 9    4_, with 1 more key to pass among the forties
+     2     41    48    45   1 5 8        45
 """
 
 from typing import NamedTuple

@@ -3,6 +3,12 @@
 A box is a few windows long on each axis. Once its keys are sorted, a window is a set of ranks, with a bit for
 each. A step toggles the bits of the elements that leave and enter, and the median is found by counting bits
 from where the last one lay. So a window of k by k costs about 2k toggles, and one along a signal costs two.
+For windows of 3, where the median is the second bit that is set:
+
+    the box     30 10 50 20 40      ranks   0 1 2 3 4
+    window 0    30 10 50                    1 . 1 . 1      rank 2, which is 30
+    window 1       10 50 20                 1 1 . . 1      rank 1, which is 20
+
 The idea is from Jukka Suomela, "Median filtering is equivalent to sorting", 2014.
 """
 

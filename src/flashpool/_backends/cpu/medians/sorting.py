@@ -2,8 +2,15 @@
 
 A task walks down a band of rows. It turns each row of the input into keys once, padding included, and keeps
 the last few in a ring. A line of the network is what one row gives a window, so windows that lie above each
-other share their sorted lines. Windows that lack an element, or may hold NaN, take a longer network that
-sorts their whole lower half, from which each lane picks the rank that suits its count.
+other share their sorted lines. For 3 by 3 windows:
+
+    a row       a b c d e f      three loads    a b c d      sorted in each lane    least
+                                                b c d e                             middle
+                                                c d e f                             greatest
+
+Three such lines, from three rows, are merged only as far as the median needs. Windows that lack an element,
+or may hold NaN, take a longer network that sorts their whole lower half, from which each lane picks the rank
+that suits its count.
 """
 
 import functools
