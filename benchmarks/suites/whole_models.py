@@ -168,7 +168,7 @@ def headline(results):
         if pair[0].case in shown
         for way in [best_way(pair)]
     ]
-    header = ["model", "best way in", "inference", "training step", "kept for backward, MB"]
+    header = ["model", "line to add", "inference", "training step", "kept for backward, MB"]
     caption = "Each gain is the whole model's, over eager PyTorch."
     return f"{tables.table(header, lines, 2)}\n{caption}{tables.measured_on(results)}"
 
