@@ -49,6 +49,13 @@ LONG_TO_COMPILE = [
     ("max_pool3d(2x16x24x24x24, 3, 2, 1)", "bfloat16"),
     ("avg_pool3d(2x16x24x24x24, 5, 3, 2)", "float16"),
 ]
+# The medians with the longest selection networks, and a variance, which carries the most totals.
+LONG_STATISTICS = [
+    ("median", (13, 13), "float32"),
+    ("median", (13, 13), "float64"),
+    ("median", (8, 8), "float16"),
+    ("std", (7, 7), "bfloat16"),
+]
 
 
 def warm_up_pytorch():
@@ -58,13 +65,26 @@ def warm_up_pytorch():
 
 
 def passes(call, dtype, training):
-    """The seconds that the first forward takes beyond a warm one, and in training the first backward too."""
     case = Case.parse(call)
-    input = torch.rand(case.shape, dtype=getattr(torch, dtype), requires_grad=training)
+    operator = getattr(flashpool, case.operator)
+    return beyond_warm(
+        lambda input: operator(input, *case.arguments, **dict(case.keywords)), case.shape, dtype, training
+    )
+
+
+def statistic_passes(reduction, window, dtype, training):
+    return beyond_warm(
+        lambda input: flashpool.pool(input, reduction, window, 1, "same"), (512, 512), dtype, training
+    )
+
+
+def beyond_warm(function, shape, dtype, training):
+    """The seconds that the first forward takes beyond a warm one, and in training the first backward too."""
+    input = torch.rand(shape, dtype=getattr(torch, dtype), requires_grad=training)
 
     def timed():
         start = time.perf_counter()
-        values = getattr(flashpool, case.operator)(input, *case.arguments, **dict(case.keywords))
+        values = function(input)
         middle = time.perf_counter()
         if not training:
             return [middle - start]
@@ -100,11 +120,10 @@ def longest_compile():
     seconds = {}
     with fresh_process(FLASHPOOL_CACHE="off") as process:
         process.submit(first_calls, ["max_pool1d(1x1x4, 2)"], False).result()  # This loads LLVM.
-        for call, dtype in LONG_TO_COMPILE:
-            for training in (False, True):
-                seconds[f"{call}, {dtype}"] = max(
-                    seconds.get(f"{call}, {dtype}", 0),
-                    *process.submit(passes, call, dtype, training).result(),
+        for measure, calls in ((passes, LONG_TO_COMPILE), (statistic_passes, LONG_STATISTICS)):
+            for call in calls:
+                seconds[", ".join(map(str, call))] = max(
+                    max(process.submit(measure, *call, training).result()) for training in (False, True)
                 )
     worst = max(seconds, key=seconds.get)
     yield Figure("calls with the most code", "compile, worst", seconds[worst], at_most(1.5), " s", worst)

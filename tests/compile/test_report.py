@@ -203,6 +203,13 @@ def test_the_advice(found, advice):
     assert found.advice == advice
 
 
+def test_a_narrow_terminal_keeps_a_shape_in_one_piece(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    found = made_up((0.5, 10**8), (0.25, 6 * 10**7))
+    row = dataclasses.replace(found.poolings[0], shape=(128, 512, 224, 224))
+    assert "128x512x224x224" in str(dataclasses.replace(found, poolings=(row,)))
+
+
 def test_it_prints_as_a_table_in_a_terminal_and_a_notebook(monkeypatch):
     monkeypatch.setenv("COLUMNS", "150")
     found = made_up((0.5, 10**8), (0.25, 6 * 10**7))

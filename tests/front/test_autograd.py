@@ -16,7 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 import flashpool
 from flashpool import ops
+from flashpool._core.operations import Operation
 from flashpool._runtime.dispatch import recording
+from flashpool._runtime.groups import OPERATORS, SCHEMAS
+from flashpool._runtime.normalized import BatchNorm, normalized_pool
+from flashpool._runtime.segments.calls import sort_items
 
 SAMPLES = torch.tensor([[[0.1, 0.7], [0.9, 0.4]], [[0.5, 0.2], [0.3, 0.8]]], dtype=torch.float64)
 PLACES = torch.arange(2 * 2 * 5 * 4).view(2, 2, 5, 4) * 7 % 80
@@ -287,9 +291,27 @@ def test_opcheck_passes_for_every_operator():
         for forward in (ops.max_pool2d_with_mask, ops.max_pool2d_with_indices):
             values, winners = forward(input, 2)
             ops.max_pool2d_with_indices_backward(values, input, 2, 2, 0, 1, False, winners)
-    assert set(calls) == set(flashpool._runtime.operators.OPERATORS.values())
+        rows, index = distinct(6, 3).requires_grad_(), torch.tensor([2, 0, 2, 1, 0, 2])
+        weights = distinct(6).requires_grad_()
+        pooled = flashpool.segment_pool(rows, index, "sum", weights=weights, size=3)
+        (pooled + flashpool.segment_pool(rows, index, "max", size=3)).sum().backward()
+        sort_items(index, index.flip(0), 3, 6)
+        boxes, maps = torch.tensor([[1, 0, 0, 3, 4]], dtype=input.dtype), input.clone().requires_grad_()
+        pooled = flashpool.roi_align(maps, boxes, 2) * flashpool.roi_pool(maps, boxes, 2)
+        torch.autograd.grad(pooled.sum(), maps, create_graph=True)[0].sum().backward()
+        norm = BatchNorm(None, None, training=True)
+        window = SCHEMAS[Operation.POOL_WITH_MASK].split(calls[OPERATORS[Operation.POOL_WITH_MASK]])[0]
+        normalized_pool(input, norm, True, window)
+        normalized_pool(maps, norm, True, window).sum().backward()
+    assert set(calls) == set(OPERATORS.values())
+    without_derivative = (
+        torch.ops.flashpool.batch_moments.default,
+        torch.ops.flashpool.normalized_backward.default,
+    )
     for operator, (first, *others) in calls.items():
-        torch.library.opcheck(operator, (first.detach().requires_grad_(first.is_floating_point()), *others))
+        others = [each.detach() if isinstance(each, torch.Tensor) else each for each in others]
+        derivable = first.is_floating_point() and operator not in without_derivative
+        torch.library.opcheck(operator, (first.detach().requires_grad_(derivable), *others))
 
 
 def every_pool(module, input):

@@ -64,6 +64,12 @@ def _in_channels_last(operand: Operand, tensor: Any) -> Any:
     )
 
 
+def _as_traced(arguments: Any) -> Any:
+    """With the very strides that were traced. Inductor can fail to put symbolic strides in order."""
+    traced = torch.fx.node.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
+    return lowering.constrain_to_fake_tensors(arguments, {}, traced, {})[0]
+
+
 def _lower(operation: AnyOperation, *arguments: Any) -> Any:
     schema, call = SCHEMAS[operation], lowering.fallback_handler(OPERATORS[operation], False)
     settings, operands = schema.split(arguments)
@@ -72,7 +78,7 @@ def _lower(operation: AnyOperation, *arguments: Any) -> Any:
         return _global_mean(operation, settings, operands[0])
     is_plain = _is_images(operands[0], settings) and not getattr(settings, "masked", False)
     if not (is_plain and (V.graph.layout_opt or any(map(_has_channels_last, operands)))):
-        return call(*lowering.constrain_to_fx_strides(V.graph.current_node, *arguments)[0])
+        return call(*_as_traced(arguments))
     if may_fuse and operation is Operation.POOL and is_small_window(settings):
         return _small_window(settings, operands[0])
     operands = list(map(_in_channels_last, operation.operands, operands))

@@ -153,12 +153,17 @@ def _as_text(table: _Table) -> str:
     from rich.console import Console
     from rich.table import Table
 
-    drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    width = shutil.get_terminal_size((200, 0)).columns
+    gap = 1 if width >= 100 else 0  # A narrow terminal needs the room for whole words.
+    drawn = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, padding=(0, gap), pad_edge=False, collapse_padding=True
+    )
     for number, name in enumerate(table.header):
-        drawn.add_column(name, justify="left" if number < table.left else "right", overflow="fold")
+        side = "left" if number < table.left else "right"
+        # A shape that is broken inside a number reads as another shape.
+        drawn.add_column(name, justify=side, overflow="fold", no_wrap=name == "input")
     for row in table.rows:
         drawn.add_row(*row)
-    width = shutil.get_terminal_size((200, 0)).columns
     console = Console(width=width, markup=False, emoji=False, force_jupyter=False)
     return "\n".join("".join(piece.text for piece in line).rstrip() for line in console.render_lines(drawn))
 
