@@ -12,8 +12,14 @@ from support.pages import guarded_memory
 from flashpool._backends.cpu import strategies
 from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
 
+# The quick suite takes one entry for each kernel.
+QUICK = {entry.kernel: entry for entry in CATALOGUE}
+ENTRIES = [
+    pytest.param(entry, marks=[pytest.mark.slow] * (entry is not QUICK[entry.kernel])) for entry in CATALOGUE
+]
 
-@pytest.mark.parametrize("entry", CATALOGUE, ids=str)
+
+@pytest.mark.parametrize("entry", ENTRIES, ids=str)
 def test_kernel_stays_inside_its_memory(entry, isa, tuned):
     for size in entry.sizes_around(isa.lanes(entry.dtype)):
         check = entry.checker(size)

@@ -82,6 +82,7 @@ def test_tiles_meet_without_a_seam(seed, isa, small_tiles):
 @pytest.mark.parametrize(
     "window", [((70, 90), 9, (1, 2), 4), ((5, 40, 41), (3, 17, 17), (1, 2, 3), (1, 8, 3))], ids=["2d", "3d"]
 )
+@pytest.mark.slow
 def test_scans_cross_tiles(window, reduction, layout, small_tiles):
     sizes, *arguments = window
     problem = make_problem(reduction, (1, 5, *sizes), *arguments, layout=layout, count_padding=False)
@@ -104,6 +105,7 @@ def test_a_gradient_whose_sources_are_further_apart_than_a_tile():
 
 @pytest.mark.parametrize("layout", ["default", "channels_last"])
 @pytest.mark.parametrize("dilation", [1, 2])
+@pytest.mark.slow
 def test_window_too_wide_for_scratch_memory(layout, dilation, tuned, monkeypatch):
     for module in (separable, separable_channels):
         monkeypatch.setattr(module, "SCRATCH_LIMIT", 200)

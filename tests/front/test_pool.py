@@ -114,7 +114,7 @@ def test_agrees_with_numpy_over_blocks(reduce):
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 @pytest.mark.parametrize(
-    "dtype", [torch.bool, torch.uint8, torch.uint16, torch.int64, torch.bfloat16], ids=str
+    "dtype", quick_first(2, [torch.uint16, torch.bool, torch.uint8, torch.int64, torch.bfloat16]), ids=str
 )
 def test_dtypes(reduce, dtype, backend):
     largest = {torch.bool: 1, torch.uint16: 65535}.get(dtype, 255)

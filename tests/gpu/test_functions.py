@@ -5,6 +5,7 @@ import random
 import sys
 from unittest import SkipTest, TestCase, mock
 
+import pytest
 import torch
 import triton
 from support import reference
@@ -102,6 +103,7 @@ def test_the_mean_of_equal_numbers_is_that_number():
         assert strategies(ran) and means.unique().tolist() == [1]
 
 
+@pytest.mark.slow
 def test_a_long_sum_loses_no_small_terms():
     """Each term after the first is under half a float32 step of the total, as is each group of four."""
     input = torch.full((1, 1201, 2), 2.0**-27).index_fill(1, torch.tensor(0), 1).transpose(1, 2)
@@ -126,6 +128,7 @@ def test_offsets_past_2_to_the_31():
     assert values[..., -256:].equal(tail.view(1, 1, 256, 4).amax(3))
 
 
+@pytest.mark.slow
 def test_anyone_can_interpret_the_kernels():
     script = """if True:
         import sys, torch, flashpool

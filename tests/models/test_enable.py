@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.comparing import as_tuple
 from support.isolation import isolated, run_python
+from support.marks import quick_first
 from torch.nn import functional
 from torch.nn.functional import max_pool2d as imported_earlier
 from torch.utils.checkpoint import checkpoint
@@ -65,7 +66,7 @@ def assert_unchanged_by_enabling(function, input, expected_backends):
     assert {choice.backend for choice in ran} == expected_backends
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("rank", quick_first(1, [2, 1, 3]))
 @pytest.mark.parametrize("family", CALLS)
 def test_each_family_is_reached(family, rank):
     def call(input):

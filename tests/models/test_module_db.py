@@ -26,6 +26,7 @@ def run(module, input):
     return results, torch.autograd.grad(results[0], input, weights)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_samples(name, infos):
     info = infos[name]

@@ -176,6 +176,7 @@ def assert_same_statistics(model, recorded):
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.slow
 def test_pool_is_traced_as_pytorchs_operators():
     traced = torch.jit.trace(Statistics(), statistics_inputs(7, 9), check_trace=False, strict=False)
     assert "flashpool::" not in str(traced.inlined_graph)
