@@ -4,7 +4,7 @@ import html
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 AS_IT_IS, ENABLE, CONVERT, BACK_END, DIRECT = "as it is", "enable()", "convert", "back end", "direct call"
 LINES = {ENABLE: "flashpool.enable()", BACK_END: 'model = torch.compile(model, backend="flashpool")'}
@@ -159,7 +159,7 @@ def _as_text(table: _Table) -> str:
         box=box.SIMPLE_HEAD, show_edge=False, padding=(0, gap), pad_edge=False, collapse_padding=True
     )
     for number, name in enumerate(table.header):
-        side = "left" if number < table.left else "right"
+        side: Literal["left", "right"] = "left" if number < table.left else "right"
         # A shape that is broken inside a number reads as another shape.
         drawn.add_column(name, justify=side, overflow="fold", no_wrap=name == "input")
     for row in table.rows:
