@@ -14,9 +14,9 @@ that suits its count.
 """
 
 import functools
-import itertools
 import math
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -35,10 +35,9 @@ from flashpool._backends.cpu.shared.passes import SCRATCH_LIMIT
 from flashpool._backends.cpu.shared.walks import Blocks, lanes_for, round_up
 from flashpool._core.geometry import Axis, ceil_divide, larger, smaller
 
-MOST_TAPS = 64
-MOST_SHARED_TAPS = 169
-"""A longer network takes a second or two to compile, and repays that only if many windows share its lines."""
-FEWEST_SHARING_WINDOWS = 64 * 1024
+MOST_TAPS = 81
+"""A longer network would take over a second to compile."""
+UNROLLED_TAPS = 25
 MOST_OPERATIONS = 4000
 """Windows share a network only while it stays this short, since its length sets the time of the compile."""
 LONGEST_STRIDE = 8
@@ -86,13 +85,7 @@ def launch(median: Median, isa: InstructionSet) -> Launch | None:
     job = median.job.with_images_as_rows()
     depth, height, width = job.geometry
     taps = math.prod(axis.kernel for axis in job.geometry)
-    windows = job.images * job.channels * job.target_plane
-    shares = height.dilation == 1 and height.kernel >= 4 * height.stride and windows >= FEWEST_SHARING_WINDOWS
-    if (
-        taps > (MOST_SHARED_TAPS if shares else MOST_TAPS)
-        or job.position is not torch.int32
-        or width.stride > LONGEST_STRIDE
-    ):
+    if taps > MOST_TAPS or job.position is not torch.int32 or width.stride > LONGEST_STRIDE:
         return None
     job = job.fixing("kernel", "stride", "dilation")
     phases = width.stride if job.channels == 1 else 1
@@ -177,18 +170,35 @@ class _Band:
                         picked = pick(joined, range(phase, loaded.total, tiling.phases))
                         ring.store(slot + phase * tiling.pitch + step // tiling.phases, picked)
 
+    def _element(self, row: Value, offset: Value, line: Operand, number: int) -> State:
+        """One tap of a vector of windows: the element of this `number` in a `line` below their top."""
+        tiling, (level, tap) = self.tiling, divmod(number, self.width.kernel)
+        shift, phase = divmod(tap * self.width.dilation, tiling.phases)
+        slot = self._slot(self.height.start(row) + line, level)
+        start = slot + phase * tiling.pitch + shift * self.job.channels
+        return tuple(ring.at(start).load(offset, tiling.vector) for ring in self.ring)
+
+    def _winner(self, element: Callable[..., State], top: int, median: Value, counting: bool) -> Value:
+        """The first tap that equals the median. Unrolled, a long search would double the compile's time."""
+        depth, height, width = self.job.geometry
+        is_short = depth.kernel * height.kernel * width.kernel <= UNROLLED_TAPS
+        entry = Variable(typed(0, median.dtype, median.width))
+        for level in reversed(range(depth.kernel)):
+            for line in (range if is_short else loop)(height.kernel - 1, -1, -1):
+                for tap in reversed(range(width.kernel)):
+                    state = element(top + line * height.dilation, level * width.kernel + tap)
+                    number = typed((level * height.kernel + line) * width.kernel + tap, median.dtype)
+                    matches = self.keys.matches(state if counting else state[:1], median)
+                    entry.value = where(matches, number, entry.value)
+        found: Value = entry.value
+        return found
+
     def _select(self, row: Value, offset: Value, stacked: int, counting: bool) -> list[list[Value]]:
         """The results of `stacked` vectors of windows, whose first taps are at `offset` in their rows."""
-        keys, tiling, (depth, height, width) = self.keys, self.tiling, self.job.geometry
+        keys, (depth, height, width) = self.keys, self.job.geometry
 
-        @functools.cache
-        def element(line: int, number: int) -> State:
-            level, tap = divmod(number, width.kernel)
-            shift, phase = divmod(tap * width.dilation, tiling.phases)
-            start = (
-                self._slot(height.start(row) + line, level) + phase * tiling.pitch + shift * self.job.channels
-            )
-            return tuple(ring.at(start).load(offset, tiling.vector) for ring in self.ring)
+        read = functools.partial(self._element, row, offset)
+        element = functools.cache(read)
 
         @functools.cache
         def count_in(line: int) -> Value:
@@ -212,10 +222,7 @@ class _Band:
                     median = where(count > 2 * rank, key, median)
             entry = typed(0, median.dtype)
             if self.median.entry is not None:
-                taps = itertools.product(range(depth.kernel), lines, range(width.kernel))
-                for number, (level, line, tap) in reversed(list(enumerate(taps))):
-                    state = element(line, level * width.kernel + tap)
-                    entry = where(keys.matches(state if counting else state[:1], median), number, entry)
+                entry = self._winner(read, lines[0], median, counting)
             results.append(keys.results(median, entry, is_empty))
         return results
 
