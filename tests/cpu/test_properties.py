@@ -98,6 +98,16 @@ def test_positions_in_64_bits(seed, tuned, monkeypatch):
     check_operations(problem, seed)
 
 
+@pytest.mark.parametrize(("reduction", "dtype"), [("max", torch.float32), ("mean", torch.float64)])
+def test_many_channels_from_main_memory_are_read_in_order(reduction, dtype, isa, tuned, monkeypatch):
+    monkeypatch.setattr(channels, "UNCACHED_BYTES", 0)
+    problem = make_problem(reduction, (8, 301, 6, 7), (6, 7), layout="channels_last", dtype=dtype)
+    (step,) = windows.recipe(Operation.POOL, problem, isa).steps
+    assert step.launch.arguments.stretch == 1
+    for seed in (0, 1):
+        assert check_operations(problem, seed, [Operation.POOL]) == {"channels"}
+
+
 def test_a_gradient_whose_sources_are_further_apart_than_a_tile():
     problem = make_problem("mean", (1, 1, 700, 200), (2, 40), (1, 3), dilation=(300, 1))
     assert check_operations(problem, 0, [Operation.BACKWARD]) == {"separable"}

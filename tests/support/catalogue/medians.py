@@ -29,8 +29,9 @@ ENTRIES = [
         sizes=(3, 64, 131),
     ),
     entry("median_network", MASK, "masked", omitting(last("median", (5, 7), 3, 2, 1), (1,)), torch.float64),
+    entry("median_network", MASK, "long", rows("median", (7, 4), 1, (3, 1), 2, height=14, extra=8)),
     ranks(MASK, "filter", omitting(rows("median", 11, 1, 5, height=20, extra=12), (1,), skip_nan=True)),
-    ranks(POOL, "dilated", last("median", (200,), 70, 1, 60, 2, extra=1), torch.bfloat16)._replace(
+    ranks(POOL, "dilated", last("median", (200,), 90, 1, 80, 2, extra=1), torch.bfloat16)._replace(
         sizes=(1, 4)
     ),
     entry("median_bisection", MASK, "blocks", omitting(rows("median", 9, 9, 4, height=30, extra=8), (2,))),

@@ -49,6 +49,8 @@ LEVEL_RUN = 4
 LONG_ROW = 32
 STRETCH_BYTES, SHORTEST_STRETCH, MOST_STRETCHES = 8192, 8, 96
 """A stretch is short so that memory is read in order, but a sum of too many would need float64."""
+UNCACHED_BYTES, FEWEST_WHOLE_TASKS = 32 * 2**20, 8
+"""So much comes from main memory, which takes up to twice as long to give out its lines out of order."""
 INDEPENDENT_REGISTERS = 4
 """So many operations must be under way at once, or each would wait for the one before."""
 
@@ -119,7 +121,9 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
         live = (width.axis.kernel + 1) * len(reducer.members)
         registers = max(min(registers, isa.registers * 3 // 4 // live), 1)
     least = ceil_divide(ELEMENTS_PER_TASK, job.longest_window * columns.size)
-    channels = Channels.of(job, isa, registers, rows * width.targets < FEWEST_TASKS, least)
+    is_uncached = job.work > UNCACHED_BYTES
+    split = rows * width.targets < (FEWEST_WHOLE_TASKS if is_uncached else FEWEST_TASKS)
+    channels = Channels.of(job, isa, registers, split, least)
 
     steady = Steady(*map(Fixed, (0, 0, 1, 0))) if job.small or reuse is Reuse.EVERYTHING else width.steady
     ways = 0
@@ -131,6 +135,8 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
         stretch = max(
             min(fitting, BLOCKED_TERMS), ceil_divide(width.longest, MOST_STRETCHES), SHORTEST_STRETCH
         )
+        if is_uncached and len(reducer.members) == 1 and not reducer.rounds:
+            stretch = 1  # Memory is then read wholly in order, and each tap goes to the table of totals.
         totals = round_up(channels.widest_block, channels.width.total)
     tiling = Tiling(job, columns, channels, steady, unrolled, reuse, Fixed(ways), stretch)
     scratch = Pixels.staging_bytes(job, isa, columns.size, channels.widest_block), *regions(reducer, totals)
