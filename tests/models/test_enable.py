@@ -37,7 +37,7 @@ def disabled_afterwards():
 
 def large(*plane):
     """Large enough to gain in the default layout."""
-    channels = -(-4 * worth.FEWEST_ELEMENTS // (2 * math.prod(plane)))
+    channels = -(-8 * worth.FEWEST_ELEMENTS // (2 * math.prod(plane)))
     return torch.randn(2, channels, *plane, generator=torch.Generator().manual_seed(0)).requires_grad_()
 
 
@@ -163,7 +163,7 @@ def test_a_small_call_is_left_to_pytorch():
     [
         (pool, torch.channels_last, 4, 64),
         (lambda input: functional.max_pool1d(input.flatten(2), 4), torch.contiguous_format, 4, 64),
-        (lambda input: functional.adaptive_avg_pool2d(input, 1), torch.contiguous_format, 64, 256),
+        (lambda input: functional.adaptive_avg_pool2d(input, 1), torch.channels_last, 64, 256),
         (lambda input: functional.avg_pool2d(input, 1, 8), torch.contiguous_format, 8, 64),
     ],
     ids=["channels last", "signal", "global mean", "few windows"],
@@ -172,6 +172,14 @@ def test_what_pytorch_does_quickly_is_taken_only_at_a_larger_batch(function, lay
     for batch, expected in (left, set()), (taken, {"cpu"}):
         input = torch.randn(batch, 64, 16, 16).contiguous(memory_format=layout)
         assert_unchanged_by_enabling(function, input, expected)
+
+
+def test_a_global_mean_of_long_planes_is_taken_only_where_pytorch_is_slow():
+    input, mean = torch.randn(256, 64, 16, 16), torch.nn.AdaptiveAvgPool2d(1)
+    flashpool.enable()
+    assert backends(mean, input) == set()
+    for slow in input.view(-1, 64, 8, 8), input.bfloat16(), input.clone().requires_grad_():
+        assert backends(mean, slow) == {"cpu"}
 
 
 def test_endless_modest_shapes_are_left_to_pytorch(monkeypatch):

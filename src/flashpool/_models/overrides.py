@@ -63,7 +63,7 @@ def _take(override: Override, input: Tensor, given: tuple[Any, ...], at_autograd
     if not is_new or ("cpu" if input.is_cpu else input.device.type) not in switch.devices():
         return None
     try:
-        call = override, key_of(given), input.shape, input.stride(), input.is_cpu, training
+        call = override, key_of(given), input.shape, input.stride(), input.dtype, input.is_cpu, training
         # What is not plain may be being traced, and a traced override would live on in caches on disk.
         if call in _too_small or not (is_plain(input) and worth.may_plan(input)):
             return None

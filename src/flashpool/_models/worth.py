@@ -22,22 +22,25 @@ class Device(NamedTuple):
 
 
 # The figure for GPUs is an estimate: a launch from Python takes about as long as reading that much.
-DEVICES = {"cpu": Device("CPU", 2**15), "cuda": Device("CUDA", 2**22), "npu": Device("PrivateUse1", 2**22)}
+DEVICES = {"cpu": Device("CPU", 2**14), "cuda": Device("CUDA", 2**22), "npu": Device("PrivateUse1", 2**22)}
 FEWEST_ELEMENTS = min(device.smallest for device in DEVICES.values())
 
 # Planning a new shape takes about a millisecond, which only a large input repays in one call. A program
 # whose modest inputs keep changing shape, as crops do, would never stop paying, so their number is capped.
 REPAYS_ITS_PLAN = 2**20
-MODEST_SHAPES = 256
+MODEST_SHAPES = 1024
 _modest_shapes: set[torch.Size] = set()
 
 # The unit of cost is a step: one element read by one of PyTorch's scalar loops on the CPU.
-STEPS_TO_BREAK_EVEN = 48_000
-STEPS_TO_BREAK_EVEN_IN_TRAINING = 80_000
+STEPS_TO_BREAK_EVEN = 32_000
+STEPS_TO_BREAK_EVEN_IN_TRAINING = 48_000
 STEPS_TO_BEGIN_A_MEAN = 7
 STEPS_TO_BEGIN_A_MAXIMUM = 14  # Its first comparisons are branches that the processor cannot predict.
+SLOWDOWN_IN_16_BITS = 3  # PyTorch converts such elements one by one.
 # A vector loop of PyTorch's reads about ten elements in a step, and we save only a part of that time.
-READS_IN_A_VECTOR_STEP = 32
+READS_IN_A_VECTOR_STEP = 16
+LONGEST_SLOW_PLANE = 64
+"""PyTorch's mean of a longer plane is at the speed of memory, so there is nothing to gain at any size."""
 
 
 def may_plan(input: Tensor) -> bool:
@@ -66,15 +69,19 @@ def gains(call: Prepared, training: bool) -> bool:
 def _scalar_steps(problem: Problem) -> int:
     windows = math.prod(problem.planes) * problem.output_plane
     start = STEPS_TO_BEGIN_A_MAXIMUM if problem.reduction.selects else STEPS_TO_BEGIN_A_MEAN
-    return windows * (start + math.prod([axis.longest for axis in problem.axes]))
+    slowdown = SLOWDOWN_IN_16_BITS if problem.dtype.itemsize == 2 else 1
+    return slowdown * windows * (start + math.prod([axis.longest for axis in problem.axes]))
 
 
-def _reads_in_a_step(call: Prepared, training: bool) -> int:
+def _reads_in_a_step(call: Prepared, training: bool) -> float:
     """PyTorch has vector code for three kinds of call."""
     problem = call.problem
     if "adaptive_avg" in call.pooling.function and problem.output_plane == 1:
-        # It runs `mean`, which is already at the speed of memory. Its backward is not.
-        return READS_IN_A_VECTOR_STEP // 4 if training else READS_IN_A_VECTOR_STEP * 2
+        # It runs `mean`, which is quick. Its backward is not.
+        if training:
+            return 2
+        is_long = problem.layout is not Layout.CHANNELS_LAST and problem.input_plane > LONGEST_SLOW_PLANE
+        return math.inf if is_long and problem.dtype.itemsize > 2 else 6 * READS_IN_A_VECTOR_STEP
     if call.pooling.function == "max_pool1d" and not (training or call.with_indices):
-        return READS_IN_A_VECTOR_STEP
+        return 3 * READS_IN_A_VECTOR_STEP
     return min(problem.channels, READS_IN_A_VECTOR_STEP) if problem.layout is Layout.CHANNELS_LAST else 1
