@@ -94,7 +94,7 @@ def _obstacles(site: CallSite, has_kernel: bool, is_compiled: bool) -> dict[str,
         return dict.fromkeys((ENABLE, CONVERT, BACK_END), "is proven only on the CPU")
     is_small = sighting.is_overridden and has_kernel
     return {
-        ENABLE: "finds it too small to gain" if is_small else "does not take such a call",
+        ENABLE: "expects no gain" if is_small else "does not take such a call",
         CONVERT: "takes only PyTorch's pooling modules",
         BACK_END: (sighting.obstacle or "did not see it in Dynamo's graph") if is_compiled else "failed",
     }

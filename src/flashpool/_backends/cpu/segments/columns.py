@@ -74,9 +74,9 @@ class Columns(NamedTuple):
             for start, register in zip(self._starts(), registers, strict=True):
                 tile.store(start, register)
 
-    def prefetch(self, tensors: Sequence[Stored], row: Operand, column: Operand, level: int) -> None:
+    def prefetch(self, tensors: Sequence[Stored], row: Operand, column: Operand) -> None:
         for tensor in tensors:
             tile = tensor.at(row * self.width + column)
-            tile.prefetch(0, self.vectors.total, level)
+            tile.prefetch(0, self.vectors.total)
             if self.straddles:
-                tile.prefetch(self.span - 1, 1, level)
+                tile.prefetch(self.span - 1, 1)

@@ -18,9 +18,8 @@ from flashpool._core.geometry import ceil_divide
 
 PIECE = 80
 """The entries of a piece. The last of a list takes the rest too, so no sum has a chain of 160 additions."""
-BYTES_AHEAD = 4096
-MOST_AHEAD = 32
-NEAREST_CACHE, PAST_THE_CACHES = 1, 4  # levels of a prefetch
+BYTES_AHEAD = 8192
+MOST_AHEAD = 64
 
 
 class Lists(NamedTuple):
@@ -28,15 +27,14 @@ class Lists(NamedTuple):
     bounds: Bounds
     states: tuple[Stored, ...]  # a row for every `PIECE` entries
     hasty: Reducer | None = None  # a cheaper reducer to try first, which is right unless it meets a NaN
-    reads_once: bool = False  # no row is wanted twice, so none should push other data out of the caches
 
 
-def _prefetch(job: RowJob, entry: Value, column: Operand, level: int) -> None:
+def _prefetch(job: RowJob, entry: Value, column: Operand) -> None:
     tile_bytes = job.columns.vectors.total * sum(source.dtype.itemsize for source in job.sources)
     coming = entry + min(ceil_divide(BYTES_AHEAD, max(tile_bytes, CACHE_LINE)), MOST_AHEAD)
     if job.entries.sources is not None:
         coming = job.entries.sources.unchecked(coming.clamp(max=job.entries.total - 1))
-    job.columns.prefetch(job.sources, coming, column, level)
+    job.columns.prefetch(job.sources, coming, column)
 
 
 def _reduced(lists: Lists, first: Value, end: Value, column: Operand) -> State:
@@ -51,7 +49,7 @@ def _reduced(lists: Lists, first: Value, end: Value, column: Operand) -> State:
     if lists.hasty is not None:
         job, watch = job._replace(reducer=lists.hasty), NanWatch(job.columns.vectors.lanes, job.reducer.lane)
     for entry in loop(start.value, end):
-        _prefetch(job, entry, column, PAST_THE_CACHES if lists.reads_once else NEAREST_CACHE)
+        _prefetch(job, entry, column)
         total.value = job.absorb(total.value, entry, column, watch)
     if watch is not None:
         with when(watch.raised, rarely=True):
@@ -70,7 +68,7 @@ def singles(job: RowJob, tasks: Tasks) -> None:
     """Each target has the one entry of its own number, as in the backward pass of a call without a gather."""
     for target in loop(*tasks.share_of(job.entries.total)):
         for column in job.columns.tiles():
-            _prefetch(job, target, column, NEAREST_CACHE)
+            _prefetch(job, target, column)
             state = job.absorb(job.reducer.identity(job.columns.vectors), target, column)
             job.write(target, column, state, Place())
 

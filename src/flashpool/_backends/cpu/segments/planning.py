@@ -192,7 +192,7 @@ class Planner:
         length = (items // PIECE + 1) * self.problem.width
         states = tuple(self._temporary(member, length) for member in job.reducer.members)
         hasty = self._reducers(exact=False)[0]
-        arguments = Lists(job, bounds, states, hasty if hasty.misses_nan else None, self.gather is None)
+        arguments = Lists(job, bounds, states, hasty if hasty.misses_nan else None)
         self._add("lists", lists.reduce, arguments, (items + targets) * work)
         # Without what it does not read, one finishing kernel serves more kinds of call.
         entries = job.entries._replace(sources=None)
