@@ -100,7 +100,7 @@ def test_positions_in_64_bits(seed, tuned, monkeypatch):
 
 @pytest.mark.parametrize(("reduction", "dtype"), [("max", torch.float32), ("mean", torch.float64)])
 def test_many_channels_from_main_memory_are_read_in_order(reduction, dtype, isa, tuned, monkeypatch):
-    monkeypatch.setattr(channels, "UNCACHED_BYTES", 0)
+    monkeypatch.setattr(job, "CACHE_BYTES", 0)
     problem = make_problem(reduction, (8, 301, 6, 7), (6, 7), layout="channels_last", dtype=dtype)
     (step,) = windows.recipe(Operation.POOL, problem, isa).steps
     assert step.launch.arguments.stretch == 1

@@ -14,6 +14,7 @@ from flashpool._core.geometry import UNIT, Axis, Index, Kind
 from flashpool._core.operations import INPUT, VALID
 from flashpool._core.problem import Layout, Problem
 
+CACHE_BYTES = 32 * 2**20
 SMALL_TENSOR = 4096
 """Below this many elements a compile would never pay for itself, so kernels take everything at run time."""
 
@@ -80,6 +81,11 @@ class Job(NamedTuple):
     def work(self) -> int:
         elements = self.images * self.channels * (self.source_plane + self.target_plane)
         return int(elements * max(self.reducer.lane.itemsize, 2))
+
+    @property
+    def is_uncached(self) -> bool:
+        """Whether the tensors are too large to stay in the last-level cache between operators."""
+        return self.work > CACHE_BYTES
 
     def source_offset(self, image: Index, level: Index, row: Index, column: Index) -> Index:
         if self.view is not None:

@@ -42,15 +42,14 @@ from flashpool._core.geometry import ceil_divide, smaller
 
 UNROLLED_TAPS = 27
 ELEMENTS_PER_TASK = 8 * 1024
-FEWEST_TASKS = 64
+FEWEST_TASKS, FEWEST_UNCACHED_TASKS = 64, 8
+"""With fewer, the channels are split. Main memory takes up to twice as long to give out such slices."""
 PREFETCH_BYTES = 8192
 FEWEST_COLUMNS = 32
 LEVEL_RUN = 4
 LONG_ROW = 32
 STRETCH_BYTES, SHORTEST_STRETCH, MOST_STRETCHES = 8192, 8, 96
 """A stretch is short so that memory is read in order, but a sum of too many would need float64."""
-UNCACHED_BYTES, FEWEST_WHOLE_TASKS = 32 * 2**20, 8
-"""So much comes from main memory, which takes up to twice as long to give out its lines out of order."""
 INDEPENDENT_REGISTERS = 4
 """So many operations must be under way at once, or each would wait for the one before."""
 
@@ -121,8 +120,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
         live = (width.axis.kernel + 1) * len(reducer.members)
         registers = max(min(registers, isa.registers * 3 // 4 // live), 1)
     least = ceil_divide(ELEMENTS_PER_TASK, job.longest_window * columns.size)
-    is_uncached = job.work > UNCACHED_BYTES
-    split = rows * width.targets < (FEWEST_WHOLE_TASKS if is_uncached else FEWEST_TASKS)
+    split = rows * width.targets < (FEWEST_UNCACHED_TASKS if job.is_uncached else FEWEST_TASKS)
     channels = Channels.of(job, isa, registers, split, least)
 
     steady = Steady(*map(Fixed, (0, 0, 1, 0))) if job.small or reuse is Reuse.EVERYTHING else width.steady
@@ -135,7 +133,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
         stretch = max(
             min(fitting, BLOCKED_TERMS), ceil_divide(width.longest, MOST_STRETCHES), SHORTEST_STRETCH
         )
-        if is_uncached and len(reducer.members) == 1 and not reducer.rounds:
+        if job.is_uncached and len(reducer.members) == 1 and not reducer.rounds:
             stretch = 1  # Memory is then read wholly in order, and each tap goes to the table of totals.
         totals = round_up(channels.widest_block, channels.width.total)
     tiling = Tiling(job, columns, channels, steady, unrolled, reuse, Fixed(ways), stretch)

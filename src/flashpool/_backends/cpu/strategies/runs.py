@@ -48,6 +48,7 @@ class Tiling(NamedTuple):
     stride: Width  # what the main loop takes at a time
     period: Width  # after which each lane holds the same channel again
     blocked: bool
+    prefetches_all: bool  # or one line in each stride, since more would slow a read from the cache
     images_ahead: Operand | None  # in a view of small planes, how far on the image to prefetch is
 
     @property
@@ -85,9 +86,8 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     blocked = job.reducer.rounds and length // stride.total > 2 * BLOCKED_TERMS
     plane = job.source_plane * job.pixel * job.reducer.dtype.itemsize
     ahead = ceil_divide(PREFETCH_BYTES, plane) if job.view and plane <= 8 * PREFETCH_BYTES else None
-    return Launch(
-        kernel, Tiling(job, windows, stride, cycle, blocked, ahead), job.tensors, windows.number, job.work
-    )
+    tiling = Tiling(job, windows, stride, cycle, blocked, job.is_uncached or stride == cycle, ahead)
+    return Launch(kernel, tiling, job.tensors, windows.number, job.work)
 
 
 def _across_lanes(reducer: Reducer, staged: Table, vector: Width) -> State:
@@ -135,7 +135,9 @@ class _Window:
         tensors = self.tensors
 
         def element(size: Width, number: Value) -> State:
-            tensors.prefetch(offset + number * size.total + ahead, size.total)
+            tensors.prefetch(
+                offset + number * size.total + ahead, size.total if self.tiling.prefetches_all else 1
+            )
             return self._marked(tensors.read(offset + number * size.total, size), number * size.total, place)
 
         done: Operand = 0
