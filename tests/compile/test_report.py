@@ -56,7 +56,7 @@ def test_each_pooling_has_its_place_its_ways_in_and_its_times(capsys):
     assert first.kernel == flashpool.explain(flashpool.max_pool2d, images(), 2).kernel
     assert first.flashpool_seconds > 0 and mean.flashpool_seconds is None
     assert first.share == min(first.pytorch_seconds / found.as_it_is.seconds, 1)
-    assert "small" in dict(twice.missed_by)["enable()"] and "indices" in dict(indexed.missed_by)["back end"]
+    assert "no gain" in dict(twice.missed_by)["enable()"] and "indices" in dict(indexed.missed_by)["back end"]
     assert all(way.seconds > 0 and way.bytes_kept is None for way in found.ways.values())
     printed = capsys.readouterr()
     assert printed.out == "" and "timing pooling 4 of 4" in printed.err
