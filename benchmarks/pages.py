@@ -17,7 +17,6 @@ BLOCK = re.compile(r"(<!-- figures: ([\w-]+) -->\n).*?(<!-- /figures -->)", re.D
 # For each block, the file of results that it shows, and how.
 SOURCES = {
     "headline": ("workloads", tables.headline),
-    "skylake": ("skylake", tables.headline),
     "machine": ("workloads", tables.machine),
     "sweep": ("sweep", tables.losses),
     **{suite: (suite, tables.each_case) for suite in ("workloads", "models", "family", *ADDED)},
