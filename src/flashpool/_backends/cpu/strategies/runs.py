@@ -134,20 +134,21 @@ class _Window:
         """Takes whole strides, then whole periods, then what is left."""
         tensors = self.tensors
 
-        def element(size: Width, number: Value) -> State:
-            tensors.prefetch(
-                offset + number * size.total + ahead, size.total if self.tiling.prefetches_all else 1
-            )
-            return self._marked(tensors.read(offset + number * size.total, size), number * size.total, place)
+        def element(size: Width, start: Value) -> State:
+            tensors.prefetch(offset + start + ahead, size.total if self.tiling.prefetches_all else 1)
+            return self._marked(tensors.read(offset + start, size), start, place)
+
+        def stride(number: Value) -> State:
+            return element(self.tiling.stride, number * self.tiling.stride.total)
 
         done: Operand = 0
         for size in self.totals:
             count = length // size.total
             if self.tiling.blocked and size == self.tiling.stride:
-                self._add(fold_in_blocks(self.reducer, size, count, functools.partial(element, size)))
+                self._add(fold_in_blocks(self.reducer, size, count, stride))
             else:
-                for number in loop(done // size.total, count):
-                    self._add(element(size, number))
+                for start in loop(done, count * size.total, size.total):
+                    self._add(element(size, start))
             done = count * size.total
         with when(done < length):
             rest, real = tensors.read_near(offset + done, size), first_lanes(size, length - done)
