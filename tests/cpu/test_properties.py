@@ -108,6 +108,12 @@ def test_many_channels_from_main_memory_are_read_in_order(reduction, dtype, isa,
         assert check_operations(problem, seed, [Operation.POOL]) == {"channels"}
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_16_bit_gradient_of_windows_that_do_not_overlap(dtype, isa, tuned):
+    problem = make_problem("max", (9, 3, 18, 13), 7, 7, 2, layout="channels_last", dtype=dtype)
+    assert check_operations(problem, 0, [Operation.BACKWARD]) == {"scatter"}
+
+
 def test_a_gradient_whose_sources_are_further_apart_than_a_tile():
     problem = make_problem("mean", (1, 1, 700, 200), (2, 40), (1, 3), dilation=(300, 1))
     assert check_operations(problem, 0, [Operation.BACKWARD]) == {"separable"}

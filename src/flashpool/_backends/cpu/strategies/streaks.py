@@ -47,6 +47,8 @@ def takes(job: Job, isa: InstructionSet) -> bool:
         and all(windows.slides for windows in job.axes)
         and height.axis.dilation == 1
         and height.targets > 1
+        # Sums need float32 or better, and a 16-bit tile is staged in that only if its windows overlap.
+        and (job.reducer.dtype is job.reducer.lane or scatter.needs_staging(job))
         and 2 * width.targets * job.channels > lanes >= 4
     )
 
