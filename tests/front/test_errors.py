@@ -108,6 +108,13 @@ def test_calls_that_pytorch_cannot_express_or_lets_through(name, arguments, erro
         getattr(flashpool, name)(*arguments)
 
 
+@pytest.mark.parametrize(("samples", "error"), [(None, IndexError), (torch.zeros(1, 1, 2), RuntimeError)])
+def test_a_fractional_pool_of_too_few_dimensions(samples, error):
+    for module in (F, flashpool):
+        with pytest.raises(error):
+            module.fractional_max_pool2d(image[0, 0], 2, (3, 3), _random_samples=samples)
+
+
 def test_arguments_that_are_equal_but_differ_in_type_do_not_share_a_cache_entry():
     flashpool.max_pool2d(image, 1, ceil_mode=True)
     for keywords in (

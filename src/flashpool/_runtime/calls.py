@@ -29,7 +29,8 @@ from flashpool._runtime.prepared import find
 
 def call(name: str, input: Tensor, arguments: tuple[Any, ...], operand: Any = None) -> Any:
     """`arguments` are those of the function's family, in order. `operand` is its second tensor, if any."""
-    if is_plain(input) and (operand is None or is_plain(operand)):
+    # `find` is not told of the operand, which decides the type of the error for too few dimensions.
+    if is_plain(input) and (operand is None or (is_plain(operand) and input.dim() > FUNCTIONS[name].rank)):
         prepared = find(name, input, arguments)
         if prepared and not (prepared.autocasts and torch.is_autocast_enabled(input.device.type)):
             return prepared.run(input, operand)
