@@ -43,7 +43,7 @@ from flashpool._core.geometry import ceil_divide, smaller
 UNROLLED_TAPS = 27
 ELEMENTS_PER_TASK = 8 * 1024
 FEWEST_TASKS, FEWEST_UNCACHED_TASKS = 64, 8
-"""With fewer, the channels are split. Main memory takes up to twice as long to give out such slices."""
+"""With fewer tasks, each takes only some channels. Main memory is up to twice as slow for such slices."""
 PREFETCH_BYTES = 8192
 FEWEST_COLUMNS = 32
 LEVEL_RUN = 4
