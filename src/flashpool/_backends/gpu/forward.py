@@ -34,6 +34,7 @@ FULL_DEVICE = 2**17
 MOST_OVERLAP = 32
 LONG_SUM = 64  # terms in one accumulator
 SHARING_THREADS = (1, 4, 8, 32)  # in one window: few choices, since each is a compile
+SUMS_CAN_OVERFLOW = (torch.bfloat16, torch.float32, torch.float64)
 
 Tensor: TypeAlias = torch.Tensor | None
 PassRunner: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
@@ -56,6 +57,7 @@ def plan(problem: Problem, with_mask: bool) -> Plan:
         style_of(problem),
         tracks=with_mask,
         refined=problem.dtype is torch.float32 and problem.reduction is Reduction.MEAN,
+        guarded=problem.dtype in SUMS_CAN_OVERFLOW and problem.reduction is Reduction.MEAN,
     )
     transposed = volume.channels > 1 and problem.result_layout is not problem.layout
     if axes := flattened(problem):
@@ -73,7 +75,7 @@ def plan(problem: Problem, with_mask: bool) -> Plan:
     steps = [_step(each, whole, volume, partial, patches=axes is None)[1] for each in passes[:-1]]
     strategy, finish = _step(passes[-1], whole, volume, last, patches=axes is None)
     value_dtype = problem.dtype if style.selects else work_dtype(problem.dtype)
-    tag_dtype = problem.mask.dtype if with_mask else value_dtype if style.scaled else None
+    tag_dtype = problem.mask.dtype if with_mask else value_dtype if style.scaled or style.guarded else None
 
     earlier = [
         (

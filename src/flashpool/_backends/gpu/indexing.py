@@ -40,10 +40,10 @@ def plan(operation: Operation, problem: Problem) -> Callable[..., bool | None]:
         chosen = result_style if transposes else style
         return Grid(kernel, volume, whole.outputs, (whole,), (whole.numbers(style),), chosen)
 
-    def by_element(kernel: object, own: int, other: int, **transposition: Any) -> Grid:
+    def by_element(kernel: object, own: int, other: int, *constants: object, **transposition: Any) -> Grid:
         passes = [GridPass.over((UNIT, UNIT, identity(plane)), by_tap=False) for plane in (own, other)]
         chosen = replace(style, by_tap=False, **transposition)
-        return Grid(kernel, volume, (1, 1, own), passes, ((hide(own), hide(other)),), chosen)
+        return Grid(kernel, volume, (1, 1, own), passes, ((hide(own), hide(other)),), chosen, *constants)
 
     small, large = problem.output_plane, problem.input_plane
     match operation:
@@ -57,8 +57,10 @@ def plan(operation: Operation, problem: Problem) -> Callable[..., bool | None]:
             return _objecting(volume, by_window(kernels.encode))
         case Operation.TAKE:
             return by_element(kernels.take, small, large, source_transposed=result_style.transposed)
+    # Claims need no order among themselves, but Ascend's atomics have only the default one.
+    ordering = "acq_rel" if problem.device.type == "npu" else "relaxed"
     claim, take = (
-        by_element(kernels.claim, small, large),
+        by_element(kernels.claim, small, large, ordering),
         by_element(kernels.take, large, small, transposed=result_style.transposed),
     )
     new_claims = volume.scratch((large,), torch.int32 if small < NARROW_LIMIT else torch.int64)

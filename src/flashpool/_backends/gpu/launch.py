@@ -67,6 +67,7 @@ class Style(Constants):
     transposed: bool = False  # whether channels-last operands give a result in the default layout
     source_transposed: bool = False  # whether the tensor that elements are taken from is in that layout
     refined: bool = False  # whether a quotient is wanted to the last bit of float32
+    guarded: bool = False  # whether a mean's sum can overflow
     compensated: bool = False  # whether sums are long enough to need it
 
     @property
@@ -80,7 +81,7 @@ class Style(Constants):
 
     @property
     def tag(self) -> tl.dtype:
-        return self.work if self.reduction == "norm" else self.index
+        return self.work if self.reduction == "norm" or self.guarded else self.index
 
     @property
     def empty_value(self) -> float:

@@ -116,7 +116,7 @@ def cover(axis: Axis, count: int) -> Cover:
 def forward_patch(axes: Axes, volume: Volume, style: Style) -> Patch | None:
     """The patch of outputs that costs least, if any is small enough."""
     depth, height, width = axes
-    words = (2 if style.tracks or style.scaled else 1) * style.work.primitive_bitwidth // 32
+    words = (2 if style.tracks or style.scaled or style.guarded else 1) * style.work.primitive_bitwidth // 32
     merge_cost = 20 if style.scaled else 4 if style.tracks else 1
     patches = []
     for rows, columns, vector, run in _shapes(axes, volume):

@@ -108,13 +108,14 @@ def claim(
     grid: tl.tuple,
     planes: tl.tuple,
     style: tl.constexpr,
+    ordering: tl.constexpr,
 ) -> None:
     """Each place gets the position of the last index that names it. A maximum is the same in any order."""
     site = find_site(first_program, grid, style)
     own, other = reveal(planes, style)
     index, valid = _load_index(indices + offset_of(site, (1, 1, own), (0, 0, site.column)), site, other)
     pointers = claims + offset_of(site, (1, 1, other), (0, 0, index))
-    tl.atomic_max(pointers, site.column.to(claims.dtype.element_ty), site.live & valid, sem="relaxed")
+    tl.atomic_max(pointers, site.column.to(claims.dtype.element_ty), site.live & valid, sem=ordering)
     _object(flag, site, valid)
 
 

@@ -37,13 +37,19 @@ def reveal(numbers: tl.tuple, style: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _as_unsigned(number: tl.tensor) -> tl.tensor:
+    """The 32 bits of a number, in an int64. Ascend's A2 and A3 have no unsigned type wider than a byte."""
+    return number.to(tl.int64) & tl.full((), 0xFFFFFFFF, tl.int64)
+
+
+@triton.jit
 def divide(dividend: tl.tensor, divisor: Divisor) -> tl.tensor:
     """Floor division of a number that is not negative. A GPU has no instruction for it."""
     if dividend.dtype == tl.int64:
         return dividend // divisor.number
     else:
-        product = dividend.to(tl.uint32).to(tl.uint64) * divisor.multiplier.to(tl.uint32).to(tl.uint64)
-        return (product >> divisor.shift.to(tl.uint64)).to(tl.int32)
+        product = _as_unsigned(dividend) * _as_unsigned(divisor.multiplier)
+        return (product >> _as_unsigned(divisor.shift)).to(tl.int32)
 
 
 @triton.jit

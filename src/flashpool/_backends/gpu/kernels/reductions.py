@@ -3,7 +3,7 @@
 The state of any set of elements is a pair (value, tag):
 
     max, min   the winner, and its mask entry if one is wanted
-    mean       the sum
+    mean       the sum and, if that can overflow, the sum of the elements over `SHRINKAGE`
     norm       the sum of (x / tag)^p, and the magnitude that dominates it, so that no power overflows
 """
 
@@ -12,6 +12,8 @@ import triton.language as tl
 
 from flashpool._backends.gpu.kernels.geometry import divisor_factor, first_label, spans_of
 from flashpool._backends.gpu.kernels.lanes import Site
+
+SHRINKAGE = tl.constexpr(2.0**64)  # more than the elements of any window
 
 
 @triton.jit
@@ -49,6 +51,8 @@ def begin(element: tl.tensor, style: tl.constexpr) -> tl.tuple:
         magnitude = tl.abs(element)
         ordinary = (magnitude > 0) & (magnitude < float("inf"))
         return raise_to(tl.where(ordinary, tl.where(element < 0, -1, 1), element), style.power), magnitude
+    elif style.guarded:
+        return element, element * (1 / SHRINKAGE)
     else:
         return element, tl.full(element.shape, 0, style.index)
 
@@ -90,7 +94,7 @@ def merge(earlier: tl.tuple, later: tl.tuple, style: tl.constexpr) -> tl.tuple:
         rescaling = _rescaling(tl.where(leads, right_tag, left_tag), scale, style)
         return tl.where(leads, left, right) + tl.where(leads, right, left) * rescaling, scale
     else:
-        return left + right, left_tag
+        return left + right, left_tag + right_tag if style.guarded else left_tag
 
 
 @triton.jit
@@ -102,20 +106,24 @@ def add_with_carry(total: tl.tensor, carry: tl.tensor, term: tl.tensor) -> tl.tu
 
 
 @triton.jit
-def accumulate(total: tl.tuple, carry: tl.tensor, part: tl.tuple, style: tl.constexpr) -> tl.tuple:
-    """`merge` for a loop of any length. Returns the new total and carry."""
+def accumulate(total: tl.tuple, carries: tl.tuple, part: tl.tuple, style: tl.constexpr) -> tl.tuple:
+    """`merge` for a loop of any length. Returns the new total, and the carries of its value and its tag."""
+    carry, tag_carry = carries
     if style.selects or not style.compensated:
-        return merge(total, part, style), carry
+        return merge(total, part, style), carries
     elif style.scaled:
         scale = _dominant(total[1], part[1], style)
         shrink = _rescaling(total[1], scale, style)
         value, carry = add_with_carry(
             total[0] * shrink, carry * shrink, part[0] * _rescaling(part[1], scale, style)
         )
-        return (value, scale), carry
+        return (value, scale), (carry, tag_carry)
     else:
         value, carry = add_with_carry(total[0], carry, part[0])
-        return (value, total[1]), carry
+        tag = total[1]
+        if style.guarded:
+            tag, tag_carry = add_with_carry(tag, tag_carry, part[1])
+        return (value, tag), (carry, tag_carry)
 
 
 @triton.jit
@@ -138,6 +146,8 @@ def fold(state: tl.tuple, style: tl.constexpr) -> tl.tuple:
     elif style.scaled:
         scale = _extreme(tag, style.power > 0)
         return tl.sum(value * _rescaling(tag, scale, style), 1, keep_dims=True), scale
+    elif style.guarded:
+        return tl.sum(value, 1, keep_dims=True), tl.sum(tag, 1, keep_dims=True)
     else:
         total = tl.sum(value, 1, keep_dims=True)
         return total, tl.full(total.shape, 0, style.index)
@@ -183,7 +193,13 @@ def finish(state: tl.tuple, axes: tl.tuple, starts: tl.tensor, site: Site, style
         )
     elif not style.selects:
         # A sum starts from zero, so that of negative zeros is a positive one.
-        value = average(value + 0, axes, (site.depth, site.row, site.column), style)
+        value = value + 0
+        if style.guarded:
+            fits = tl.abs(value) < float("inf")
+            value = tl.where(fits, value, tag)
+        value = average(value, axes, (site.depth, site.row, site.column), style)
+        if style.guarded:
+            value = tl.where(fits, value, value * SHRINKAGE)
     return value, tag
 
 

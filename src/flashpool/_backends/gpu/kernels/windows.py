@@ -93,10 +93,11 @@ def pool_windows(
     runs = aligned(taps, sweep.run)
     step = 1 if sweep.width == 1 else width.dilation
 
-    carry = tl.full((style.lanes, style.vector * sweep.width), 0, style.work)
+    zero = tl.full((style.lanes, style.vector * sweep.width), 0, style.work)
+    carries = zero, zero
     total = (
-        tl.full(carry.shape, style.empty_value, style.work),
-        tl.full(carry.shape, style.empty_tag, style.tag),
+        tl.full(zero.shape, style.empty_value, style.work),
+        tl.full(zero.shape, style.empty_tag, style.tag),
     )
     for layer in range(layers):
         layers_left, front, front_label = _step(depth, spans[0], layer, style)
@@ -112,12 +113,12 @@ def pool_windows(
                         taps_left, left, left_label = _step(width, spans[2], column + across, style)
                         live = site.live & (layers_left > 0) & (rows_left > 0) & (runs < taps_left)
                         offset = aligned(offset_of(site, sizes, (front, top, left)), sweep.run)
-                        state = _load_state(source, source_tags, offset, carry.shape[1], step, live, style)
+                        state = _load_state(source, source_tags, offset, zero.shape[1], step, live, style)
                         states += (relabel(state, front_label + top_label + left_label + tap_labels, style),)
                 part = states[0]
                 for number in tl.static_range(1, len(states)):
                     part = merge(part, states[number], style)
-                total, carry = accumulate(total, carry, part, style)
+                total, carries = accumulate(total, carries, part, style)
     if sweep.width > 1:
         total = fold(total, style)
 
