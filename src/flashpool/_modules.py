@@ -1,11 +1,11 @@
 """What the modules of one family share, whatever their rank. `flashpool.nn` has the modules themselves.
 
-An attribute that PyTorch's class lacks has its default on the class. So a module of PyTorch's becomes one of
-ours by a change of class alone.
+An attribute that PyTorch's class lacks has its default on the class. A model that release 0.1.0 converted and
+pickled has these classes with only PyTorch's attributes.
 
 Each `forward` has a branch for TorchScript, which compiles only the side that it takes. That makes the graph
-of a converted model the very graph of the plain one. A `forward` that may return indices has no return
-annotation, since TorchScript would believe it.
+of a module the very graph of PyTorch's. A `forward` that may return indices has no return annotation, since
+TorchScript would believe it.
 """
 
 # mypy: disable-error-code="attr-defined, no-any-return, no-untyped-def"

@@ -148,12 +148,6 @@ def test_added_features_compile_to_our_kernels():
     assert {choice.backend for choice in ran} == {"cpu"}
 
 
-def test_scripting_leaves_the_model_converted():
-    model = flashpool.convert(torch.nn.Sequential(torch.nn.MaxPool2d(2)))
-    torch.jit.script(model)
-    assert type(model[0]) is flashpool.nn.MaxPool2d
-
-
 def calls_of(library):
     def calls(input):
         values, indices = library.min_pool2d(input, [2, 3], padding=[(0, 1), (2, 0)], return_indices=True)

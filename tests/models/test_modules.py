@@ -1,4 +1,4 @@
-"""`flashpool.nn`, `convert` and `revert`."""
+"""`flashpool.nn`, and how `revert` turns its modules into PyTorch's."""
 
 import copy
 import pickle
@@ -37,10 +37,6 @@ def test_modules_pool_as_their_functions_do():
     assert_right_on_our_kernels(pools, Zoo(pools))
 
 
-def test_a_converted_model_pools_on_our_kernels():
-    assert_right_on_our_kernels(CONVERTIBLE, flashpool.convert(Zoo(CONVERTIBLE, nn)))
-
-
 @pytest.mark.parametrize("pool", CONVERTIBLE, ids=lambda pool: pool.module)
 def test_a_module_is_and_prints_as_pytorchs(pool):
     ours, pytorchs = build(pool), build(pool, nn)
@@ -63,36 +59,14 @@ def test_modules_copy_and_pickle(duplicate):
     assert_right_on_our_kernels(ADDED + FRACTIONAL, twin)
 
 
-def test_convert_keeps_hooks_modes_sharing_and_state():
-    shared, seen = nn.MaxPool2d(2), []
-    fractional = nn.FractionalMaxPool2d(2, 2, _random_samples=torch.rand(1, 3, 2))
-    model = nn.Sequential(nn.Conv2d(3, 3, 1), shared, nn.Sequential(shared, fractional.eval()))
-    handle = shared.register_forward_hook(lambda module, args, output: seen.append(output.shape[-1]))
-    shared.register_full_backward_hook(lambda *_: seen.append("backward"))
-    state = copy.deepcopy(model.state_dict())
-
-    assert flashpool.convert(flashpool.convert(model)) is model
-    assert model[1] is model[2][0] is shared
-    assert (type(shared), type(fractional)) == (flashpool.nn.MaxPool2d, flashpool.nn.FractionalMaxPool2d)
-    assert (shared.training, fractional.training) == (True, False)
-    torch.testing.assert_close(model.state_dict(), state)
-    model(torch.rand(1, 3, 16, 16)).sum().backward()
-    handle.remove()
-    model(torch.rand(1, 3, 16, 16))
-    assert seen == [8, 4, "backward", "backward"]
-
-
-def test_a_pooling_module_may_be_the_whole_model():
-    assert type(flashpool.convert(nn.AvgPool1d(2))) is flashpool.nn.AvgPool1d
-
-
 @pytest.mark.parametrize("base", [nn.MaxPool2d, flashpool.nn.MaxPool2d])
 @pytest.mark.parametrize("swap", [flashpool.convert, flashpool.revert])
 def test_a_users_subclass_is_left_alone(swap, base):
     class Mine(base):
         pass
 
-    assert type(swap(nn.Sequential(Mine(2)))[0]) is Mine
+    (module,) = swap(nn.Sequential(Mine(2)))
+    assert type(module) is Mine and vars(module) == vars(Mine(2))
 
 
 @pytest.mark.parametrize("converted", [True, False])

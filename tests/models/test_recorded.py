@@ -81,7 +81,12 @@ def test_quantization_runs_through_a_converted_pool(layer):
 
     ours = quantized(flashpool.convert(copy.deepcopy(model)))
     assert [node.target for node in ours.graph.nodes].count("dequantize") == 1
-    assert ours(input).equal(quantized(model)(input))
+    theirs = quantized(model)
+    assert ours.code == theirs.code
+    # The scales were calibrated on our kernels, which round an average differently.
+    torch.testing.assert_close(
+        ours(input), theirs(input), rtol=1e-4, atol=1.01 * theirs.get_submodule("2").scale
+    )
 
 
 def calling(library):

@@ -1,9 +1,11 @@
-"""Swaps a model's pooling modules for flashpool's, and back.
+"""Runs a model's pooling modules on flashpool's kernels, and undoes that.
 
-Only a module's class changes. Its identity, hooks, buffers and mode stay, and so does every reference to it.
+A module keeps its class, since tools look a layer up by it. It gets a `forward` of its own, which hides the
+class's. That is bound to the one instance, so the module also gets the two methods by which it is copied.
 """
 
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -11,40 +13,66 @@ import torch
 from flashpool import nn
 from flashpool._backends.aten.geometry import is_dilated, padding_is_native, read_window, rows
 from flashpool._core.families import FUNCTIONS
+from flashpool._models.forwards import FORWARDS
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_OURS = {getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__ if hasattr(torch.nn, name)}
-_PYTORCHS = {ours: pytorchs for pytorchs, ours in _OURS.items()}
+_PYTORCHS = {getattr(nn, pytorchs.__name__): pytorchs for pytorchs in FORWARDS}
 
 
 def convert(model: Model) -> Model:
-    """Swaps PyTorch's pooling modules in `model` for those of `flashpool.nn`, in place, and returns it.
+    """Has PyTorch's pooling modules in `model` run on flashpool's kernels, in place, and returns it.
 
-    Only a module's class changes: its hooks, attributes and place in the state dict stay. Subclasses of
-    PyTorch's modules are left alone, and so are functional calls, which `enable` reaches.
-
-    Convert last, or use `enable`, which changes no class. Tools that look a layer up by its exact class do
-    not find ours: Captum's LRP raises an error, its DeepLift silently gives other attributions, and
-    torchvision's feature extractor renames the nodes and goes back to PyTorch's kernels. `revert` undoes it.
+    Each keeps its class, hooks, attributes and place in the state dict, and its copies and pickles are
+    converted too. Subclasses of PyTorch's modules are left alone, as is a module whose `forward` has been
+    replaced. So are functional calls, which `enable` reaches. `revert` undoes it.
 
     Example:
         >>> model = flashpool.convert(torch.nn.Sequential(torch.nn.MaxPool2d(2)))
-        >>> type(model[0])
-        <class 'flashpool.nn.MaxPool2d'>
+        >>> type(model[0]) is torch.nn.MaxPool2d
+        True
+        >>> flashpool.explain(model, torch.randn(1, 3, 8, 8)).backend
+        'cpu'
     """
     for module in _modules("convert", model):
         if is_convertible(module):
-            module.__class__ = _OURS[type(module)]
+            module.forward = MethodType(FORWARDS[type(module)], module)
+            module.__reduce_ex__ = MethodType(_reduce, module)
+            module._replicate_for_data_parallel = MethodType(_replicate, module)
     return model
 
 
 def is_convertible(module: torch.nn.Module) -> bool:
-    return type(module) in _OURS
+    return type(module) in FORWARDS and "forward" not in vars(module)
+
+
+def _is_forward(value: object) -> bool:
+    return isinstance(value, MethodType) and value.__func__ in FORWARDS.values()
+
+
+def _without_conversion(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Another library's `forward` stays, even if it calls ours."""
+    added = {"__reduce_ex__", "_replicate_for_data_parallel"}
+    added |= {"forward"} if _is_forward(attributes.get("forward")) else set()
+    return {name: value for name, value in attributes.items() if name not in added}
+
+
+def _reduce(module: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
+    """`copy` and `pickle` convert an empty module of the same class, and then give it the attributes."""
+    empty = object.__new__(type(module))
+    torch.nn.Module.__init__(empty)
+    return convert, (empty,), _without_conversion(module.__getstate__())
+
+
+def _replicate(module: torch.nn.Module) -> torch.nn.Module:
+    """`DataParallel` copies the attributes, so its replicas would all run the original, on its buffers."""
+    replica: torch.nn.Module = type(module)._replicate_for_data_parallel(module)
+    replica.__dict__ = _without_conversion(vars(replica))
+    return convert(replica)
 
 
 def revert(model: Model) -> Model:
-    """Swaps the modules of `flashpool.nn` in `model` for PyTorch's, in place, and returns it.
+    """Undoes `convert`, and swaps the modules of `flashpool.nn` for PyTorch's, in place. Returns `model`.
 
     A module stays if PyTorch's cannot express it, as with min pooling or uneven padding.
 
@@ -53,12 +81,24 @@ def revert(model: Model) -> Model:
         True
     """
     for module in _modules("revert", model):
+        if "__reduce_ex__" in vars(module):
+            _unconvert(module)
         if type(module) in _PYTORCHS and (changes := _in_pytorchs_terms(module)) is not None:
             for name in module._added:
                 vars(module).pop(name, None)
             vars(module).update(changes)
             module.__class__ = _PYTORCHS[type(module)]
     return model
+
+
+def _unconvert(module: torch.nn.Module) -> None:
+    attributes = vars(module)
+    for name in attributes.keys() - _without_conversion(attributes):
+        del attributes[name]
+    # A library that wraps `forward` keeps the one that it found under another name.
+    for name, value in attributes.items():
+        if _is_forward(value):
+            attributes[name] = MethodType(type(module).forward, module)
 
 
 def _modules(function: str, model: object) -> list[Any]:
