@@ -64,6 +64,8 @@ class Reader:
                 return float(value)
             except (TypeError, ValueError):
                 pass  # An array or a tensor of several numbers.
+            except OverflowError:
+                raise ValueError(f"{self.function}: {name} is an integer too large for a float64") from None
         raise TypeError(self.complaint(name, whole, "it takes real numbers only"))
 
     def entries(

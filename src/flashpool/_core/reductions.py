@@ -11,7 +11,9 @@ import torch
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, torch.float64, *HALVES)
-INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+WIDE_RANGED = (torch.bfloat16, torch.float32, torch.float64)
+"""The floats whose sums can overflow. Those of float16 are taken in float32, and cannot."""
+INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64)
 
 Kept = TypeVar("Kept")
 
@@ -43,25 +45,39 @@ def in_dtype(number: float, dtype: torch.dtype) -> float:
     return int(number) if dtype == torch.bool else min(int(number), torch.iinfo(dtype).max)
 
 
+def shrinkage(dtype: torch.dtype) -> float:
+    """Any floats of this dtype, once divided by this, can be summed. So can their squares, in float64."""
+    return 2.0**560 if dtype == torch.float64 else 2.0**64
+
+
 class Reduction(Enum):
     """A member's value is its name in an operator's arguments."""
 
     saves: Saves
     from_integers: FromIntegers
     of_nothing: float  # the result for a group without elements
+    # If it adds up terms that can overflow: doubling the input doubles the result so many times.
+    degree: int | None
 
-    def __new__(cls, name: str, saves: Saves, from_integers: FromIntegers, of_nothing: float) -> Self:
+    def __new__(
+        cls,
+        name: str,
+        saves: Saves,
+        from_integers: FromIntegers,
+        of_nothing: float,
+        degree: int | None = None,
+    ) -> Self:
         member = object.__new__(cls)
-        member._value_, member.saves = name, saves
+        member._value_, member.saves, member.degree = name, saves, degree
         member.from_integers, member.of_nothing = from_integers, of_nothing
         return member
 
     MAX = "max", Saves.MASK, FromIntegers.SAME, math.nan
     MIN = "min", Saves.MASK, FromIntegers.SAME, math.nan
-    SUM = "sum", Saves.NOTHING, FromIntegers.INT64, 0.0
-    MEAN = "mean", Saves.NOTHING, FromIntegers.DEFAULT_FLOAT, math.nan
-    VAR = "var", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, math.nan
-    STD = "std", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, math.nan
+    SUM = "sum", Saves.NOTHING, FromIntegers.INT64, 0.0, 1
+    MEAN = "mean", Saves.NOTHING, FromIntegers.DEFAULT_FLOAT, math.nan, 1
+    VAR = "var", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, math.nan, 2
+    STD = "std", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, math.nan, 1
     MEDIAN = "median", Saves.MASK, FromIntegers.SAME, math.nan
     NORM = "norm", Saves.INPUT, FromIntegers.DEFAULT_FLOAT, 0.0
 

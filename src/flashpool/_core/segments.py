@@ -75,6 +75,7 @@ class Segmenting(NamedTuple):
     correction: float = 0.0
     ties: Ties = Ties.FIRST
     winner_dtype: torch.dtype = torch.int32
+    result_dtype: torch.dtype | None = None  # if it is not the input's
 
     @property
     def saves(self) -> Saves:
@@ -107,6 +108,7 @@ class SegmentProblem(NamedTuple):
     correction: float = 0.0
     ties: Ties = Ties.FIRST
     winner_dtype: torch.dtype = torch.int32
+    result_dtype: torch.dtype | None = None  # if it is not the input's
 
     @property
     def groups(self) -> str:
@@ -115,6 +117,10 @@ class SegmentProblem(NamedTuple):
     @property
     def width(self) -> int:
         return math.prod(self.row_shape)
+
+    @property
+    def pooled_dtype(self) -> torch.dtype:
+        return self.result_dtype or self.reduction.result_dtype(self.dtype)
 
     @property
     def saves(self) -> Saves:
@@ -136,7 +142,7 @@ class SegmentProblem(NamedTuple):
             case "input" | "input_gradient":
                 return (self.rows, *self.row_shape), self.dtype
             case "pooled" | "gradient":
-                return (self.segments, *self.row_shape), self.reduction.result_dtype(self.dtype)
+                return (self.segments, *self.row_shape), self.pooled_dtype
             case "winners":
                 return (self.segments, *self.row_shape), self.winner_dtype
             case "weights" | "weights_gradient":
@@ -179,9 +185,7 @@ def _check_reduction(operation: SegmentOperation, settings: Segmenting, dtype: t
     selects = operation is SegmentOperation.SELECT or settings.ties is not Ties.FIRST
     if reduction not in REDUCTIONS or (selects and not reduction.selects):
         raise ValueError(f"{function}: {operation.value} does not take the reduction {reduction.value!r}")
-    is_forward = operation.purpose is Purpose.FORWARD
-    takes_integers = is_forward and (reduction.selects or reduction is Reduction.SUM)
-    if dtype not in FLOATS and not (takes_integers and dtype in (*INTEGERS, torch.uint16)):
+    if dtype not in FLOATS and not (operation.purpose is Purpose.FORWARD and dtype in INTEGERS):
         raise NotImplementedError(f"{function}: input has dtype {dtype}, which has no {reduction.value} here")
 
 
@@ -243,6 +247,7 @@ def resolve(operation: SegmentOperation, settings: Segmenting, *forms: Form | No
         settings.correction,
         settings.ties,
         settings.winner_dtype,
+        settings.result_dtype,
     )
     _check_agreement(function, operation, problem, given)
     return problem

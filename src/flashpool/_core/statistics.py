@@ -39,19 +39,17 @@ class StatisticArguments(NamedTuple):
             rule = f"it must be None or one of {', '.join(PADDING_MODES)}"
             raise ValueError(reader.complaint("padding_mode", self.padding_mode, rule))
         pooling = sliding(reader, reduction, *self[1:6], whole_axes=True)
-        empty = reader.real("empty", self.empty, self.empty)
-        # The operators carry it as a float, from which only the largest int64 is recovered.
-        is_rounded = type(self.empty) is int and self.empty not in (int(empty), 2**63 - 1)
-        if is_rounded and reduction.selects and dtype in _WHOLE:
-            raise ValueError(reader.complaint("empty", self.empty, "a float64 must hold it exactly"))
+        empty = self._empty(reader, reduction, reduction.result_dtype(dtype))
         pooling = pooling._replace(
             as_pytorch=False,
             count_padding=False,
-            result_dtype=None if reduction.selects or dtype not in _WHOLE else reduction.result_dtype(dtype),
+            result_dtype=None
+            if reduction.selects or dtype not in INTEGERS
+            else reduction.result_dtype(dtype),
             correction=self._correction(reader, reduction),
             empty=None if empty != empty else empty,
             masked=masked,
-            skip_nan=reader.flag("skip_nan", self.skip_nan) and dtype not in _WHOLE,
+            skip_nan=reader.flag("skip_nan", self.skip_nan) and dtype not in INTEGERS,
         )
         if self.padding_mode is not None:
             self._check_reach(reader, pooling)
@@ -77,11 +75,32 @@ class StatisticArguments(NamedTuple):
                 reader.complaint("reduce", self.reduce, f"it must be one of {', '.join(REDUCTIONS)}")
             )
         reduction = REDUCTIONS[self.reduce]
-        allowed = (*FLOATS, *_WHOLE, *(COMPLEX if reduction.is_linear else ()))
+        allowed = (*FLOATS, *INTEGERS, *(COMPLEX if reduction.is_linear else ()))
         if dtype not in allowed:
             names = ", ".join(str(name).removeprefix("torch.") for name in allowed)
             raise NotImplementedError(f"pool: input has dtype {dtype}, but {self.reduce} takes only {names}")
         return reduction
+
+    def _empty(self, reader: Reader, reduction: Reduction, dtype: torch.dtype) -> float:
+        """The operators carry it as a float. Whether a narrow integer holds it matters only if it is used."""
+        empty = reader.real("empty", self.empty, self.empty)
+        if reduction is Reduction.SUM or empty != empty or abs(empty) == math.inf:
+            return empty
+        if dtype.is_floating_point or dtype.is_complex:
+            largest = torch.finfo(dtype).max
+            if abs(empty) > largest * (1 + torch.finfo(dtype).eps / 4):
+                rule = f"the result is {dtype}, whose largest finite value is {largest:g}"
+                raise ValueError(reader.complaint("empty", self.empty, rule))
+            return empty
+        given = self.empty.item() if hasattr(self.empty, "item") else self.empty
+        if abs(empty) == 2**63 and not -(2**63) <= given < 2**63:
+            raise ValueError(
+                reader.complaint("empty", self.empty, f"the result is {dtype}, which cannot hold it")
+            )
+        # The largest int64 is recovered from the float that it rounds to.
+        if isinstance(given, int) and given not in (int(empty), 2**63 - 1):
+            raise ValueError(reader.complaint("empty", self.empty, "a float64 must hold it exactly"))
+        return empty
 
     def _correction(self, reader: Reader, reduction: Reduction) -> float:
         correction = reader.real("correction", self.correction, self.correction)
@@ -110,9 +129,6 @@ class StatisticArguments(NamedTuple):
                     f"along the {axis_name(axis, reader.rank)} of {size}"
                 )
                 raise RuntimeError(reader.complaint("padding", self.padding, rule))
-
-
-_WHOLE = (*INTEGERS, torch.uint16)
 
 
 def _is_among(value: Any, names: tuple[str, ...]) -> bool:

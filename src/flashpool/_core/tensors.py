@@ -79,3 +79,7 @@ def check_operand(
     if tensor.device != device:
         raise RuntimeError(f"{function}: {name} is on {tensor.device}, but it must be on {device}")
     check_storage(function, name, tensor)
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in ("mps", "npu") else torch.float64

@@ -140,7 +140,7 @@ def check_dtype(operation: Operation, pooling: Pooling, dtype: torch.dtype) -> N
         allowed += (torch.complex64, torch.complex128)
     elif operation is not Operation.BACKWARD and pooling.kind is not Kind.FRACTIONAL:
         if pooling.reduction.selects or pooling.result_dtype is not None:
-            allowed += INTEGERS if pooling.as_pytorch else (*INTEGERS, torch.uint16)
+            allowed += INTEGERS
         elif pooling.reduction.is_linear and pooling.kind is Kind.SLIDING:
             allowed += (torch.int64,)
     if dtype not in allowed:

@@ -4,13 +4,11 @@ A call on plain tensors takes the fast path in `prepared`. Any other is read afr
 If a graph is being saved it is then written in PyTorch's operators, and otherwise it goes to ours.
 """
 
-import math
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import has_torch_function_unary
 
 from flashpool._backends.aten import recording
@@ -21,7 +19,7 @@ from flashpool._core.operations import Operation
 from flashpool._core.private import is_plain
 from flashpool._core.reductions import Reduction
 from flashpool._core.validation import bind, check_dtype, resolve
-from flashpool._runtime import dispatch, windows
+from flashpool._runtime import dispatch, learned_norms, windows
 from flashpool._runtime.fractional import Spacing, samples_for, without_batch
 from flashpool._runtime.operators import apply
 from flashpool._runtime.prepared import find
@@ -52,8 +50,11 @@ def _call_afresh(function: Function, input: Tensor, arguments: Any, operand: Any
     if not tensors.is_dense(input):
         return _pool_in_own_format(function, input, arguments)
     tensors.check_storage(function.name, "input", input)
-    if function.family.reduction is Reduction.NORM and _is_tensor_power(arguments.norm_type, input):
-        return _norm_of_tensor_power(function, input, arguments)
+    if function.family.reduction is Reduction.NORM and learned_norms.is_learned(arguments.norm_type, input):
+        with_number = arguments._replace(norm_type=2)
+        if _check(function, input, with_number) and private.is_saving_graph():
+            return recording.call_pytorch(function, input, arguments, None)
+        return learned_norms.pool(function.read(input, with_number).pooling, input, arguments.norm_type)
     if private.is_saving_graph() or private.MISSING:
         is_standard = _check(function, input, arguments, operand)
         if private.MISSING:
@@ -88,35 +89,6 @@ def _pool_in_own_format(function: Function, input: Tensor, arguments: Any) -> An
     return recording.call_pytorch(function, input, arguments, None)
 
 
-def _is_tensor_power(power: Any, input: Tensor) -> bool:
-    """The fused kernels take one fixed power. Generalised-mean pooling trains one, or has one a channel."""
-    if not isinstance(power, Tensor):
-        return False
-    return (
-        power.numel() != 1
-        or power.requires_grad
-        or unpack_dual(power).tangent is not None
-        # A single power still has a say in the result's shape and dtype, and a graph must keep reading it.
-        or (power.dim() > 0 and (power.dim() > input.dim() or power.dtype != input.dtype))
-        or not is_plain(power)
-    )
-
-
-def _norm_of_tensor_power(function: Function, input: Tensor, arguments: Any) -> Any:
-    (power, kernel, stride, ceil_mode, dilation), with_number = arguments, arguments._replace(norm_type=2)
-    if private.is_saving_graph() and _check(function, input, with_number):
-        return recording.call_pytorch(function, input, arguments, None)
-    pooling = function.read(input, with_number).pooling
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
-    mean = call(
-        f"avg_pool{function.rank}d", wide.pow(power), (kernel, stride, 0, ceil_mode, False, None, dilation)
-    )
-    total = mean * math.prod(pooling.kernel)
-    # No gradient flows from a window whose sum is zero.
-    norms = torch.where(total == 0, total.detach(), total).pow(1 / power)
-    return norms.to(torch.result_type(input, power)) if input.is_floating_point() else norms
-
-
 def _compute(reading: Reading, input: Tensor, operand: Any) -> Any:
     pooling = reading.pooling
     if pooling.kind is Kind.FRACTIONAL:
@@ -127,7 +99,7 @@ def _compute(reading: Reading, input: Tensor, operand: Any) -> Any:
         input, operand = input.float(), operand.float() if pooling.kind is Kind.FRACTIONAL else operand
     if reading.of_magnitudes:
         check_dtype(Operation.POOL, pooling, torch.float32 if input.is_complex() else input.dtype)
-        input = input if input.dtype == torch.bool else input.abs()
+        input = input.abs() if input.dtype.is_signed else input
     elif reading.converts(input.dtype):
         input = input.to(torch.get_default_dtype())
     pooling = bind(pooling, input)

@@ -20,6 +20,7 @@ from torch import Tensor
 from flashpool._core.operations import Operation
 from flashpool._core.pooling import Pooling
 from flashpool._core.reductions import Reduction
+from flashpool._core.tensors import widest_float
 from flashpool._runtime.operators import apply
 
 
@@ -95,8 +96,7 @@ def _jacobian(pooling: Pooling, input: Tensor | None, valid: Tensor | None, like
     if input is None or pooling.reduction.is_linear:  # Only a dtype is needed of it.
         input = like.new_empty((), dtype=torch.promote_types(like.dtype, torch.float32))
     else:
-        widest = torch.float32 if input.device.type in ("mps", "npu") else torch.float64
-        input = _only(valid, input.to(widest))
+        input = _only(valid, input.to(widest_float(input.device)))
     return _JACOBIANS[pooling.reduction](pooling, input, valid)
 
 

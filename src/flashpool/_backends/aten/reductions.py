@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flashpool._backends.aten import geometry, medians, pools
+from flashpool._backends.aten import geometry, medians, norms, pools
 from flashpool._backends.aten.geometry import Window
+from flashpool._backends.aten.numerics import halves, without_overflow
 from flashpool._core.pooling import Pooling
 from flashpool._core.problem import Problem
-from flashpool._core.reductions import HALVES, Reduction, in_dtype
+from flashpool._core.reductions import HALVES, WIDE_RANGED, Reduction, in_dtype
 
 Found: TypeAlias = tuple[Tensor, Tensor | None]
 """The values and, for a reduction that selects, perhaps their indices."""
@@ -80,6 +81,10 @@ def _sum(input: Tensor, task: Task) -> Found:
 
 
 def _mean(input: Tensor, task: Task) -> Found:
+    if input.dtype == torch.int64 and task.options.result_dtype is not None:
+        high, low = halves(_zeroed(input, task), torch.float64)
+        total = _sums(high, task.window) + _sums(low, task.window)
+        return total / _sums(_ones(low, task), task.window).clamp(min=1), None
     if task.valid is None and _is_fixed(task.window):
         return pools.mean(input, task.window, task.options.count_padding, task.options.divisor), None
     return _sums(_zeroed(input, task), task.window) / _sums(_ones(input, task), task.window).clamp(
@@ -88,16 +93,27 @@ def _mean(input: Tensor, task: Task) -> Found:
 
 
 def _norm(input: Tensor, task: Task) -> Found:
-    return pools.norm(input.double(), task.window, task.options.power), None
+    power = task.options.power
+    # So low a power of any float32 fits in float64.
+    if 0 < power <= 1 or (input.dtype != torch.float64 and abs(power) <= 6):
+        return pools.norm(input.double(), task.window, power), None
+    return norms.scaled_norm(
+        input.double(), task.window, input.new_full((), power, dtype=torch.float64)
+    ), None
 
 
 def _variance(root: bool, input: Tensor, task: Task) -> Found:
     """Merges counts, means and sums of squared distances an axis at a time, as Chan and others showed."""
-    means = _zeroed(input, task).double()
+    input = _zeroed(input, task)
+    bases, means = halves(input, torch.float64) if input.dtype == torch.int64 else (None, input.double())
     counts, scatters = _ones(means, task), torch.zeros_like(means)
     for axis in range(len(task.window.kernel)):
         weights, parts = _taps(counts, task.window, axis), _taps(means, task.window, axis)
         counts = weights.sum(-1)
+        if bases is not None:  # The means of int64 are measured from these, which are exact.
+            highs = _taps(bases, task.window, axis)
+            bases = highs.masked_fill(weights == 0, -torch.inf).amax(-1).masked_fill(counts == 0, 0)
+            parts = highs - bases.unsqueeze(-1) + parts
         # Measuring from one of the elements makes equal elements give exactly 0.
         pivots = parts.detach().masked_fill(weights == 0, -torch.inf).amax(-1).masked_fill(counts == 0, 0)
         distances = parts - pivots.unsqueeze(-1)
@@ -154,7 +170,9 @@ def _working_dtype(options: Problem | Pooling, dtype: torch.dtype) -> torch.dtyp
     if options.reduction.selects:
         return torch.int32 if dtype == torch.uint16 else dtype
     if options.result_dtype is not None and not dtype.is_floating_point:
-        return torch.float64 if options.result_dtype.is_floating_point else torch.int64
+        return (
+            torch.float64 if options.result_dtype.is_floating_point and dtype != torch.int64 else torch.int64
+        )
     return torch.float32 if dtype in HALVES else dtype
 
 
@@ -164,7 +182,11 @@ def compose(input: Tensor, task: Task) -> Found:
     if options.skip_nan:
         valid = input == input if valid is None else valid & (input == input)
     wide = input.to(_working_dtype(options, input.dtype))
-    values, indices = COMPOSITIONS[options.reduction](wide, task._replace(valid=valid))
+    composition, task = COMPOSITIONS[options.reduction], task._replace(valid=valid)
+    if options.reduction.selects or input.dtype not in WIDE_RANGED:
+        values, indices = composition(wide, task)
+    else:
+        values, indices = without_overflow(options.reduction, wide, lambda it: composition(it, task)[0]), None
     if valid is None or options.reduction.of_nothing == 0:
         return values, indices
     nothing = _sums(valid.float(), task.window) == 0

@@ -7,15 +7,18 @@ unlike a scatter on a GPU, adds in the same order every time.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from flashpool._backends.aten.numerics import halves, without_overflow
 from flashpool._core.contract import Plan
 from flashpool._core.reductions import HALVES, Reduction, Saves
 from flashpool._core.segments import Segmenting, SegmentOperation, SegmentProblem, Ties
+from flashpool._core.tensors import widest_float
 
 Settings: TypeAlias = Segmenting | SegmentProblem
 
@@ -119,8 +122,13 @@ class _Centred(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, items: Tensor, index: Tensor) -> "_Centred":
-        size = settings.segments
-        counts = _column(_counts(index, size), items).to(items.dtype)
+        size, dtype = settings.segments, widest_float(items.device)
+        counts = _column(_counts(index, size), items).to(dtype)
+        if items.is_floating_point():
+            items = items.to(dtype)
+        else:
+            high, low = halves(items, dtype)
+            items = high - _extremes(high, index, size, True).index_select(0, index) + low
         # Measured from one of them, equal items are exactly 0, which a rounded mean would not make them.
         items = items - _extremes(items.detach(), index, size, True).index_select(0, index)
         distances = items - (_added(items, index, size) / counts.clamp(min=1)).index_select(0, index)
@@ -145,15 +153,26 @@ def compose(settings: Settings, input: Tensor, weights: Tensor | None, guides: G
             pooled = pooled.detach() + Shares(settings, still, guides).push_forward(
                 (wide - still).nan_to_num(0)
             )
-    elif reduction.is_linear:
-        pooled = _added(
-            items if weights is None else items * _column(weights, items), index, settings.segments
-        )
-        if reduction is Reduction.MEAN:
-            pooled = pooled / _column(_counts(index, settings.segments).clamp(min=1), pooled)
     else:
-        pooled = _Centred.of(settings, items, index).spread
-    return pooled.to(reduction.result_dtype(input.dtype)), winners
+        statistic = partial(_statistic, settings, weights, index)
+        pooled = without_overflow(reduction, items, statistic)
+    return pooled.to(settings.result_dtype or reduction.result_dtype(input.dtype)), winners
+
+
+def _statistic(settings: Settings, weights: Tensor | None, index: Tensor, items: Tensor) -> Tensor:
+    """A sum, mean, variance or deviation."""
+    size = settings.segments
+    if not settings.reduction.is_linear:
+        return _Centred.of(settings, items, index).spread
+    items = items if weights is None else items * _column(weights, items)
+    if settings.reduction is Reduction.SUM:
+        return _added(items, index, size)
+    if items.is_floating_point():
+        total = _added(items, index, size)
+    else:
+        high, low = halves(items, widest_float(items.device))
+        total = _added(high, index, size) + _added(low, index, size)
+    return total / _column(_counts(index, size).clamp(min=1), total)
 
 
 # The operations, for `plan`
@@ -184,7 +203,11 @@ def _pool(problem: SegmentProblem, guides: Guides, input: Tensor, weights: Tenso
     if not (problem.reduction.is_linear and input.is_floating_point()):
         return list(compose(problem._replace(ties=Ties.FIRST), input, weights, guides))
     index = guides.segment_of_each(problem.rows)
-    return [_over_counts(problem, _bags(input, guides.gather, index, problem.segments, weights), index)]
+
+    def pooled(rows: Tensor) -> Tensor:
+        return _over_counts(problem, _bags(rows, guides.gather, index, problem.segments, weights), index)
+
+    return [without_overflow(problem.reduction, input, pooled)]
 
 
 def _backward(

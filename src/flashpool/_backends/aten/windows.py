@@ -157,6 +157,7 @@ def _unpool(problem: Problem, values: Tensor, indices: Tensor) -> tuple[Tensor]:
     order = torch.arange(problem.output_plane, device=indices.device).expand_as(indices)
     last = indices.new_full((*indices.shape[:2], problem.input_plane), -1)
     last.scatter_reduce_(2, indices, order, "amax")
+    values = values.int() if values.dtype == torch.uint16 else values  # PyTorch cannot gather that.
     return (_planes(problem, values).gather(2, last.clamp(min=0)).masked_fill(last < 0, 0),)
 
 

@@ -12,14 +12,15 @@ import torch
 
 from flashpool._backends.cpu.jit import launch
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet, sets_of_host
+from flashpool._backends.cpu.jit.outcomes import OVERFLOWED, REPORTED
 from flashpool._core.contract import Slots
 from flashpool._core.private import address_to_read, empty_on_cpu
 
 INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
 HUGE_RESULT = 4 * 2**20 if hasattr(mmap, "MADV_HUGEPAGE") else math.inf
 
-Runner: TypeAlias = Callable[..., bool]
-"""A function of the tensors' addresses, which returns whether a kernel reported."""
+Runner: TypeAlias = Callable[..., int]
+"""A function of the tensors' addresses, which returns the bits of `jit.outcomes`."""
 
 
 class Step(NamedTuple):
@@ -74,13 +75,13 @@ def runner(recipe: Recipe, isa: InstructionSet) -> Runner:
     if len(runs) == 1 and runs[0][1] is None and not recipe.temporaries:
         return runs[0][0]
 
-    def run(*addresses: int) -> bool:
+    def run(*addresses: int) -> int:
         temporaries = list(map(_temporary, recipe.temporaries))
         addresses += tuple(map(torch.Tensor.data_ptr, temporaries))
-        reported = False
+        outcome = 0
         for step, numbers in runs:
-            reported |= step(*(addresses if numbers is None else map(addresses.__getitem__, numbers)))
-        return reported
+            outcome |= step(*(addresses if numbers is None else map(addresses.__getitem__, numbers)))
+        return outcome
 
     return run
 
@@ -89,11 +90,17 @@ def sizes_in_bytes(slots: Slots) -> list[int]:
     return [math.prod(slot.shape) * slot.dtype.itemsize for slot in slots[0] + slots[1]]
 
 
-def on_tensors(run: Runner, slots: Slots, exact: Callable[[], Runner] | None = None) -> Callable[..., bool]:
+def on_tensors(
+    run: Runner,
+    slots: Slots,
+    exact: Callable[[], Runner] | None = None,
+    recover: Callable[..., None] | None = None,
+) -> Callable[..., bool]:
     """A plan's `run`, which takes tensors where a runner takes their addresses.
 
     With `exact`, a report is no objection. It means that `run` may have dropped a NaN or overflowed, so the
-    call runs again on the slower kernels that `exact` compiles.
+    call runs again on the slower kernels that `exact` compiles. `recover` is given the tensors if a float has
+    overflowed.
     """
     compiled = functools.cache(exact) if exact else None
     sizes = sizes_in_bytes(slots)
@@ -102,7 +109,13 @@ def on_tensors(run: Runner, slots: Slots, exact: Callable[[], Runner] | None = N
     def run_on_tensors(*tensors: torch.Tensor) -> bool:
         for number in huge:
             _ask_for_huge_pages(tensors[number])
-        reported = run(*map(address_to_read, tensors))
-        return compiled()(*map(address_to_read, tensors)) if reported and compiled else reported
+        outcome = run(*map(address_to_read, tensors))
+        if not outcome:
+            return False
+        if outcome & REPORTED and compiled:
+            outcome = compiled()(*map(address_to_read, tensors))
+        if outcome == OVERFLOWED and recover:
+            recover(*tensors)
+        return bool(outcome & REPORTED)
 
     return run_on_tensors

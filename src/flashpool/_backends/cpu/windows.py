@@ -1,10 +1,11 @@
 """Plans an operation on windows: which reducer, under which strategy, in how many steps."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
-from flashpool._backends.cpu import medians
+from flashpool._backends.cpu import medians, overflow
 from flashpool._backends.cpu.choosing import choose, choose_routing, suits_streaks
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 from flashpool._backends.cpu.jit.launch import Fixed
@@ -187,22 +188,37 @@ def _runner(
         for count in {piece, batch % piece} - {0}
     }
 
-    def run(*addresses: int) -> bool:
-        reported = False
+    def run(*addresses: int) -> int:
+        outcome = 0
         for first in range(0, batch, piece):
             starts = (address + size // batch * first for address, size in zip(addresses, sizes, strict=True))
-            reported |= runs[min(piece, batch - first)](*starts)
-        return reported
+            outcome |= runs[min(piece, batch - first)](*starts)
+        return outcome
 
     return whole.name, run
 
 
-def _plan(operation: Operation, problem: Problem, isa: InstructionSet, view: View | None = None) -> Plan:
+def _plan(
+    operation: Operation,
+    problem: Problem,
+    isa: InstructionSet,
+    view: View | None = None,
+    recover: Callable[..., None] | None = None,
+) -> Plan:
     slots = problem.slots(operation)
     name, fast = _runner(operation, problem, isa, False, view)
     if operation not in (*_FORWARD, Operation.BACKWARD):
         return Plan(name, on_tensors(fast, slots))
-    return Plan(name, on_tensors(fast, slots, lambda: _runner(operation, problem, isa, True, view)[1]))
+    return Plan(
+        name, on_tensors(fast, slots, lambda: _runner(operation, problem, isa, True, view)[1], recover)
+    )
+
+
+def _recovery(operation: Operation, problem: Problem, isa: InstructionSet) -> Callable[..., None] | None:
+    def dense(*addresses: int) -> int:
+        return _runner(operation, problem, isa, False, None)[1](*addresses)
+
+    return overflow.recovery(operation, problem.reduction, problem.slots(operation), dense)
 
 
 def _in_place(
@@ -210,15 +226,16 @@ def _in_place(
 ) -> Run | None:
     """Reads an input with these strides where it lies, if a kernel can."""
     ways = ways_to_read(problem, strides, in_order=operation is Operation.POOL_WITH_MASK)
-    return next((_plan(operation, restated, isa, view).run for restated, view in ways), None)
+    recover = _recovery(operation, problem, isa)
+    return next((_plan(operation, restated, isa, view, recover).run for restated, view in ways), None)
 
 
 def plan(operation: Operation, problem: Problem) -> Plan:
-    if problem.dtype not in (*FLOATS, *INTEGERS, torch.uint16):
+    if problem.dtype not in (*FLOATS, *INTEGERS):
         kind = "complex numbers" if problem.dtype.is_complex else problem.dtype
         raise Declined(f"there is no kernel for {kind}")
     isa, problem = chosen_set(), problem.in_simplest_layout()
-    dense = _plan(operation, problem, isa)
+    dense = _plan(operation, problem, isa, recover=_recovery(operation, problem, isa))
     if operation is Operation.POOL and problem.reduction is Reduction.MEDIAN:
         return dense._replace(unpadded=functools.partial(medians.unpadded, problem, isa))
     # A small tensor is copied faster than a kernel for its view would ever repay. A caller's mask is read at

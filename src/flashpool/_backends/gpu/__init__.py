@@ -33,8 +33,8 @@ def plan(operation: AnyOperation, problem: AnyProblem) -> Plan:
         raise Declined("there is no Triton kernel that leaves elements out")
     if problem.dtype not in (*FLOATS, *INTEGERS) or problem.result_dtype not in (None, problem.dtype):
         raise Declined(f"there is no Triton kernel for this reduction of {problem.dtype}")
-    if device == "npu" and problem.dtype is torch.float64:
-        raise Declined("Ascend's Triton has no float64")
+    if device == "npu" and problem.dtype in (torch.float64, torch.uint16):
+        raise Declined(f"Ascend's Triton has no {problem.dtype}")
     _import_triton()
     from flashpool._backends.gpu import planner
 

@@ -26,7 +26,7 @@ from flashpool._backends.gpu.schedules import forward_patch
 from flashpool._core.contract import Plan
 from flashpool._core.geometry import UNIT, Axis, Kind, ceil_divide
 from flashpool._core.problem import Problem
-from flashpool._core.reductions import Reduction
+from flashpool._core.reductions import WIDE_RANGED, Reduction
 
 # Enough threads to keep the memory of a large GPU busy. As a constant, it gives every GPU the same sums.
 FULL_DEVICE = 2**17
@@ -34,7 +34,6 @@ FULL_DEVICE = 2**17
 MOST_OVERLAP = 32
 LONG_SUM = 64  # terms in one accumulator
 SHARING_THREADS = (1, 4, 8, 32)  # in one window: few choices, since each is a compile
-SUMS_CAN_OVERFLOW = (torch.bfloat16, torch.float32, torch.float64)
 
 Tensor: TypeAlias = torch.Tensor | None
 PassRunner: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
@@ -57,7 +56,7 @@ def plan(problem: Problem, with_mask: bool) -> Plan:
         style_of(problem),
         tracks=with_mask,
         refined=problem.dtype is torch.float32 and problem.reduction is Reduction.MEAN,
-        guarded=problem.dtype in SUMS_CAN_OVERFLOW and problem.reduction is Reduction.MEAN,
+        guarded=problem.dtype in WIDE_RANGED and problem.reduction is Reduction.MEAN,
     )
     transposed = volume.channels > 1 and problem.result_layout is not problem.layout
     if axes := flattened(problem):

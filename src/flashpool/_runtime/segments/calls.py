@@ -10,7 +10,7 @@ import flashpool._runtime.segments.derivatives  # noqa: F401
 from flashpool._backends.aten import segments as composition
 from flashpool._core import private
 from flashpool._core.arguments import Reader, surely
-from flashpool._core.reductions import FromIntegers, Reduction
+from flashpool._core.reductions import Reduction
 from flashpool._core.segments import (
     MOST_NARROW,
     REDUCTIONS,
@@ -22,7 +22,7 @@ from flashpool._core.segments import (
     check_guide,
     resolve,
 )
-from flashpool._core.tensors import check_dense, check_storage
+from flashpool._core.tensors import check_dense, check_storage, widest_float
 from flashpool._runtime import dispatch
 from flashpool._runtime.operators import apply
 
@@ -51,15 +51,21 @@ def pool_segments(
         pairs = torch.view_as_real(input.resolve_conj())
         guides: dict[str, Any] = {"offsets": offsets, "size": size, "gather": gather, "weights": weights}
         return torch.view_as_complex(pool_segments(pairs, index, reduce, **guides))
+    result_dtype = reduction.result_dtype(input.dtype)
     if (
-        reduction.from_integers is FromIntegers.DEFAULT_FLOAT
-        and reduction.result_dtype(input.dtype) != input.dtype
+        weights is not None
+        and reduction.is_linear
+        and (dtype := _product_dtype(input, weights, result_dtype))
     ):
-        input = input.to(torch.get_default_dtype())
+        guides = {"offsets": offsets, "size": size, "gather": gather, "weights": weights.to(dtype)}
+        pooled = pool_segments(input.to(dtype), index, reduce, correction=correction, **guides)
+        return pooled if input.is_floating_point() else pooled.to(result_dtype)
     items = input.shape[0] if gather is None else gather.numel()
     winner_dtype = torch.int64 if return_indices or surely(items > MOST_NARROW) else torch.int32
     segments = _size(size, index, offsets, input.device)
     settings = Segmenting(FUNCTION, reduction, segments, input.shape[0], correction, ties, winner_dtype)
+    if result_dtype != input.dtype:
+        settings = settings._replace(result_dtype=result_dtype)
     operands = input, weights, index, offsets, gather
     if size is None and index is not None and surely(segments > MOST_NARROW):
         # A stray entry is the likely cause of a result that cannot be allocated.
@@ -68,6 +74,18 @@ def pool_segments(
         except RuntimeError as error:
             raise type(error)(f"{error}. The size is one more than index[{int(index.argmax())}]") from None
     return _pool(settings, operands, items, return_indices)
+
+
+def _product_dtype(input: Tensor, weights: Tensor, result_dtype: torch.dtype) -> torch.dtype | None:
+    """What rows and weights must both be converted to, if anything. A kernel takes them in one dtype."""
+    if not input.is_floating_point():
+        is_float_mean = result_dtype.is_floating_point and weights.dtype in (input.dtype, result_dtype)
+        return (widest_float(input.device) if input.itemsize > 2 else result_dtype) if is_float_mean else None
+    # Autocast leaves a model with floats of several widths, and their product has the wider.
+    is_mixed = weights.dtype != input.dtype and weights.is_floating_point()
+    if is_mixed and torch.is_autocast_enabled(input.device.type):
+        return torch.promote_types(input.dtype, weights.dtype)
+    return None
 
 
 def _pool(settings: Segmenting, operands: Any, items: int, return_indices: bool) -> Any:

@@ -20,6 +20,7 @@ from flashpool._backends.aten import segments as composition
 from flashpool._core.private import is_plain
 from flashpool._core.reductions import Reduction, Saves
 from flashpool._core.segments import Form, Segmenting, SegmentOperation, SegmentProblem, Ties, resolve
+from flashpool._core.tensors import widest_float
 from flashpool._runtime.groups import Groups, Operands, invoke
 from flashpool._runtime.operators import apply, define
 
@@ -28,6 +29,7 @@ POOL, SELECT, BACKWARD, DOT, _ = SegmentOperation
 
 class SegmentGroups(Groups):
     operations, settings = SegmentOperation, Segmenting
+    added = ("result_dtype",)
 
     def describe(self, operation: Any, settings: Segmenting, operands: Operands) -> tuple[Any, ...]:
         return tuple([None if each is None else (each.shape, each.dtype, each.device) for each in operands])
@@ -115,7 +117,7 @@ class _Moments:
 
     def __init__(self, settings: Segmenting, input: Tensor, guides: Operands) -> None:
         self._sum, self._guides = settings._replace(reduction=Reduction.SUM, correction=0.0), guides
-        self._input = input.to(torch.float32 if input.device.type in ("mps", "npu") else torch.float64)
+        self._input = input.to(widest_float(input.device))
         count = self._total(self._input.new_ones(input.shape[0], *[1] * (input.dim() - 1)))
         self._mean, self._stopped = (
             self._total(self._input) / count.clamp(min=1),

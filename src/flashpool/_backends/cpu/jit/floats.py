@@ -67,6 +67,11 @@ _ROUNDER = 1.5 * 2.0**52  # adding it leaves a float64's nearest integer in the 
 _ROUNDER_BITS = 0x4338 << 48
 
 
+def small_to_float64(integer: Value) -> Value:
+    """Converts an int64 under 2^51 in magnitude. Before AVX-512, a general conversion goes lane by lane."""
+    return (integer + _ROUNDER_BITS).view(torch.float64) - _ROUNDER
+
+
 def _polynomial(variable: Value, coefficients: list[float]) -> Value:
     total: Operand = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):

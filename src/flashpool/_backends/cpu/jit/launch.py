@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flashpool._backends.cpu.jit import threads
+from flashpool._backends.cpu.jit import outcomes, threads
 from flashpool._backends.cpu.jit.aside import aside
 from flashpool._backends.cpu.jit.compiler import Code
 from flashpool._backends.cpu.jit.control import when
@@ -128,7 +128,7 @@ def _write(launch: Launch, isa: InstructionSet) -> tuple[str, int]:
         if report is not None:
             with when(report, rarely=True):
                 slot = Buffer("%frame", torch.int64).at(1).pointer
-                function.do(f"store atomic {typed(1)}, ptr {slot} monotonic, align 8")
+                function.compute(f"atomicrmw or ptr {slot}, {typed(outcomes.REPORTED)} monotonic")
     text = _MODULE.format(
         triple=isa.triple,
         # A large frame touches each page in turn, lest it leap the stack's guard. On Windows it always does.
@@ -136,7 +136,7 @@ def _write(launch: Launch, isa: InstructionSet) -> tuple[str, int]:
         declarations="\n".join(sorted(function.declarations)),
         bits=8 * isa.vector_bytes,
         body=function.text,
-        entry=threads.ENTRY,
+        entry=outcomes.watch(isa) + threads.ENTRY,
     )
     return text, function.annex_bytes
 
@@ -167,8 +167,8 @@ class _Scratch(threading.local):
 scratch = _Scratch()
 
 
-def prepare(launch: Launch, isa: InstructionSet) -> Callable[..., bool]:
-    """A function of the tensors' addresses that runs the launch, and returns whether a worker reported."""
+def prepare(launch: Launch, isa: InstructionSet) -> Callable[..., int]:
+    """A function of the tensors' addresses that runs the launch, and returns the bits of `outcomes`."""
     source, arguments = _split(launch, isa)
     (code, annex), parallel_for = _compile(source), threads.parallel_for_address()
     sizes = [-(-size // CACHE_LINE) * CACHE_LINE for size in (annex, *launch.scratch)]
@@ -180,7 +180,7 @@ def prepare(launch: Launch, isa: InstructionSet) -> Callable[..., bool]:
     most_pieces = min(launch.tasks, launch.work // threads.WORK_PER_PIECE)
     largest_pool = threads.largest_pool(launch.work)
 
-    def run(*addresses: int) -> bool:
+    def run(*addresses: int) -> int:
         workers, pieces, claims = 1, 1, 0
         if most_workers > 1 and 1 < (pool := torch.get_num_threads()) <= largest_pool:
             workers = min(most_workers, pool)
@@ -193,6 +193,6 @@ def prepare(launch: Launch, isa: InstructionSet) -> Callable[..., bool]:
         outcome: int = code.entry(pack(workers, pieces, parallel_for, claims, start, *addresses, tail))
         if outcome < 0:
             raise RuntimeError("flashpool: PyTorch could not run a kernel on its threads")
-        return outcome > 0
+        return outcome
 
     return run

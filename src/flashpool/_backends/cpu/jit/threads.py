@@ -18,7 +18,7 @@ WORK_PER_PIECE = 128 * 1024
 MOST_PIECES = 32
 
 # `entry` takes a record of 64-bit words. It starts with the number of workers, the pieces of each, the
-# address of torch_parallel_for and that of the counts. The frame holds the record and the report.
+# address of torch_parallel_for and that of the counts. The frame holds the record and the outcome.
 ENTRY = """
 define internal void @share(i64 %first, i64 %end, ptr %frame) nounwind {
 start:
@@ -42,7 +42,7 @@ claim:
   br i1 %free, label %run, label %leave
 run:
   %piece = add i64 %base, %number
-  call void @work(i64 %piece, i64 %first, ptr %frame)
+  call void @watch(i64 %piece, i64 %first, ptr %frame)
   br label %claim
 leave:
   %following = add i64 %turn, 1
@@ -55,14 +55,14 @@ done:
 define i64 @entry(ptr %record) nounwind {
 start:
   %frame = alloca [2 x i64]
-  %report = getelementptr i64, ptr %frame, i64 1
+  %outcome = getelementptr i64, ptr %frame, i64 1
   store ptr %record, ptr %frame
-  store i64 0, ptr %report
+  store i64 0, ptr %outcome
   %workers = load i64, ptr %record, align 1
   %alone = icmp eq i64 %workers, 1
   br i1 %alone, label %here, label %shared
 here:
-  call void @work(i64 0, i64 0, ptr %frame)
+  call void @watch(i64 0, i64 0, ptr %frame)
   br label %done
 shared:
   %address = getelementptr i64, ptr %record, i64 2
@@ -73,8 +73,8 @@ shared:
 failure:
   ret i64 -1
 done:
-  %reported = load i64, ptr %report
-  ret i64 %reported
+  %flags = load i64, ptr %outcome
+  ret i64 %flags
 }
 """
 

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from flashpool._backends.cpu.jit.floats import HALVES, convert
+from flashpool._backends.cpu.jit.floats import HALVES, convert, small_to_float64
 from flashpool._backends.cpu.jit.values import Operand, Value, Width, constant, integer_like, where
 from flashpool._core.contract import Declined
 from flashpool._core.geometry import Index
@@ -77,6 +77,11 @@ class Reducer:
         return (self.lane,)
 
     @property
+    def parts(self) -> int:
+        """How many lanes hold one element without rounding it: see `split`."""
+        return 2 if self.dtype is torch.int64 and self.lane.is_floating_point else 1
+
+    @property
     def misses_nan(self) -> bool:
         """Whether the kernel must look out for NaN and report it, for a second run that is `exact`."""
         return False
@@ -105,6 +110,14 @@ class Reducer:
 
     def enter(self, *values: Value) -> State:
         return tuple(convert(value, self.lane) for value in values)
+
+    def split(self, value: Value) -> State:
+        """An element as `parts` that add up to it. A float64 rounds an int64, but holds its halves."""
+        if self.parts == 1:
+            return (convert(value, self.lane),)
+        # The low half is signed, so a small negative number is not the difference of two large ones.
+        high = ((value >> 31) + 1) >> 1
+        return small_to_float64(high) * 2.0**32, small_to_float64(value - (high << 32))
 
     def keep(self, condition: Operand, state: State) -> State:
         """An entered state whose other lanes count for nothing."""

@@ -6,20 +6,29 @@ needs no division when two states combine. All of it is float64, where the squar
 """
 
 import math
+import operator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import torch
 
 from flashpool._backends.cpu.jit.floats import convert
 from flashpool._backends.cpu.jit.values import Operand, Value, Width, constant, intrinsic, where
-from flashpool._backends.cpu.reducers.base import Place, Reducer, Request, Signature, State, implements
+from flashpool._backends.cpu.reducers.base import (
+    Place,
+    Reducer,
+    Request,
+    Signature,
+    State,
+    choose,
+    implements,
+)
 from flashpool._core.reductions import Reduction
 
 
 @dataclass(frozen=True)
 class Variance(Reducer):
-    """A state is the pivot, the count, and the sums of the distances from the pivot and of their squares."""
+    """A state is the pivot's parts, the count, and the sums of the distances and of their squares."""
 
     result: torch.dtype
     root: bool  # the result is the deviation
@@ -32,34 +41,32 @@ class Variance(Reducer):
 
     @property
     def members(self) -> tuple[torch.dtype, ...]:
-        return (self.lane,) * 4
+        return (self.lane,) * (self.parts + 3)
 
     @property
     def is_costly(self) -> bool:
         return True
 
     def identity(self, width: Width) -> State:
-        return (constant(0, self.lane, width),) * 4
+        return (constant(0, self.lane, width),) * len(self.members)
 
     def enter(self, *values: Value) -> State:
         # Adding negative zero changes no number, so LLVM drops the additions that positive zero would need.
         one, nothing = (constant(number, self.lane, values[0].width) for number in (1.0, -0.0))
-        return convert(values[0], self.lane), one, nothing, nothing
+        return *self.split(values[0]), one, nothing, nothing
 
     def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
-        (pivot, count, total, squares), (later_pivot, later_count, later_total, later_squares) = (
-            earlier,
-            later,
-        )
-        pivot = where(count == 0.0, later_pivot, pivot)
+        *pivot, count, total, squares = earlier
+        *later_pivot, later_count, later_total, later_squares = later
+        pivot = list(choose(count == 0.0, tuple(later_pivot), tuple(pivot)))
         # Measured from the new pivot, each later distance d becomes d + shift.
-        shift = later_pivot - pivot
+        shift = reduce(operator.add, map(operator.sub, later_pivot, pivot))
         shifted_total = intrinsic("fmuladd", later_count, shift, later_total)
         squares = intrinsic("fmuladd", shift, later_total + shifted_total, squares + later_squares)
-        return pivot, count + later_count, total + shifted_total, squares
+        return *pivot, count + later_count, total + shifted_total, squares
 
     def _spread(self, state: State) -> Value:
-        pivot, count, total, squares = state
+        pivot, *_, count, total, squares = state
         # The divider is the slowest unit here, so one reciprocal serves for both the count and the freedom.
         freedom = count - self.correction
         reciprocal = 1.0 / (count * freedom)
@@ -69,7 +76,7 @@ class Variance(Reducer):
         return intrinsic("sqrt", variance) if self.root else variance
 
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        return (where(state[1] > self.correction, self._spread(state), self.empty),)
+        return (where(state[-3] > self.correction, self._spread(state), self.empty),)
 
 
 @dataclass(frozen=True)
@@ -91,8 +98,8 @@ class WeighMoments(Variance):
             slope, flows = gradient / (freedom * spread), flows & (spread != 0.0)
         else:
             slope = (gradient + gradient) / freedom
-        # The mean of a group with an infinity is not always NaN, but its gradient is.
-        return where(flows, slope, 0.0), where(flows, slope * where(spread == spread, mean, math.nan), 0.0)
+        # A group with an infinity has NaN for its gradient. So has one that overflowed, until it is redone.
+        return where(flows, slope, 0.0), where(flows, slope * where(spread < math.inf, mean, math.nan), 0.0)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,24 @@ class Total(Reducer):
         return Signature((self.dtype,), (), (self.result,))
 
     @property
+    def members(self) -> tuple[torch.dtype, ...]:
+        return (self.lane,) * self.parts
+
+    @property
     def rounds(self) -> bool:
         return self.lane is torch.float32
+
+    def identity(self, width: Width) -> State:
+        return (constant(0, self.lane, width),) * len(self.members)
+
+    def enter(self, *values: Value) -> State:
+        return self.split(values[0])
+
+    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
+        return tuple(left + right for left, right in zip(earlier, later, strict=True))
+
+    def _total(self, state: State) -> Value:
+        return sum(state[1 : self.parts], start=state[0])
 
 
 @dataclass(frozen=True)
@@ -32,7 +48,7 @@ class Mean(Total):
         return Needs(divisor=True)
 
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        (total,), divisor = state, target.divisor
+        total, divisor = self._total(state), target.divisor
         if self.lane.is_floating_point:
             # Adding zero makes the mean of negative zeros positive.
             return ((total + 0.0) / divisor,)
@@ -80,19 +96,13 @@ class CountedMean(Total):
 
     @property
     def members(self) -> tuple[torch.dtype, ...]:
-        return self.lane, self.lane
-
-    def identity(self, width: Width) -> State:
-        return (constant(0, self.lane, width),) * 2
+        return *super().members, self.lane
 
     def enter(self, *values: Value) -> State:
         return *super().enter(*values), constant(1, self.lane, values[0].width)
 
-    def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
-        return earlier[0] + later[0], earlier[1] + later[1]
-
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        total, count = state
+        total, count = self._total(state), state[-1]
         return (where(count == 0.0, typed(self.empty, self.lane), (total + 0.0) / count),)
 
 

@@ -5,6 +5,7 @@ import functools
 
 import torch
 
+from flashpool._backends.cpu import overflow
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 from flashpool._backends.cpu.recipes import Recipe, Runner, chosen_set, on_tensors, runner
 from flashpool._backends.cpu.segments.planning import Planner
@@ -43,8 +44,10 @@ def plan(operation: SegmentOperation, problem: SegmentProblem) -> Plan:
     for_threads = functools.partial(_runner, operation, _size_class(problem), chosen_set())
     counts = (ctypes.c_int64 * 3)(problem.rows, problem.items, problem.segments)
 
-    def run(*addresses: int) -> bool:
+    def run(*addresses: int) -> int:
         # The sort has a part for each thread, and their number may have changed since the plan was made.
         return for_threads(torch.get_num_threads())[1](*addresses, ctypes.addressof(counts))
 
-    return Plan(for_threads(torch.get_num_threads())[0], on_tensors(run, problem.slots(operation)))
+    slots = problem.slots(operation)
+    recover = overflow.recovery(operation, problem.reduction, slots, run)
+    return Plan(for_threads(torch.get_num_threads())[0], on_tensors(run, slots, recover=recover))

@@ -127,7 +127,7 @@ class Planner:
         has_winners = problem.reduction.selects and self.operation is not SegmentOperation.POOL
         request = Request(
             dtype,
-            problem.reduction.result_dtype(dtype),
+            dtype if problem.reduction.selects else problem.pooled_dtype,
             backward=backward,
             wide=wide_sums or (has_winners and self.position is torch.int64),
             exact=exact,
