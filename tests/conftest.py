@@ -21,8 +21,8 @@ def pytest_addoption(parser):
 
 
 def pytest_itemcollected(item):
-    # `isolated` cannot mark a test itself, because scripts/gpu_check runs some where there is no pytest.
-    if getattr(item.function, "is_isolated", False):
+    # `isolated` and `slow` cannot use a mark, as scripts/gpu_check runs some tests where there is no pytest.
+    if getattr(item.function, "is_slow", False):
         item.add_marker(pytest.mark.slow)
 
 

@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flashpool
-from flashpool._models import switch
 from flashpool._models.reporting import survey
 from flashpool._models.reporting.record import PoolingRow, Report, WayRow
+from flashpool._runtime import switch
 
 EVERY_WAY = "enable()", "convert", "back end"
 ENABLE_LINE, COMPILE_LINE = "flashpool.enable()", 'model = torch.compile(model, backend="flashpool")'

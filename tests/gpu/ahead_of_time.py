@@ -40,7 +40,8 @@ def compiling(target):
     run, kernels = triton.JITFunction.run, []
 
     def warm_up(kernel, *arguments, **keywords):
-        kernels.append(run(kernel, *arguments, **keywords | {"warmup": True}))
+        if keywords["warmup"]:
+            kernels.append(run(kernel, *arguments, **keywords))
 
     # Triton keeps its target and its compiled kernels by device.
     driver = mock.Mock(get_current_target=lambda: TARGETS[target], get_current_device=lambda: target)

@@ -3,15 +3,15 @@
 import os
 import random
 import sys
+from pathlib import Path
 from unittest import SkipTest, TestCase, mock
 
-import pytest
 import torch
 import triton
 from support import reference
 from support.comparing import assert_same, differentiate
 from support.draw import draw_call
-from support.gpu import DEVICE, cases, on_triton
+from support.gpu import DEVICE, cases, on_triton, slow
 from support.isolation import run_python
 from support.problems import make_problem
 from support.tensors import FLOATS, INTEGERS
@@ -103,7 +103,7 @@ def test_the_mean_of_equal_numbers_is_that_number():
         assert strategies(ran) and means.unique().tolist() == [1]
 
 
-@pytest.mark.slow
+@slow
 def test_a_long_sum_loses_no_small_terms():
     """Each term after the first is under half a float32 step of the total, as is each group of four."""
     input = torch.full((1, 1201, 2), 2.0**-27).index_fill(1, torch.tensor(0), 1).transpose(1, 2)
@@ -111,6 +111,35 @@ def test_a_long_sum_loses_no_small_terms():
         total = flashpool.avg_pool1d(input.to(DEVICE), 1200, 1, divisor_override=1)[0, 0, 0].item()
     assert strategies(ran) == ["windows"]
     assert abs(total - (1 + 1199 * 2.0**-27)) < 2.0**-22
+
+
+@cases([torch.float32, torch.float64, torch.bfloat16])
+def test_a_mean_whose_sum_overflows(case):
+    huge = 2.0**1023 if case == torch.float64 else 2.0**127
+    seen = []
+    for shape, window in (
+        ((8, 8), (2, 2)),
+        ((16, 16), (8, 8)),
+        ((9, 9), (7, 1)),
+        ((1, 17000), ((1, 17000), 1)),
+    ):
+        input = torch.full((1, 2, *shape), huge, dtype=case, device=DEVICE)
+        input[0, 1] = 3
+        with on_triton() as ran:
+            means = flashpool.avg_pool2d(input, *window)
+        # Triton's interpreter truncates to bfloat16.
+        torch.testing.assert_close(
+            means, input[..., :1, :1].expand_as(means), rtol=2 * torch.finfo(case).eps, atol=0
+        )
+        seen += strategies(ran)
+    assert seen == ["patches", "windows", "separable", "split-planes"]
+
+
+def test_uint16_keeps_its_order():
+    input = torch.tensor([[1, 2**16 - 1, 2**15, 2**15 - 1]], dtype=torch.uint16, device=DEVICE)
+    with on_triton() as ran:
+        assert flashpool.max_pool1d(input, 2).tolist() == [[2**16 - 1, 2**15]]
+    assert strategies(ran) == ["patches"]
 
 
 def test_offsets_past_2_to_the_31():
@@ -128,7 +157,7 @@ def test_offsets_past_2_to_the_31():
     assert values[..., -256:].equal(tail.view(1, 1, 256, 4).amax(3))
 
 
-@pytest.mark.slow
+@slow
 def test_anyone_can_interpret_the_kernels():
     script = """if True:
         import sys, torch, flashpool
@@ -147,10 +176,22 @@ def plan_for(device, dtype=torch.float32):
     return _gpu.plan(Operation.POOL, problem._replace(device=mock.Mock(type=device, index=0)))
 
 
-def test_ascend_takes_all_but_float64():
+def test_ascend_takes_all_but_the_dtypes_that_it_lacks():
     assert plan_for("npu").kernel == "patches"
-    with raises(Declined, "float64"):
-        plan_for("npu", torch.float64)
+    for dtype in (torch.float64, torch.uint16):
+        with raises(Declined, str(dtype)):
+            plan_for("npu", dtype)
+
+
+def test_ascend_is_asked_for_no_unsigned_type_and_no_relaxed_atomic():
+    """Triton-Ascend documents neither for the A2 and A3."""
+    folder = Path(_gpu.__file__).parent
+    assert not [path.name for path in folder.rglob("*.py") if "tl.uint" in path.read_text()]
+    problem = make_problem("max", (1, 1, 8), 2)._replace(device=mock.Mock(type="npu", index=0))
+    with mock.patch.object(direct, "launcher") as launcher:
+        _gpu.plan(Operation.UNPOOL, problem)
+    (claim,) = (call.args for call in launcher.call_args_list if call.args[0].__name__ == "claim")
+    assert claim[2][-1] == "acq_rel"
 
 
 def test_other_devices_are_declined():

@@ -26,6 +26,12 @@ def cases(values):
     return mark
 
 
+def slow(test):
+    """Leaves a test out of `make test`."""
+    test.is_slow = True
+    return test
+
+
 def need_gpu(gigabytes=0):
     if DEVICE == "cpu" or torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
         raise SkipTest(f"needs a GPU with {gigabytes} GB free" if gigabytes else "needs a GPU")

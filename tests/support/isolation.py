@@ -34,7 +34,7 @@ def isolated(**environment):
             found = f"runpy.run_path({test.__code__.co_filename!r})[{test.__name__!r}].__wrapped__"
             run_python("-c", f"import runpy; {found}(**{parameters!r})", **environment)
 
-        launch.is_isolated = True
+        launch.is_slow = True
         return launch
 
     return decorate

@@ -119,4 +119,7 @@ class Plan(NamedTuple):
 
 
 class Declined(Exception):
-    """Raised by a back end's `plan(operation, problem)` for a valid problem that it does not take."""
+    """Raised by a back end's `plan(operation, problem)` for a valid problem that it does not take.
+
+    A plan whose kernel is compiled as it first runs raises this too, if that fails.
+    """

@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from flashpool._models import overrides, region_overrides, switch
+from flashpool._models import overrides, region_overrides
 from flashpool._models.worth import DEVICES
+from flashpool._runtime import switch
 
-PROVEN_ON_HARDWARE = ("cpu",)
+# An override costs every call on its device a hop through Python, which a GPU's small calls would feel.
+DEFAULT_DEVICES = ("cpu",)
 
 
 def _install(function: str, devices: Iterable[str] | None) -> tuple[str, ...]:
     """Reads the argument, and registers the kernels of its devices."""
-    devices = PROVEN_ON_HARDWARE if devices is None else devices
+    devices = DEFAULT_DEVICES if devices is None else devices
     if isinstance(devices, str) or not isinstance(devices, Iterable):
         raise TypeError(f"{function}: devices is {devices!r}, but it must be a list such as ['cpu', 'cuda']")
     names = tuple(map(str, devices))
@@ -34,7 +36,8 @@ def enable(devices: Iterable[str] | None = None) -> None:
 
     Args:
         devices: the types of device to take calls on, from `"cpu"`, `"cuda"` and `"npu"`. The list replaces
-            that of an earlier call. None means those on which the kernels are proven on hardware: the CPU.
+            that of an earlier call. None means the CPU. Naming another type also lets flashpool's own
+            functions run the Triton kernels there, on a kind of device that they have not been tested on.
 
     Example:
         >>> flashpool.enable()

@@ -13,9 +13,10 @@ from torch import DispatchKey, Tensor
 from flashpool._core.families import FUNCTIONS, Family
 from flashpool._core.private import hide_from_dynamo, is_checkpointing, is_plain, is_plain_dispatch
 from flashpool._core.validation import EmptyWindow
-from flashpool._models import switch, worth
-from flashpool._models.switch import Kernel
+from flashpool._models import registration, worth
+from flashpool._models.registration import Kernel
 from flashpool._models.worth import DEVICES, FEWEST_ELEMENTS, Device
+from flashpool._runtime import switch
 from flashpool._runtime.dispatch import CACHE_ENTRIES
 from flashpool._runtime.prepared import Prepared, find, key_of
 
@@ -155,7 +156,7 @@ def _keys_below_autograd(name: str, device: Device) -> list[str]:
 def install(device_type: str) -> None:
     """Registers a device's overrides. If it is interrupted, the next call does the rest."""
     device = DEVICES[device_type]
-    with switch.registering:
+    with registration.registering:
         for name in OVERRIDES:
             for key in (f"Autograd{device.key}", *_keys_below_autograd(name, device)):
-                switch.register_once(f"aten::{name}", key, _kernel(name, key))
+                registration.register_once(f"aten::{name}", key, _kernel(name, key))

@@ -18,9 +18,9 @@ from flashpool._core import regions
 from flashpool._core.private import hide_from_dynamo, is_checkpointing, is_plain
 from flashpool._core.reductions import Reduction
 from flashpool._core.regions import RegionOperation, RegionPooling
-from flashpool._models import switch
+from flashpool._models import registration
 from flashpool._models.overrides import REFUSALS
-from flashpool._runtime import operators, region_calls
+from flashpool._runtime import operators, region_calls, switch
 
 Translation = tuple[RegionOperation, RegionPooling, tuple[Tensor | None, ...]]
 """One of torchvision's calls, as an operation of ours with its settings and operands."""
@@ -80,12 +80,12 @@ def _operator(name: str) -> Any:
 
 
 @functools.cache
-def _original_autograd(name: str) -> switch.Kernel:
+def _original_autograd(name: str) -> registration.Kernel:
     """Ours hides it for the CPU, but torchvision has the same kernel for every device."""
     return torch.library.get_kernel(_operator(name), "AutogradMeta").call_boxed
 
 
-def _at_autograd(name: str) -> switch.Kernel:
+def _at_autograd(name: str) -> registration.Kernel:
     def kernel(keys: Any, *arguments: Any) -> Any:
         # A checkpoint's rerun may come after `disable`, so torchvision must choose what is saved.
         if switch.devices() and not is_checkpointing() and (translation := _accept(name, arguments)):
@@ -96,7 +96,7 @@ def _at_autograd(name: str) -> switch.Kernel:
     return kernel
 
 
-def _below_autograd(name: str) -> switch.Kernel:
+def _below_autograd(name: str) -> registration.Kernel:
     def kernel(keys: Any, *arguments: Any) -> Any:
         if translation := _accept(name, arguments):
             operation, pooling, (first, *others) = translation
@@ -112,4 +112,4 @@ def install() -> None:
     for name, key, kernel in kernels:
         # Between two compiled graphs, Dynamo would take the kernel for code of the user's.
         hide_from_dynamo(kernel)
-        switch.register_once(f"torchvision::{name}", key, kernel)
+        registration.register_once(f"torchvision::{name}", key, kernel)

@@ -52,7 +52,7 @@ def _call_afresh(function: Function, input: Tensor, arguments: Any, operand: Any
     tensors.check_storage(function.name, "input", input)
     if function.family.reduction is Reduction.NORM and learned_norms.is_learned(arguments.norm_type, input):
         with_number = arguments._replace(norm_type=2)
-        if _check(function, input, with_number) and private.is_saving_graph():
+        if _check(function, input, with_number) and (private.is_saving_graph() or _is_left_to_pytorch(input)):
             return recording.call_pytorch(function, input, arguments, None)
         return learned_norms.pool(function.read(input, with_number).pooling, input, arguments.norm_type)
     if private.is_saving_graph() or private.MISSING:
@@ -60,7 +60,14 @@ def _call_afresh(function: Function, input: Tensor, arguments: Any, operand: Any
         if private.MISSING:
             dispatch.leave_to_pytorch(function.name, private.MISSING)
         return recording.record(function, input, arguments, operand, is_standard and not private.MISSING)
+    if _is_left_to_pytorch(input) and _check(function, input, arguments, operand):
+        return recording.call_pytorch(function, input, arguments, operand)
     return _compute(function.read(input, arguments, operand), input, operand)
+
+
+def _is_left_to_pytorch(input: Tensor) -> bool:
+    # PyTorch cannot shard all of its pooling operators.
+    return dispatch.is_left_to_pytorch(input.device) and not hasattr(input, "device_mesh")
 
 
 def _check(function: Function, input: Tensor, arguments: Any, operand: Any = None) -> bool:

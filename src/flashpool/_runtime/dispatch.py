@@ -12,18 +12,22 @@ from itertools import takewhile
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from flashpool._backends import aten, cpu, gpu
 from flashpool._core import private
 from flashpool._core.contract import AnyOperation, AnyProblem, Declined, Plan
 from flashpool._core.operations import Operation
+from flashpool._runtime import switch
 
 BACKENDS: dict[str, ModuleType] = {"cpu": cpu, "triton": gpu, "torch": aten}
 CACHE_ENTRIES = 1024
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
-# Both variables are part of every cache's key, so a change takes effect at the next call.
+# These are part of every cache's key, so a change takes effect at the next call.
 backend_setting = private.environment_reader("FLASHPOOL_BACKEND")
 isa_setting = private.environment_reader("FLASHPOOL_ISA")
+opted_in = switch.accelerators
 
 Cached = TypeVar("Cached", bound=Callable[..., Any])
 
@@ -48,6 +52,7 @@ class Choice(NamedTuple):
     backend: str
     kernel: str
     declined: dict[str, str]
+    warns: bool = True  # if it is the fallback
 
 
 class _Thread(threading.local):
@@ -135,11 +140,31 @@ def forced_backend() -> str | None:
     return name
 
 
-def choose(function: str, operation: AnyOperation, problem: AnyProblem) -> tuple[Choice, Plan]:
+def is_left_to_pytorch(device: torch.device) -> bool:
+    """Whether no kernel of ours has been tested on this kind of device, and the user has asked for none."""
+    if device.type in ("cpu", "meta"):
+        return False
+    return not (forced_backend() or device.type in opted_in() or gpu.is_proven(device))
+
+
+def untested(device: torch.device) -> dict[str, str]:
+    """The reasons of a `Choice` on a device that `is_left_to_pytorch`."""
+    return {"triton": f"the kernels have not been tested on this kind of {device.type} device"}
+
+
+def choose(
+    function: str, operation: AnyOperation, problem: AnyProblem, refusals: Mapping[str, str] = {}
+) -> tuple[Choice, Plan]:
+    """`refusals` are the reasons of back ends that gave a plan, and then declined when it first ran."""
+    if is_left_to_pytorch(problem.device):
+        plan = aten.plan(operation, problem)
+        return Choice(function, operation, "torch", plan.kernel, untested(problem.device), warns=False), plan
     forced = forced_backend()
     declined: dict[str, str] = {}
     for name in [forced] if forced else BACKENDS:
         try:
+            if name in refusals:
+                raise Declined(refusals[name])
             if name != "torch" and private.MISSING:
                 raise Declined(private.MISSING)
             plan = BACKENDS[name].plan(operation, problem)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flashpool._core import ascend_mask, families, private
-from flashpool._core.arguments import Reader
+from flashpool._core.arguments import Reader, surely
 from flashpool._core.geometry import Kind
 from flashpool._core.operations import LOCATED, MASK, POOLED, Operation
 from flashpool._core.pooling import Pooling
@@ -14,7 +14,7 @@ from flashpool._core.problem import Problem
 from flashpool._core.reductions import Reduction
 from flashpool._core.tensors import check_dense, check_operand, check_rank
 from flashpool._core.validation import bind, resolve
-from flashpool._runtime import calls, windows
+from flashpool._runtime import calls, dispatch, windows
 from flashpool._runtime import out as _out
 from flashpool._runtime.operators import apply
 
@@ -69,7 +69,7 @@ def with_indices(pooling: Pooling, input: Tensor, index_dtype: torch.dtype | Non
             f"{pooling.function}: {name} is {index_dtype!r}, but it must be torch.int64 or torch.int32"
         )
     pooling = pooling._replace(index_dtype=index_dtype)
-    if targets is None and private.is_saving_graph():
+    if targets is None and (private.is_saving_graph() or dispatch.is_left_to_pytorch(input.device)):
         values, indices = _as_public_call(pooling, input)
         return values, indices.to(index_dtype)
     if targets is None:
@@ -82,12 +82,17 @@ def with_indices(pooling: Pooling, input: Tensor, index_dtype: torch.dtype | Non
 
 
 def _as_public_call(pooling: Pooling, input: Tensor) -> Any:
-    """For a saved graph, which the public functions fill with PyTorch's own operators."""
+    """For where the public functions hand a call to PyTorch's own operators."""
     rank = pooling.rank
     if pooling.kind is Kind.ADAPTIVE:
         return calls.call(f"adaptive_max_pool{rank}d", input, (pooling.outputs, True))
     pairs = tuple(zip(pooling.padding[::2], pooling.padding[1::2], strict=True))
-    window = pooling.kernel, pooling.stride, pairs, pooling.dilation, pooling.ceil_mode
+    # PyTorch's function takes no pairs, and at most half the kernel.
+    is_even = all(
+        surely(a == b) and surely(2 * a <= taps) for (a, b), taps in zip(pairs, pooling.kernel, strict=True)
+    )
+    padding = tuple(pooling.padding[::2]) if is_even else pairs
+    window = pooling.kernel, pooling.stride, padding, pooling.dilation, pooling.ceil_mode
     return calls.call(f"max_pool{rank}d", input, (*window, True))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from flashpool._backends import aten
 from flashpool._core import private
 from flashpool._core.border import Border
-from flashpool._core.contract import AnyOperation, AnyProblem, Plan, Purpose, Role, Run, Slot
+from flashpool._core.contract import AnyOperation, AnyProblem, Declined, Plan, Purpose, Role, Run, Slot
 from flashpool._core.private import is_profiling
 from flashpool._core.tensors import check_storage
 from flashpool._runtime import dispatch
@@ -50,7 +50,9 @@ class Launcher:
             for slot in self.result_slots:
                 self._try_allocating(slot)
             self.choice, self._plan = dispatch.choose(function, operation, problem)
-        self.run = self._fall_back if self.choice.backend == "torch" else self._plan.run
+        self.run = {"torch": self._fall_back, "triton": self._compile_and_run}.get(
+            self.choice.backend, self._plan.run
+        )
 
     def __call__(self, *operands: Tensor) -> list[Tensor]:
         return self.write(operands, list(map(call, self.allocators)))
@@ -168,8 +170,20 @@ class Launcher:
         for result, slot in zip(tensors[len(self.operand_slots) :], self.result_slots, strict=True):
             result.fill_(self.problem.filler(slot))
 
+    def _compile_and_run(self, *tensors: Tensor) -> bool | None:
+        """Triton compiles a kernel when it first meets its tensors, so only then can it decline."""
+        try:
+            return self._plan.run(*tensors)
+        except Declined as reason:
+            refusal = {self.choice.backend: str(reason)}
+        self.choice, self._plan = dispatch.choose(self.function, self.operation, self.problem, refusal)
+        self.run = self._fall_back
+        dispatch.announce(self.choice)
+        return self.run(*tensors)
+
     def _fall_back(self, *tensors: Tensor) -> bool | None:
-        dispatch.warn(self.choice.declined)
+        if self.choice.warns:
+            dispatch.warn(self.choice.declined)
         try:
             return self._plan.run(*tensors)
         except (NotImplementedError, TypeError):  # TypeError is how MPS refuses float64.

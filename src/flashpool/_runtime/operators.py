@@ -18,7 +18,7 @@ from flashpool._core import private
 from flashpool._core.contract import AnyOperation, Role
 from flashpool._core.private import is_plain
 from flashpool._runtime import dispatch
-from flashpool._runtime.dispatch import backend_setting, isa_setting
+from flashpool._runtime.dispatch import backend_setting, isa_setting, opted_in
 from flashpool._runtime.groups import GROUPS, OPERATORS, SCHEMAS, Groups, Operands, invoke
 from flashpool._runtime.launcher import Launcher
 from flashpool._runtime.schemas import Schema
@@ -37,7 +37,7 @@ def apply(operation: AnyOperation, settings: Any, *operands: Tensor | None) -> A
 
 
 def launcher(operation: AnyOperation, settings: Any, description: tuple[Any, ...]) -> Launcher:
-    return _launcher(operation, settings, description, backend_setting(), isa_setting())
+    return _launcher(operation, settings, description, backend_setting(), isa_setting(), opted_in())
 
 
 @dispatch.cached

@@ -2,20 +2,22 @@
 
 import functools
 import marshal
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
-from flashpool._core import private
-from flashpool._core.families import FUNCTIONS, Reading
+from flashpool._backends.aten import recording
+from flashpool._core import private, standard
+from flashpool._core.families import FUNCTIONS, Function, Reading
 from flashpool._core.geometry import Kind
 from flashpool._core.operations import INPUT, Operation
 from flashpool._core.private import is_plain
 from flashpool._core.tensors import check_operand, check_storage, span
 from flashpool._core.validation import bind, resolve
 from flashpool._runtime import dispatch, operators, windows
-from flashpool._runtime.dispatch import backend_setting, isa_setting
+from flashpool._runtime.dispatch import Choice, backend_setting, isa_setting, opted_in
 from flashpool._runtime.fractional import Spacing, samples_for, without_batch
 from flashpool._runtime.launcher import Launcher
 from flashpool._runtime.operators import apply
@@ -42,7 +44,15 @@ def find(name: str, input: Tensor, arguments: tuple[Any, ...]) -> "Prepared | No
         if not (key := key_of(arguments) or b""):
             return None
     return _prepare(
-        name, key, input.shape, input.stride(), input.dtype, input.device, backend_setting(), isa_setting()
+        name,
+        key,
+        input.shape,
+        input.stride(),
+        input.dtype,
+        input.device,
+        backend_setting(),
+        isa_setting(),
+        opted_in(),
     )
 
 
@@ -60,10 +70,18 @@ def _prepare(
     if holds_bytes(arguments):
         return None
     function, form = FUNCTIONS[name], torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    reading = function.read(form, function.name_arguments(arguments))
+    arguments = function.name_arguments(arguments)
+    reading = function.read(form, arguments)
     if reading.converts(dtype):
         return None
+    if dispatch.is_left_to_pytorch(device) and _is_standard(function, arguments, reading, form):
+        return _PreparedForPyTorch(reading, form, device, recording.bind_pytorch(function, arguments))
     return _PREPARED_BY_KIND.get(reading.pooling.kind, Prepared)(reading, form, device)
+
+
+def _is_standard(function: Function, arguments: Any, reading: Reading, form: Tensor) -> bool:
+    reading = reading._replace(pooling=bind(reading.pooling, form))
+    return standard.has_standard_arguments(function, arguments) and standard.is_standard_input(reading, form)
 
 
 def holds_bytes(value: Any) -> bool:
@@ -145,6 +163,24 @@ class _PreparedUnpool(Prepared):
         if input.requires_grad and is_grad_enabled():
             return apply(Operation.UNPOOL, self.pooling, input, operand)
         return self.unpool(input, operand)[0]
+
+
+class _PreparedForPyTorch(Prepared):
+    """A call that PyTorch has too, on a device that is left to PyTorch. It adds only the look-up."""
+
+    def __init__(
+        self, reading: Reading, form: Tensor, device: torch.device, call: Callable[..., Any]
+    ) -> None:
+        super().__init__(reading, form, device)
+        name, self._call = self.pooling.function, call
+        self._choice = Choice(name, Operation.POOL, "torch", f"aten.{name}", dispatch.untested(device))
+
+    def run(self, input: Tensor, operand: Any = None) -> Any:
+        if input.storage_offset() or input.untyped_storage().nbytes() < self.span:
+            check_storage(self.pooling.function, "input", input)
+        if dispatch.listeners:
+            dispatch.announce(self._choice)
+        return self._call(input, operand)
 
 
 _PREPARED_BY_KIND = {Kind.FRACTIONAL: _PreparedFractional, Kind.INDEXED: _PreparedUnpool}

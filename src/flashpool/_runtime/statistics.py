@@ -19,7 +19,7 @@ from flashpool._core.statistics import StatisticArguments, margins, read_mask
 from flashpool._core.tensors import check_dense, check_storage, outside_trace
 from flashpool._core.validation import bind, resolve
 from flashpool._runtime import dispatch, edges, jacobians, operators, prepared, windows
-from flashpool._runtime.dispatch import backend_setting, isa_setting
+from flashpool._runtime.dispatch import backend_setting, isa_setting, opted_in
 from flashpool._runtime.launcher import Launcher
 
 
@@ -62,7 +62,15 @@ def _read(key: bytes, shape: torch.Size, strides: Any, dtype: Any, masked: bool,
 
 def _form_and_settings(input: Tensor) -> tuple[Any, ...]:
     """All that a plan depends on, besides the call's arguments."""
-    return input.shape, input.stride(), input.dtype, input.device, backend_setting(), isa_setting()
+    return (
+        input.shape,
+        input.stride(),
+        input.dtype,
+        input.device,
+        backend_setting(),
+        isa_setting(),
+        opted_in(),
+    )
 
 
 @dispatch.cached

@@ -5,6 +5,7 @@ what it calls, is written in the part of Python that TorchScript compiles. It do
 the graph also serves sizes other than those it was recorded at.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -38,13 +39,18 @@ def record(function: Function, input: Tensor, arguments: Any, operand: Any, stan
 
 
 def call_pytorch(function: Function, input: Tensor, arguments: Any, operand: Any) -> Any:
-    """Calls the function of the same name in `torch.nn.functional`, by position as its modules do."""
-    standard = [
-        value for name, value in zip(arguments._fields, arguments, strict=True) if name not in function.added
-    ]
-    if function.family.operand is not None:
-        standard.insert(0 if function.family.operand == "indices" else len(standard), operand)
-    return getattr(functional, function.name)(input, *standard)
+    return bind_pytorch(function, arguments)(input, operand)
+
+
+def bind_pytorch(function: Function, arguments: Any) -> Callable[[Tensor, Any], Any]:
+    """The function of the same name in `torch.nn.functional`, called by position as its modules do."""
+    pairs, pool = zip(arguments._fields, arguments, strict=True), getattr(functional, function.name)
+    standard = [value for name, value in pairs if name not in function.added]
+    if function.family.operand is None:
+        return lambda input, _: pool(input, *standard)
+    if function.family.operand == "indices":
+        return lambda input, indices: pool(input, indices, *standard)
+    return lambda input, samples: pool(input, *standard, samples)
 
 
 def _call_twin(function: Function, input: Tensor, arguments: Any, operand: Any) -> Any:

@@ -16,7 +16,21 @@ from flashpool._core.reductions import FLOATS, INTEGERS, Reduction
 # AMD's GPUs are "cuda" devices to PyTorch.
 DEVICE_TYPES = ("cuda", "npu")
 OLDEST_TRITON = "3.6"
+PROVEN_CAPABILITIES = ((9, 0),)
+"""Those of NVIDIA's GPUs on which `make gpu` has passed. Only they get these kernels unasked."""
+OLDEST_CAPABILITY = (7, 0)
+"""Before it there are no atomics with an ordering, which are all that Triton writes."""
 REDUCTIONS = (Reduction.MAX, Reduction.MIN, Reduction.MEAN, Reduction.NORM)
+
+
+def _capability(device: torch.device) -> tuple[int, int] | None:
+    """None unless the device is NVIDIA's."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None and torch.cuda.is_available()
+    return torch.cuda.get_device_capability(device) if is_nvidia else None
+
+
+def is_proven(device: torch.device) -> bool:
+    return _capability(device) in PROVEN_CAPABILITIES
 
 
 def plan(operation: AnyOperation, problem: AnyProblem) -> Plan:
@@ -35,6 +49,9 @@ def plan(operation: AnyOperation, problem: AnyProblem) -> Plan:
         raise Declined(f"there is no Triton kernel for this reduction of {problem.dtype}")
     if device == "npu" and problem.dtype in (torch.float64, torch.uint16):
         raise Declined(f"Ascend's Triton has no {problem.dtype}")
+    if (capability := _capability(problem.device)) and capability < OLDEST_CAPABILITY:
+        needed, found = (".".join(map(str, each)) for each in (OLDEST_CAPABILITY, capability))
+        raise Declined(f"the kernels need compute capability {needed} or later, and this GPU has {found}")
     _import_triton()
     from flashpool._backends.gpu import planner
 
@@ -53,8 +70,9 @@ def describe() -> dict[str, str]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None and accelerator.type in DEVICE_TYPES:
         name, obstacle = torch.get_device_module(accelerator).get_device_name(), _obstacle()
+        usable = "usable" if is_proven(accelerator) else "untested on this device, so used only if asked for"
         return {
-            "status": f"unusable: {obstacle}" if obstacle else "usable",
+            "status": f"unusable: {obstacle}" if obstacle else usable,
             "triton": version,
             "device": name,
         }
