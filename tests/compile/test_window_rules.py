@@ -86,8 +86,6 @@ def test_other_maxima_stay(function):
             nn.CELU(),
             nn.SELU(),
             nn.Hardsigmoid(),
-            nn.Sigmoid(),
-            nn.Tanh(),
         ],
     ),
     ids=str,
@@ -112,9 +110,11 @@ def overwritten_afterwards(x):
     3,
     in_place_without_a_name=in_place_without_a_name,
     overwritten_afterwards=overwritten_afterwards,
-    shared_ties=lambda x: x.round().relu().amax((2, 3)),
+    shared_ties=lambda x: F.leaky_relu(x.round()).amax((2, 3)),
     along_an_axis=lambda x: torch.relu(x).max(1)[0],
-    adaptive=lambda x: F.adaptive_max_pool2d(x.sigmoid(), 2),
+    adaptive=lambda x: F.adaptive_max_pool2d(x.relu(), 2),
+    smooth_before_shared_ties=lambda x: x.tanh().amax(2),
+    smooth_without_gradient=lambda x: F.max_pool2d(x.detach().sigmoid(), 2),
     input_is_read_again=lambda x: (F.max_pool2d(F.relu(x), 2), x + 1),
     idle_dropout=lambda x: F.max_pool2d(F.dropout(x.relu(), training=False), 2),
     converted=lambda x: flashpool.max_pool2d(x.relu(), 3, 2, "same"),
@@ -272,7 +272,7 @@ def test_a_margin_that_depends_on_the_size_is_guarded():
 @cases(
     1,
     erosion=lambda x: -F.max_pool3d(-x, (1, 3, 1), 1, (0, 1, 0)),
-    padded=lambda x: torch.neg(F.max_pool2d(F.pad(x.neg(), (1, 0), value=-math.inf), 2)),
+    padded=lambda x: torch.neg(F.max_pool2d(F.pad(x.neg(), (0, 1), value=-math.inf), 2)),
     negation_is_read=lambda x: (-F.max_pool2d(negated := -x, 2), negated),
 )
 def test_two_negations_make_a_min_pool(function):

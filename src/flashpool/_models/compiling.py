@@ -3,6 +3,7 @@
 `import flashpool` imports this module, so it must not import Dynamo, which takes a second.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -40,6 +41,23 @@ def _announcing(compiled: Callable[..., Any], done: Sequence["Rewrite"]) -> Call
     return run
 
 
+def _call_operator(name: str, left: Any, right: Any) -> Any:
+    return getattr(operator, name)(left, right)
+
+
+def _keep_names_bound(module: GraphModule) -> None:
+    """torch.fx writes `operator.imatmul(a, b)` as `a @= b`, so that later nodes read the result for `a`.
+
+    That is wrong whenever the result is a new object, as it is for `@=` and for numbers.
+    """
+    for node in module.graph.nodes:
+        name = getattr(node.target, "__name__", "")
+        is_augmented = name.startswith("i") and hasattr(operator, f"__{name[1:]}__")
+        if is_augmented and node.target is getattr(operator, name, None):
+            node.target, node.args = _call_operator, (name, *node.args)
+    module.recompile()
+
+
 def flashpool(graph: GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """Rewrites a graph, and those of its checkpoints and branches, and runs it eagerly."""
     from flashpool._models.rewrites import rewrite
@@ -49,8 +67,10 @@ def flashpool(graph: GraphModule, inputs: Sequence[Any], **options: Any) -> Call
             f"the back end 'flashpool' takes no {' or '.join(options)}, since it does not run Inductor. "
             "'flashpool_inductor' does"
         )
-    parts = [] if private.MISSING else [part for part in graph.modules() if isinstance(part, GraphModule)]
-    done = [each for part in parts for each in rewrite(part)]
+    parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
+    done = [] if private.MISSING else [each for part in parts for each in rewrite(part)]
+    for part in parts:
+        _keep_names_bound(part)
     return _announcing(graph.forward, done)
 
 

@@ -22,7 +22,7 @@ _FRESH = frozenset(
 )
 """Functions whose result is new memory, unless they are told to work in place."""
 _AUGMENTED = frozenset(
-    "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul".split()  # noqa: SIM905
+    "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift".split()  # noqa: SIM905
 )
 _RESHAPES = frozenset(
     """squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ resize_ resize_as_ as_strided_ set_""".split()  # noqa: SIM905
@@ -37,7 +37,7 @@ def is_in_place(node: Node) -> bool:
     if name in _AUGMENTED or (name.endswith("_") and not name.endswith("__")):
         # `operator.and_` is named so only because its name is a keyword.
         return name not in ("and_", "or_", "not_", "is_") and bool(node.args) and is_tensor(node.args[0])
-    if not (name and inspect.isfunction(node.target) and node.args):
+    if not (name and inspect.isfunction(node.target)):
         return False
     given = dict(zip(inspect.signature(node.target).parameters, node.args, strict=False)) | node.kwargs
     return bool(given.get("inplace"))
@@ -142,6 +142,6 @@ def follow_writes(graph: Graph) -> None:
     After `x.relu_()` Dynamo goes on naming `x`, which hides that the ReLU comes between.
     """
     for node in graph.nodes:
-        if is_in_place(node) and is_tensor(node) and is_tensor(target := node.args[0]):
+        if is_in_place(node) and is_tensor(node) and node.args and is_tensor(target := node.args[0]):
             for user in [user for user in target.users if user > node]:
                 user.replace_input_with(target, node)

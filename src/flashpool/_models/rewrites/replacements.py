@@ -1,5 +1,6 @@
 """The functions that rewritten graphs call, besides the public ones. Inductor's tracer goes through them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +30,19 @@ def maximum_along(input: Tensor, dimensions: Sequence[int], keep: bool) -> Tenso
     if 1 in dimensions:
         return maximum_along(input.unsqueeze(1), [each + 1 for each in dimensions], keep).squeeze(1)
     name, arguments = _spanning(input, dimensions)
-    return _as_reduced(calls.call(name, input, arguments), dimensions, keep)
+    # Autocast widens what 3-D pooling is given, but not what `torch.max` is.
+    return _as_reduced(calls.call(name, input, arguments).to(input.dtype), dimensions, keep)
+
+
+def lose_to_margin(pooled: Tensor, counts: Sequence[int]) -> Tensor:
+    """Stops the gradient of the windows that a margin of -inf would have won, by coming first in a tie.
+
+    `counts` says for each of the last axes how many windows start in the margin.
+    """
+    starts_in_margin = pooled.new_zeros(pooled.shape[-len(counts) :], dtype=torch.bool)
+    for axis, count in enumerate(counts):
+        starts_in_margin[(*[slice(None)] * axis, slice(count))] = True
+    return torch.where((pooled == -math.inf) & starts_in_margin, pooled.detach(), pooled)
 
 
 def batch_norm_pool(
@@ -60,6 +73,9 @@ def batch_norm_maximum(
 
 
 def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # This setting makes products less precise, but not convolutions. It may change after a graph is compiled.
+    if torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):  # type: ignore[attr-defined]
+        return getattr(torch, f"conv{input.dim() - 2}d")(input, weight, bias)  # type: ignore[no-any-return]
     weights, points = weight.flatten(1).expand(input.shape[0], -1, -1), input.flatten(2)
     product = weights.bmm(points) if bias is None else bias[:, None].baddbmm(weights, points)
     return product.view(*product.shape[:2], *input.shape[2:])
@@ -88,6 +104,11 @@ def scattered(
     return pool_segments(
         source, index.reshape(-1), reduce, size=size, gather=gather, weights=weights, ties=_ties(reduce)
     )
+
+
+def bounded_by_zero(pooled: Tensor, reduce: str) -> Tensor:
+    """An extreme that counts a 0 too. `clamp` will not do, as its gradient at 0 depends on the version."""
+    return torch.where(pooled < 0 if reduce == "max" else pooled > 0, 0, pooled)
 
 
 def sorted_items(

@@ -131,6 +131,7 @@ def _scatter_at(node: Node) -> tuple[Scatter, list[Node]] | None:
 
 def _starts_at_zero(base: Node, scatter: Node) -> bool:
     is_new = name_of(base) in _UNFILLED and "out" not in base.kwargs and is_read_only_by(base, scatter)
+    is_new = is_new and [*scatter.args, *scatter.kwargs.values()].count(base) == 1
     # The example cannot say whether a gradient was asked for: a scatter in place has since given it one.
     return is_new and example(base).is_contiguous() and not base.kwargs.get("requires_grad")
 
@@ -180,7 +181,11 @@ def _items_of(scatter: Scatter, node: Node) -> _Items:
     # A gather keeps nothing of its source. Backward of a maximum, or for the weights, now reads it again.
     is_kept = example(items.weights[0]).requires_grad if items.weights else not is_linear
     is_unsafe = is_kept and example(node).requires_grad and may_be_overwritten(items.source, outside=False)
-    if is_unsafe or not is_undisturbed([*items.skipped, *items.weights[:-1], *items.spread], node):
+    if (
+        is_unsafe
+        or scatter.base in items.skipped
+        or not is_undisturbed([*items.skipped, *items.weights[:-1], *items.spread], node)
+    ):
         return _Items(scatter.rows)
     return items
 
@@ -192,6 +197,8 @@ def scatter_as_segments(node: Node) -> bool:
     scatter, column = found
     base, items, from_zero = scatter.base, _items_of(scatter, node), _starts_at_zero(scatter.base, node)
     adds_to_base = scatter.reduce == "sum" and scatter.includes_base and items.gather is not None
+    # Out of place, a scatter answers in the default layout, and a sum in that of its operands.
+    adds_to_base = adds_to_base and (is_in_place(node) or example(base).is_contiguous())
     counts_base = scatter.reduce == "mean" and scatter.includes_base
     # PyTorch adds up single numbers faster than our kernels do.
     is_trivial = example(scatter.rows).dim() == 1 and not items.skipped
@@ -206,7 +213,7 @@ def scatter_as_segments(node: Node) -> bool:
     if not from_zero:
         pooled = insert(node, node, "add_" if is_in_place(node) else "add", base, pooled)
     elif scatter.includes_base and scatter.reduce != "sum":
-        pooled = insert(node, node, "clamp", pooled, **{"min" if scatter.reduce == "max" else "max": 0})
+        pooled = insert(node, node, replacements.bounded_by_zero, pooled, scatter.reduce)
     bypass(node, pooled)
     if from_zero:
         base.target = _UNFILLED[name_of(base)]

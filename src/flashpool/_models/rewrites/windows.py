@@ -55,7 +55,10 @@ def _is_neutral(value: Any, pad: Node, source: Node, reduction: Reduction) -> bo
     if reduction is Reduction.MEAN or value != 0:
         return bool(value == (0 if reduction is Reduction.MEAN else -math.inf))
     # After a ReLU a 0 can only tie with elements whose gradient the ReLU stops.
-    return name_of(source) in ("relu", "relu_") and is_undisturbed([source], pad)
+    # Whoever else gets the ReLU's result can ask for its gradient, which comes before that.
+    is_hidden = is_read_only_by(source, pad) or not example(source).requires_grad
+    is_hidden = is_hidden and not (is_in_place(source) and not is_private(source, pad))
+    return name_of(source) in ("relu", "relu_") and is_hidden and is_undisturbed([source], pad)
 
 
 def pad_into_pool(node: Node) -> bool:
@@ -92,6 +95,15 @@ def pad_into_pool(node: Node) -> bool:
     if not all(holds(amount >= 0) and holds(amount < taps) for amount, taps in sides):
         return False
     counted = {"count_include_pad": True} if pooling.reduction is Reduction.MEAN else {}
+    befores = [before for before, _ in example(pairs)]
+    if value == -math.inf and example(node).requires_grad and not all(holds(each == 0) for each in befores):
+        counts = [-(-int(before) // step) for before, step in zip(befores, pooling.stride, strict=True)]
+        readers, stopped = (
+            list(node.users),
+            insert(node.next, node, replacements.lose_to_margin, node, counts),
+        )
+        for reader in readers:
+            reader.replace_input_with(node, stopped)
     replace_in_layout(
         node, source, calls.call, *pool._replace(input=source).changed(padding=pairs, **counted).for_call
     )
@@ -130,6 +142,12 @@ def activation_after_maximum(node: Node) -> bool:
         return False
     large, values, source = maximum.input, maximum.values, activation.input
     needs_gradient = example(values).requires_grad
+    # Next to a NaN, `amax` gives every element a NaN for a gradient, which a flat activation stops at some.
+    # A maximum with one winner gives the others 0, which a smooth activation turns into NaN at a NaN.
+    shares_ties = isinstance(maximum.call, AlongAxes) and maximum.call.shares_ties
+    differing = ("relu", "relu6", "hardtanh", "hardsigmoid") if shares_ties else ("sigmoid", "tanh")
+    if needs_gradient and activation.name in differing:
+        return False
     if not (is_read_only_by(large, node) and is_undisturbed([large, *maximum.nodes], values)):
         return False
     if is_in_place(large):
