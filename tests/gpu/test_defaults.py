@@ -26,6 +26,7 @@ def choice_on(device, capability=None):
         return dispatch.choose("max_pool1d", Operation.POOL, problem)[0]
 
 
+@mock.patch.object(gpu, "PROVEN_CAPABILITIES", ((9, 0),))
 def test_only_a_proven_kind_of_device_gets_the_kernels_unasked():
     assert choice_on("cuda", (9, 0)).backend == "triton"
     for device, capability in (

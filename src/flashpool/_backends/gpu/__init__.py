@@ -16,7 +16,7 @@ from flashpool._core.reductions import FLOATS, INTEGERS, Reduction
 # AMD's GPUs are "cuda" devices to PyTorch.
 DEVICE_TYPES = ("cuda", "npu")
 OLDEST_TRITON = "3.6"
-PROVEN_CAPABILITIES = ((9, 0),)
+PROVEN_CAPABILITIES: tuple[tuple[int, int], ...] = ()
 """Those of NVIDIA's GPUs on which `make gpu` has passed. Only they get these kernels unasked."""
 OLDEST_CAPABILITY = (7, 0)
 """Before it there are no atomics with an ordering, which are all that Triton writes."""
