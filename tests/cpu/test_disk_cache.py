@@ -2,12 +2,14 @@
 
 import errno
 import os
+import shutil
+import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
-from support.isolation import run_python
+from support.isolation import ROOT, run_python
 
 from flashpool._backends import cpu as _cpu
 from flashpool._backends.cpu.jit import compiler, disk_cache
@@ -54,6 +56,77 @@ def test_the_key_covers_the_text_the_processor_and_llvm(monkeypatch):
     assert compiles(1, isa._replace(cpu="cortex-a53" if isa.is_arm else "nocona"))
     monkeypatch.setattr(compiler.llvm, "llvm_version_info", (99, 0, 0))
     assert compiles(1)
+
+
+@pytest.mark.slow
+def test_the_key_covers_the_compilers_own_code_but_not_its_place(directory, tmp_path):
+    script = "import torch, flashpool; flashpool.max_pool2d(torch.ones(2, 8, 40, 40), 2)"
+    shutil.copytree(ROOT / "src", tmp_path / "src")
+    edited, counts = tmp_path / "src/flashpool/_backends/cpu/jit/compiler.py", []
+    for source, level in (ROOT / "src", 1), (tmp_path / "src", 1), (tmp_path / "src", 2):
+        edited.write_text(edited.read_text().replace("speed_level=1", f"speed_level={level}"))
+        run_python("-B", "-c", script, PYTHONPATH=str(source), FLASHPOOL_BACKEND="cpu")
+        counts.append(len(list(directory.iterdir())))
+    assert counts == [1, 1, 2]
+
+
+def test_a_compiler_without_its_source_keeps_nothing(directory, monkeypatch):
+    with mock.patch("pkgutil.get_data", side_effect=FileNotFoundError):
+        monkeypatch.setattr(compiler, "_SOURCE", compiler._own_source())
+    assert compiles() and compiles() and not directory.exists()
+
+
+@needs_modes
+@pytest.mark.parametrize(
+    ("umask", "modes"),
+    [(0o022, (0o755, 0o644)), (0o000, (0o755, 0o644)), (0o027, (0o750, 0o640)), (0o077, (0o700, 0o600))],
+)
+def test_the_umask_says_who_else_may_read_and_nobody_else_may_write(directory, umask, modes):
+    usual = os.umask(umask)
+    try:
+        assert [compiles(), compiles()] == [True, False]
+    finally:
+        os.umask(usual)
+    assert tuple(stat.S_IMODE(path.stat().st_mode) for path in (directory, *directory.iterdir())) == modes
+
+
+def make_vast(path):
+    path.touch(0o600)
+    os.truncate(path, 2**36)
+
+
+IMPOSTORS = {
+    "pipe": lambda path: os.mkfifo(path, 0o600),
+    "directory": lambda path: path.mkdir(0o700),
+    "link to a pipe": lambda path: (os.mkfifo(path.with_name("pipe"), 0o600), path.symlink_to("pipe")),
+    "link to itself": lambda path: path.symlink_to(path.name),
+    "vast": make_vast,
+}
+
+
+@needs_modes
+@pytest.mark.parametrize("impostor", IMPOSTORS)
+def test_what_is_no_file_of_a_kernels_size_is_skipped(directory, impostor):
+    compiles(1)
+    (entry,) = directory.iterdir()
+    compiles(2)
+    entry.unlink()
+    IMPOSTORS[impostor](entry)
+    assert [compiles(3), compiles(3), compiles(2)] == [True, False, False]
+    assert [compiles(1), compiles(1)] == [True, impostor == "directory"]
+
+
+@needs_modes
+@pytest.mark.parametrize("setting", ["", "~/kernels"])
+def test_a_user_without_a_home_runs_uncached(setting, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FLASHPOOL_CACHE", setting)
+    for name in "HOME", "XDG_CACHE_HOME":
+        monkeypatch.delenv(name, raising=False)
+    with mock.patch("pwd.getpwuid", side_effect=KeyError):
+        assert compiles() and compiles()
+        assert "no home directory" in disk_cache.describe()
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -126,10 +199,17 @@ def test_the_entries_used_longest_ago_make_room(directory, monkeypatch):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS], ids=errno.errorcode.get)
-@pytest.mark.parametrize("step", ["tempfile.mkstemp", "os.replace", "os.utime"])
+@pytest.mark.parametrize("step", ["os.open", "os.replace", "os.utime"])
 def test_a_full_or_read_only_disk_costs_only_the_compile(directory, step, code):
     compiles(1)
-    with mock.patch(step, side_effect=OSError(code, os.strerror(code))):
+    real_open = os.open
+
+    def refuse_writing(*arguments):
+        if step == "os.open" and not arguments[1] & os.O_CREAT:
+            return real_open(*arguments)
+        raise OSError(code, os.strerror(code))
+
+    with mock.patch(step, refuse_writing):
         assert not compiles(1) and compiles(2)
     assert len(list(directory.iterdir())) == (2 if step == "os.utime" else 1)
 

@@ -2,9 +2,10 @@
 
 import ctypes
 import functools
+import pkgutil
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import llvmlite
 from llvmlite import binding as llvm
@@ -15,10 +16,21 @@ from flashpool._backends.cpu.jit.aside import aside, locks
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet, Unsupported
 
 # Another user of llvmlite, such as Numba, may be holding its lock when the process forks.
-locks.append(llvm.ffi.lib._lock)
+with suppress(AttributeError):
+    locks.append(llvm.ffi.lib._lock)
 
-PIPELINE = 1
-"""Part of the disk cache's key. Raise it with any change here that gives other code for the same text."""
+
+def _own_source() -> bytes | None:
+    """The files that decide what code a kernel's text becomes. A frozen program may have none."""
+    try:
+        files = ("compiler.py", "instruction_sets.py")
+        return b"".join(pkgutil.get_data(__package__, name) or b"" for name in files)
+    except OSError:
+        return None
+
+
+# It is read now, since the files may be replaced while this code still runs.
+_SOURCE = _own_source()
 
 
 @functools.cache
@@ -58,8 +70,9 @@ def _optimised(text: str, isa: InstructionSet) -> Iterator[llvm.ModuleRef]:
                 passes = builder.getModulePassManager()
                 passes.run(module, builder)
                 # This class's own `close` frees nothing, which would leak 100 KB for each kernel.
-                NewPassManager._dispose(passes)
-                passes.detach()
+                with suppress(AttributeError):
+                    NewPassManager._dispose(passes)
+                    passes.detach()
         yield module
 
 
@@ -77,8 +90,10 @@ def _object_file(text: str, isa: InstructionSet) -> bytes:
         with _optimised(text, isa) as module:
             return _compiling_machine(isa).emit_object(module)
 
+    if not _SOURCE:
+        return compile_it()
     # Code is generated for the instruction set's features, never for others that this processor has.
-    key = (PIPELINE, llvmlite.__version__, llvm.llvm_version_info, tuple(isa), text)
+    key = (_SOURCE, llvmlite.__version__, llvm.llvm_version_info, tuple(isa), text)
     return disk_cache.fetch(repr(key), compile_it)
 
 

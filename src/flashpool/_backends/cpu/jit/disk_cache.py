@@ -8,7 +8,7 @@ import hashlib
 import os
 import stat
 import sys
-import tempfile
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,9 +17,13 @@ import platformdirs
 
 MOST_BYTES = 32 * 2**20
 """Room for a few thousand kernels. Beyond it, those that were used longest ago are deleted."""
+MOST_BYTES_OF_ENTRY = 8 * 2**20
+"""Far more than any kernel. A larger file is none of ours, and is not read into memory."""
 SUFFIX = ".flashpool-kernel"
 """Only files with this ending are ever deleted, since the user may name a directory that holds others."""
 CHECKSUM_BYTES = hashlib.sha256().digest_size
+DIRECTORY_MODE, ENTRY_MODE = 0o755, 0o644
+"""The umask says who else may read, as the user of a container image must. Nobody else may ever write."""
 
 
 def fetch(key: str, make: Callable[[], bytes]) -> bytes:
@@ -51,11 +55,14 @@ def _directory() -> Path:
     setting = os.environ.get("FLASHPOOL_CACHE")
     if setting == "off":
         raise OSError("FLASHPOOL_CACHE is off")
-    place = os.path.expanduser(setting or platformdirs.user_cache_dir("flashpool", appauthor=False))
+    try:
+        place = os.path.expanduser(setting or platformdirs.user_cache_dir("flashpool", appauthor=False))
+    except RuntimeError as error:
+        raise OSError(f"there is no home directory: {error}") from error
     if place.startswith("~"):
         raise OSError(f"there is no home directory for {place}")
     directory = Path(os.path.realpath(place))
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    directory.mkdir(mode=DIRECTORY_MODE, parents=True, exist_ok=True)
     _check_private(directory, directory.stat())
     return directory
 
@@ -75,11 +82,25 @@ def _checksum(entry: Path, code: bytes) -> bytes:
     return hashlib.sha256(entry.name.encode() + code).digest()
 
 
+def _could_be_entry(status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and status.st_size <= MOST_BYTES_OF_ENTRY
+
+
+def _open(path: str, flags: int) -> int:
+    """Opening a pipe would otherwise wait for a writer, and a link may lead to a device."""
+    if sys.platform != "win32":
+        flags |= os.O_NONBLOCK | os.O_NOFOLLOW
+    return os.open(path, flags, ENTRY_MODE)
+
+
 def _read(entry: Path) -> bytes:
-    with entry.open("rb") as file:
+    with open(entry, "rb", opener=_open) as file:
         # The directory may have been swapped since it was checked, but an open file cannot be.
-        _check_private(entry, os.fstat(file.fileno()))
-        checksum, code = file.read(CHECKSUM_BYTES), file.read()
+        status = os.fstat(file.fileno())
+        _check_private(entry, status)
+        if not _could_be_entry(status):
+            raise OSError(f"{entry} is not a regular file of a kernel's size")
+        checksum, code = file.read(CHECKSUM_BYTES), file.read(status.st_size)
     if checksum != _checksum(entry, code):
         raise OSError(f"{entry} is damaged")
     with suppress(OSError):
@@ -89,13 +110,13 @@ def _read(entry: Path) -> bytes:
 
 def _write(entry: Path, code: bytes) -> None:
     """A reader sees the whole entry or none. A draft that a killed process leaves ages out as entries do."""
-    descriptor, draft = tempfile.mkstemp(SUFFIX, dir=entry.parent)
+    draft = entry.with_stem(uuid.uuid4().hex)
     try:
-        with open(descriptor, "wb") as file:
+        with open(draft, "xb", opener=_open) as file:
             file.write(_checksum(entry, code) + code)
         os.replace(draft, entry)
     except OSError:
-        os.unlink(draft)
+        draft.unlink(missing_ok=True)
         raise
 
 
@@ -104,8 +125,8 @@ def _entries(directory: Path) -> dict[str, os.stat_result]:
     for file in list(os.scandir(directory)):
         if file.name.endswith(SUFFIX):
             with suppress(FileNotFoundError):  # Another process has just deleted it.
-                found[file.path] = file.stat()
-    return found
+                found[file.path] = file.stat(follow_symlinks=False)
+    return {path: status for path, status in found.items() if _could_be_entry(status)}
 
 
 def _make_room(directory: Path, needed: int) -> None:
