@@ -48,7 +48,7 @@ def indices_to_mask(indices: Tensor, kernel_size: int | Sequence[int]) -> Tensor
 
 
 def mask_to_indices(mask: Tensor, output_size: int | Sequence[int]) -> Tensor:
-    """PyTorch's int64 indices from Ascend's int8 buffer.
+    """PyTorch's int64 indices from Ascend's int8 buffer. An entry that cannot be a position is an error.
 
     Args:
         mask: the buffer, as `indices_to_mask` or Ascend's operator returns it.
@@ -61,7 +61,9 @@ def mask_to_indices(mask: Tensor, output_size: int | Sequence[int]) -> Tensor:
     function = "mask_to_indices"
     reader = _reader(function, "mask", mask)
     sizes = reader.counts(output_size, reader.entries("output_size", output_size, exact=True))
-    return ascend_mask.read(function, "mask", mask, (*mask.shape[:-2], *sizes), mask.shape[-2]).long()
+    indices = ascend_mask.read(function, "mask", mask, (*mask.shape[:-2], *sizes), mask.shape[-2])
+    ascend_mask.check_positions(function, indices)
+    return indices.long()
 
 
 def _reader(function: str, name: str, tensor: Tensor) -> arguments.Reader:

@@ -280,6 +280,21 @@ def test_ascends_buffer_converts_back_whatever_its_unused_part_holds(planes):
     assert_same(ascend.mask_to_indices(shifted, (5, 7)), indices)
 
 
+@pytest.mark.parametrize("winners", ["random", "first tap"])
+def test_an_older_chips_bit_mask_is_refused(winners):
+    """It has a row for each tap, with a bit for each window that the tap wins."""
+    taps = torch.randint(4, (2, 3, 1, 256), generator=torch.Generator().manual_seed(0)) * (
+        winners == "random"
+    )
+    bits = (taps == torch.arange(4)[:, None]).view(2, 3, 4, 32, 8)
+    mask = F.pad((bits << torch.arange(8)).sum(-1), (0, 512)).to(torch.int8)
+    with pytest.raises(RuntimeError, match=r"mask_to_indices: mask holds -\d+, .* bit mask of an older chip"):
+        ascend.mask_to_indices(mask, (16, 16))
+    with pytest.raises((RuntimeError, IndexError), match="max_pool2d_with_indices_backward: "):
+        gradient, input = torch.ones(2, 3, 16, 16), torch.ones(2, 3, 32, 32)
+        ops.max_pool2d_with_indices_backward(gradient, input, 2, 2, 0, 1, False, mask)
+
+
 def test_ascends_converters_give_shapes_for_meta_tensors():
     mask = ascend.indices_to_mask(torch.empty(2, 3, 5, 7, dtype=torch.int64, device="meta"), (1, 2))
     assert (mask.shape, mask.is_meta) == ((2, 3, 2, 128), True)

@@ -30,6 +30,15 @@ def read(function: str, name: str, mask: Tensor, indices_shape: Sequence[int], t
     return used.view(torch.int32).view(tuple(indices_shape))
 
 
+def check_positions(function: str, indices: Tensor) -> None:
+    """The buffer does not tell the input's size, so only an entry below 0 is sure to lie outside it."""
+    if not indices.is_meta and len(wrong := indices[indices < 0]):
+        raise RuntimeError(
+            f"{function}: mask holds {int(wrong[0])}, which cannot be a position. "
+            "Is it the bit mask of an older chip, such as the 910 or 310P? That order of bits is not known"
+        )
+
+
 def write(function: str, indices: Tensor, taps: int) -> Tensor:
     mask = indices.new_zeros(_shape(function, indices.shape, taps), dtype=torch.int8)
     mask.view(-1).view(torch.int32)[: indices.numel()] = indices.flatten()
