@@ -1,6 +1,7 @@
 """Bad input to `roi_align` and `roi_pool` gets an error that names its cause."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -50,6 +51,18 @@ def test_an_image_outside_the_batch_is_named_by_its_row(name, backend, image, mo
         (dict(output_size=2.5), TypeError, "output_size is 2.5"),
         (dict(output_size=True), TypeError, "output_size is True"),
         (dict(output_size=2**20), RuntimeError, "cannot be allocated"),
+        (
+            dict(output_size=2**24, input=MAP[:, :1].expand(2, 2**14, 6, 6)),
+            RuntimeError,
+            "cannot be allocated",
+        ),
+        (
+            dict(output_size=2**24, input=MAP[:, :1].expand(2, 2**16, 6, 6), boxes=[]),
+            RuntimeError,
+            "too large",
+        ),
+        (dict(output_size=2**29), RuntimeError, "output_size is .* at most 16777216 bins"),
+        (dict(output_size=(1, 10**8)), RuntimeError, "output_size is .* at most 16777216 bins"),
         (dict(output_size=2**40), RuntimeError, "output_size is"),
         (dict(spatial_scale="half"), TypeError, "spatial_scale is 'half'"),
         (dict(spatial_scale=math.nan), ValueError, "spatial_scale is nan"),
@@ -66,6 +79,13 @@ def test_a_bad_argument_is_named(name, changes, error, words):
 def test_a_bad_way_to_sample_is_named(name, value):
     with pytest.raises((TypeError, RuntimeError), match=f"roi_align: {name} is"):
         flashpool.roi_align(MAP, BOXES, 2, **{name: value})
+
+
+@each_function
+def test_a_lack_of_scratch_memory_is_named(name):
+    lack = mock.patch("flashpool._backends.cpu.jit.launch._Scratch.take", side_effect=MemoryError)
+    with lack, pytest.raises(RuntimeError, match=rf"{name}: the scratch memory for \(2, 3\) bins"):
+        getattr(flashpool, name)(MAP, BOXES, (2, 3))
 
 
 def test_roi_pool_takes_only_maps():

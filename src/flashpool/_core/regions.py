@@ -18,6 +18,10 @@ FARTHEST_CORNER = 2.0**31
 LOWEST_MAXIMUM = torch.finfo(torch.float32).min
 """Where a bin's maximum starts, as in torchvision. An element must exceed it to win."""
 MOST_SAMPLES = 2**16
+MOST_BINS = 2**24
+"""Along one axis. Beyond it float32 cannot tell one bin from the next, and their tables take gigabytes."""
+MOST_BYTES = 2**63 - 1
+"""Of a result, for PyTorch to work out its strides and size."""
 LARGEST_PLANE = 2**31 - 1
 """A winner is an int32."""
 
@@ -113,6 +117,7 @@ def resolve(
         raise RuntimeError(f"{function}: a map of shape {shape} cannot be cut into {pooling.bins} bins")
     if surely(pooling.samples < 0) or surely(pooling.samples > MOST_SAMPLES):
         raise RuntimeError(f"{function}: sampling_ratio is {pooling.samples}, but at most {MOST_SAMPLES} fit")
+    _check_result(pooling, boxes, dtype)
     if pooling.reduction.selects and surely(math.prod(shape[2:]) > LARGEST_PLANE):
         raise RuntimeError(
             f"{function}: input has shape {shape}, but a plane may have at most {LARGEST_PLANE} pixels"
@@ -120,6 +125,18 @@ def resolve(
     if surely(shape[0] == 0) and surely(boxes > 0):
         raise IndexError(f"{function}: row 0 of boxes names an image, but input has none")
     return RegionProblem(pooling, boxes, dtype, device)
+
+
+def _check_result(pooling: RegionPooling, boxes: int, dtype: torch.dtype) -> None:
+    function, bins = pooling.function, tuple(pooling.bins)
+    if any(surely(count > MOST_BINS) for count in bins):
+        raise RuntimeError(
+            f"{function}: output_size is {bins}, but an axis may have at most {MOST_BINS} bins"
+        )
+    shape = (boxes, pooling.shape[1], *bins)
+    # Even an empty result has strides. A winner takes 4 bytes, however narrow its element.
+    if surely(math.prod([size for size in shape if surely(size > 0)]) * max(dtype.itemsize, 4) > MOST_BYTES):
+        raise RuntimeError(f"{function}: a result of shape {shape} is too large, and cannot be allocated")
 
 
 def _check_dtype(function: str, dtype: torch.dtype) -> None:

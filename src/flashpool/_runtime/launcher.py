@@ -1,6 +1,7 @@
 """Runs a back end's plan: allocates the results, and hands over the operands in the form that it expects."""
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
@@ -161,7 +162,7 @@ class Launcher:
         if length < DOUBTFUL_BYTES:
             return
         try:
-            torch.UntypedStorage(length, device=self.device)
+            torch.UntypedStorage(min(length, sys.maxsize), device=self.device)
         except RuntimeError as error:
             message = f"a result of shape {slot.shape} needs {length:,} bytes, which cannot be allocated"
             raise type(error)(f"{self.function}: {message}") from error

@@ -1,5 +1,7 @@
 """Plans the operations on regions. Each is a survey of the boxes, and then one kernel."""
 
+from torch import Tensor
+
 from flashpool._backends.cpu import recipes
 from flashpool._backends.cpu.jit.instruction_sets import InstructionSet
 from flashpool._backends.cpu.jit.launch import Launch
@@ -35,10 +37,27 @@ def recipe(
 def plan(operation: RegionOperation, problem: RegionProblem) -> Plan:
     isa, slots = recipes.chosen_set(), problem.slots(operation)
 
+    def compiled(steps: Recipe) -> Run:
+        return _naming_lack_of_memory(recipes.on_tensors(recipes.runner(steps, isa), slots), problem)
+
     def restride(strides: tuple[int, ...]) -> Run:
-        return recipes.on_tensors(recipes.runner(recipe(operation, problem, isa, strides), isa), slots)
+        return compiled(recipe(operation, problem, isa, strides))
 
     dense = recipe(operation, problem, isa, slots[0][0].strides)
     takes_any_strides = operation in (RegionOperation.POOL, RegionOperation.POOL_WITH_WINNERS)
-    run = recipes.on_tensors(recipes.runner(dense, isa), slots)
-    return Plan(dense.name, run, restride if takes_any_strides else None)
+    return Plan(dense.name, compiled(dense), restride if takes_any_strides else None)
+
+
+def _naming_lack_of_memory(run: Run, problem: RegionProblem) -> Run:
+    """The tables of a box's bins can need far more memory than the result."""
+
+    def run_or_refuse(*tensors: Tensor) -> bool | None:
+        try:
+            return run(*tensors)
+        except MemoryError as error:
+            function, bins = problem.pooling.function, tuple(problem.pooling.bins)
+            raise RuntimeError(
+                f"{function}: the scratch memory for {bins} bins cannot be allocated"
+            ) from error
+
+    return run_or_refuse
