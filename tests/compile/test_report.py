@@ -2,17 +2,23 @@
 
 import copy
 import dataclasses
+import gc
 import random
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.isolation import isolated
 from support.rewriting import Model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flashpool
+from flashpool._models import overrides
 from flashpool._models.reporting import survey
 from flashpool._models.reporting.record import PoolingRow, Report, WayRow
 from flashpool._runtime import switch
@@ -154,6 +160,65 @@ def test_reports_do_not_use_up_dynamos_compiles():
         for size in 2, 3, 4:
             found = flashpool.report(nn.Sequential(nn.MaxPool2d(size)).eval(), images())
             assert found.poolings[0].reached_by == EVERY_WAY
+
+
+def dispatchers_kernels():
+    """A dump lists the kernels that are hidden by others too."""
+    return {name: torch._C._dispatch_dump(f"aten::{name}") for name in overrides.OVERRIDES}
+
+
+@isolated()
+def test_nothing_is_left_in_the_dispatcher_and_the_model_is_let_go():
+    import torch._dynamo  # It registers kernels of its own.
+
+    before, model = dispatchers_kernels(), block()
+    assert "enable()" in flashpool.report(model, images()).poolings[0].reached_by
+    assert dispatchers_kernels() == before
+    with pytest.raises(RuntimeError, match="fourth run"):
+        runs = iter(range(3))
+        flashpool.report(Model(lambda self, x: F.max_pool2d(x, 2) * next_or_fail(runs)), images())
+    assert dispatchers_kernels() == before
+    weight = weakref.ref(model[0].weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+    # Nor does it take away what `enable()` puts there meanwhile, or has put there before.
+    for model in (
+        Model(lambda self, x: F.max_pool2d(x, torch.compiler.disable(flashpool.enable)() or 2)),
+        block(),
+    ):
+        flashpool.report(model, images())
+        with flashpool.enabled():
+            assert flashpool.explain(F.max_pool2d, images(), 2).backend == "cpu"
+
+
+def next_or_fail(runs):
+    if next(runs, None) is None:
+        raise RuntimeError("the fourth run")
+    return 1
+
+
+@isolated()
+def test_other_threads_may_pool_while_the_kernels_come_and_go():
+    input, done = torch.randn(1, 2, 8, 8, requires_grad=True), threading.Event()
+    expected = F.max_pool2d(input, 2)
+
+    def keep_pooling():
+        while not done.is_set():
+            with torch.inference_mode():
+                assert F.max_pool2d(input, 2).equal(expected)
+            F.adaptive_avg_pool2d(F.max_pool2d(input, 2), 2)
+
+    with ThreadPoolExecutor(2) as threads:
+        poolers = [threads.submit(keep_pooling) for _ in range(2)]
+        try:
+            for _ in range(100):
+                with survey._overridden():
+                    assert F.max_pool2d(input, 2).equal(expected)
+        finally:
+            done.set()
+    assert [each.exception() for each in poolers] == [None, None]
 
 
 def test_a_model_without_pooling_has_nothing_to_gain():

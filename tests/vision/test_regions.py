@@ -92,6 +92,23 @@ def test_enable_reaches_training_and_then_lets_go(pool, autocasts):
 
 
 @each_pool
+@pytest.mark.parametrize("input_too", [False, True])
+@pytest.mark.parametrize("as_list", [False, True])
+def test_boxes_that_require_grad_are_in_the_graph_as_in_torchvision(pool, input_too, as_list):
+    def step():
+        (input, boxes), reached = draw(), []
+        boxes.requires_grad_().register_hook(reached.append)
+        result = pool(input.requires_grad_(input_too), [boxes[:, 1:]] if as_list else boxes)
+        result.sum().backward()
+        return result, input.grad, reached
+
+    with flashpool.enabled(), dispatch.recording() as ran:
+        found = step()
+    torch.testing.assert_close(found, step())
+    assert kernels(ran) == BOTH_WAYS and len(found[2]) == 1
+
+
+@each_pool
 def test_enable_adds_second_derivatives_and_bfloat16(pool):
     input, boxes = draw((2, 2, 4, 5), 3)
     with flashpool.enabled():
@@ -168,6 +185,18 @@ for function in (roi_align, roi_pool):
 flashpool.disable()
 (roi_align(input, boxes, 2) + roi_pool(input, boxes, 2)).sum().backward()
 assert input.grad.sum() == 40
+"""
+    run_python("-c", script)
+
+
+def test_a_report_reaches_torchvision_and_leaves_nothing_in_its_operators():
+    script = """
+import torch, torchvision, flashpool
+names = "roi_align", "roi_pool", "_roi_align_backward", "_roi_pool_backward"
+dump = lambda: [torch._C._dispatch_dump(f"torchvision::{name}") for name in names]
+before, input = dump(), torch.ones(1, 5, 8, 8, requires_grad=True)
+found = flashpool.report(torchvision.ops.RoIAlign(2, 1.0, 2), input, torch.tensor([[0.0, 1, 1, 5, 5]]))
+assert "enable()" in found.poolings[0].reached_by and dump() == before
 """
     run_python("-c", script)
 

@@ -1,12 +1,19 @@
-"""Every private interface that flashpool uses, of PyTorch's or of Python's.
+"""Every private interface of PyTorch's or of Python's that flashpool's calls use.
 
-If PyTorch lacks one, `MISSING` says which, no tensor counts as plain, and calls go to PyTorch's operators.
+What the lack of one costs depends on how it is looked up:
+
+- `_or_else`: only time or a convenience, since something else stands in for it.
+- `_for_one_feature`: that feature, which raises an error that names what is lacking.
+- `_for_kernels`: the kernels. `MISSING` says what is lacking, no tensor counts as plain, and calls go to
+  PyTorch's operators.
+
+Any other is looked up by the one feature that needs it, when that is used.
 """
 
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
@@ -19,64 +26,92 @@ from torch.compiler import is_dynamo_compiling
 MISSING: str | None = None
 
 
-def _find(path: str, stand_in: Any = None) -> Any:
-    global MISSING
+def _or_else(path: str, stand_in: Any) -> Any:
     try:
         return reduce(getattr, path.split("."), torch)
     except AttributeError:
-        MISSING = MISSING or f"this PyTorch has no torch.{path}"
         return stand_in
 
 
-class SingleLevelFunction(_find("autograd.function._SingleLevelFunction", Function)):  # type: ignore[misc]
+def _for_one_feature(path: str, feature: str) -> Any:
+    class Lacking:
+        """Stands in for a function or a base class."""
+
+        def __init__(self, *_: Any) -> None:
+            raise RuntimeError(f"flashpool: {feature} needs torch.{path}, which this PyTorch lacks")
+
+    return _or_else(path, Lacking)
+
+
+def _for_kernels(path: str, stand_in: Any = None) -> Any:
+    global MISSING
+    if _or_else(path, None) is None:
+        MISSING = MISSING or f"this PyTorch has no torch.{path}"
+    return _or_else(path, stand_in)
+
+
+# A kernel must know whether a tensor is plain.
+_keys_of = _for_kernels("_C._dispatch_keys")
+_keys_of_thread = _for_kernels("_C._dispatch_tls_local_include_set")
+_dispatch_modes = _for_kernels("_C._len_torch_dispatch_stack")
+_transforms = _for_kernels("_C._are_functorch_transforms_active")
+_KeySet, _Key = _for_kernels("_C.DispatchKeySet"), _for_kernels("_C.DispatchKey")
+_for_kernels("_C.DispatchKeySet.raw_repr")
+_for_kernels("autograd.forward_ad._current_level")
+_function_modes = _or_else("_C._is_torch_function_mode_enabled", lambda: True)
+_tracing = _or_else("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+
+# Its backward pass may run under any transform, and then goes through the operators' own autograd.
+allow_single_level = _for_kernels("_functorch.utils.enable_single_level_autograd_function")
+set_forward_grad = _for_kernels("autograd.forward_ad._set_fwd_grad_enabled")
+is_forward_grad_enabled = _for_kernels("_C._is_fwd_grad_enabled")
+_below_autograd = _for_kernels("_C._AutoDispatchBelowAutograd")
+_after_autograd = _for_kernels("_C._after_autograd_keyset")
+
+
+class SingleLevelFunction(_for_kernels("autograd.function._SingleLevelFunction", Function)):  # type: ignore[misc]
     """An autograd function that, like one of ATen's, records a single level of torch.func's nesting."""
 
     # Compiled autograd asks every function for this.
-    _compiled_autograd_key = staticmethod(_find("autograd.Function._compiled_autograd_key"))
+    _compiled_autograd_key = staticmethod(
+        _for_one_feature("autograd.Function._compiled_autograd_key", "compiled autograd")
+    )
 
 
-allow_single_level = _find("_functorch.utils.enable_single_level_autograd_function")
-set_forward_grad = _find("autograd.forward_ad._set_fwd_grad_enabled")
-is_forward_grad_enabled = _find("_C._is_fwd_grad_enabled")
-empty_on_cpu = _find("_C._dynamo.guards._empty_strided_cpu")
+empty_on_cpu = _or_else(
+    "_C._dynamo.guards._empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+)
 """Takes a shape, strides and a dtype, in well under half the time of `torch.empty_strided`."""
-_find("autograd.profiler._is_profiler_enabled")
 is_profiling = partial(vars(torch.autograd.profiler).get, "_is_profiler_enabled")
 """It reads a flag that PyTorch's profilers keep in Python, which is quicker than asking C++."""
-profiler_range = _find("_C._profiler._RecordFunctionFast", nullcontext)
-storage_address = _find("_C._data_address")
+profiler_range = _or_else("_C._profiler._RecordFunctionFast", torch.profiler.record_function)
+storage_address = _or_else("_C._data_address", lambda tensor: tensor.untyped_storage().data_ptr())
 """Unlike the storage's own `data_ptr`, it leaves a copy-on-write tensor shared."""
 address_to_read = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
 """Likewise for the first element, in the versions of PyTorch that can."""
+_saving_hooks = _or_else("_C._autograd._top_saved_tensors_default_hooks", None)
+_set_strategy = _or_else("_C._dynamo.eval_frame.set_code_exec_strategy", None)
+_Strategy = _or_else("_C._dynamo.eval_frame._FrameExecStrategy", None)
+_skip = _or_else("_C._dynamo.eval_frame._FrameAction.SKIP", None)
+# Without it, TorchScript compiles the function that returns no indices, and so cannot unpack two results.
+_scripted_by_flag = _or_else("_jit_internal.boolean_dispatched", {})
 
-DispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", object)
-_leaves, _map_leaves = _find("utils._pytree.tree_leaves"), _find("utils._pytree.tree_map_only")
-
-_below_autograd = _find("_C._AutoDispatchBelowAutograd")
-_after_autograd = _find("_C._after_autograd_keyset")
-_keys_of = _find("_C._dispatch_keys")
-_keys_of_thread = _find("_C._dispatch_tls_local_include_set")
-_dispatch_modes = _find("_C._len_torch_dispatch_stack")
-_function_modes = _find("_C._is_torch_function_mode_enabled")
-_transforms = _find("_C._are_functorch_transforms_active")
-_tracing = _find("_C._is_tracing")
-_tracing_state, _set_tracing_state = _find("_C._get_tracing_state"), _find("_C._set_tracing_state")
-_saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
-_set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
-_Strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
-_skip = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
-_scripted_by_flag = _find("_jit_internal.boolean_dispatched", {})
-_KeySet, _Key = _find("_C.DispatchKeySet"), _find("_C.DispatchKey")
-_find("_C.DispatchKeySet.raw_repr")
-_find("autograd.forward_ad._current_level")
+DispatchMode = _for_one_feature("utils._python_dispatch.TorchDispatchMode", "report")
+_leaves = _for_one_feature("utils._pytree.tree_leaves", "report")
+_map_leaves = _for_one_feature("utils._pytree.tree_map_only", "report")
+_tracing_state = _for_one_feature("_C._get_tracing_state", "torch.jit.trace")
+_set_tracing_state = _for_one_feature("_C._set_tracing_state", "torch.jit.trace")
 
 
 def _unusual_keys() -> int:
     """All but the dispatch keys of a dense tensor with memory. Other devices go through the dispatcher."""
     devices = "CPU", "CUDA", "XPU", "MPS", "PrivateUse1"
     names = [layer + device for layer in ("", "Autograd", "Autocast") for device in devices]
-    keys = [_find(f"_C.DispatchKey.{name}") for name in ("ADInplaceOrView", "BackendSelect", *names)]
-    return 0 if MISSING else ~reduce(int.__or__, (_KeySet(key).raw_repr() for key in keys))
+    keys = [
+        getattr(_Key, name) for name in ("ADInplaceOrView", "BackendSelect", *names) if hasattr(_Key, name)
+    ]
+    return 0 if MISSING else ~reduce(int.__or__, (_KeySet(key).raw_repr() for key in keys), 0)
 
 
 _UNUSUAL = _unusual_keys()
@@ -124,8 +159,10 @@ def paused_trace() -> Iterator[None]:
 
 
 def is_checkpointing() -> bool:
-    """Whether what autograd saves now must match what another run of the same code saves."""
-    hooks = None if MISSING else _saving_hooks(True)
+    """Whether what autograd saves now must match what another run of the same code saves, or may have to."""
+    if _saving_hooks is None:
+        return True
+    hooks = _saving_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
@@ -141,10 +178,12 @@ def grad_modes(backward: bool, forward: bool) -> Iterator[None]:
         yield
 
 
-def hide_from_dynamo(function: Callable[..., Any]) -> None:
+def hide_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `torch.compiler.disable`, which takes a second to import Dynamo and adds to every call."""
-    if not MISSING:
-        _set_strategy(function.__code__, _Strategy(_skip, _skip))
+    if _set_strategy is None or _Strategy is None or _skip is None:
+        return torch.compiler.disable(function)  # type: ignore[no-any-return]
+    _set_strategy(function.__code__, _Strategy(_skip, _skip))
+    return function
 
 
 def script_by_flag(function: Any, flag: str, position: int, if_true: Any, if_false: Any) -> None:
@@ -199,4 +238,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], nest: object) -> Any:
 
 def environment_reader(name: str) -> Callable[[], object]:
     """Returns a function whose result changes with the variable, in a tenth of `os.environ.get`'s time."""
-    return partial(os.environ._data.get, os.environ.encodekey(name))  # type: ignore[attr-defined]
+    try:
+        return partial(os.environ._data.get, os.environ.encodekey(name))  # type: ignore[attr-defined]
+    except AttributeError:
+        return partial(os.getenv, name)

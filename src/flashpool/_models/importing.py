@@ -1,6 +1,7 @@
 """Runs a function when a module has been imported, without importing it."""
 
 import importlib.util
+import logging
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -42,7 +43,15 @@ class _Loader:
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> None:
+    """If the callback fails, as on a private name that has gone, that must not fail anyone's import."""
+
+    def attempt() -> None:
+        try:
+            callback()
+        except Exception:
+            logging.getLogger("flashpool").warning("flashpool could not extend %s", name, exc_info=True)
+
     if name in sys.modules:
-        callback()
+        attempt()
     else:
-        sys.meta_path.insert(0, _Watcher(name, callback))
+        sys.meta_path.insert(0, _Watcher(name, attempt))

@@ -8,13 +8,13 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch import DispatchKey, Tensor
+from torch import Tensor
 
 from flashpool._core.families import FUNCTIONS, Family
 from flashpool._core.private import hide_from_dynamo, is_checkpointing, is_plain, is_plain_dispatch
 from flashpool._core.validation import EmptyWindow
 from flashpool._models import registration, worth
-from flashpool._models.registration import Kernel
+from flashpool._models.registration import Kernel, Registration
 from flashpool._models.worth import DEVICES, FEWEST_ELEMENTS, Device
 from flashpool._runtime import switch
 from flashpool._runtime.dispatch import CACHE_ENTRIES
@@ -112,23 +112,24 @@ def _kernel(name: str, key: str) -> Kernel:
         return original(keys, input, *given)
 
     # Between two compiled graphs, Dynamo would take the kernel for code of the user's.
-    hide_from_dynamo(kernel)
-    return kernel
+    return hide_from_dynamo(kernel)
 
 
 @functools.cache
 def _original(name: str, key: str) -> Kernel:
     """PyTorch's own kernel. This must be asked for once before ours is registered, and is then remembered."""
     operator = getattr(torch.ops.aten, name).default
-    if key == DispatchKey.BackendSelect.name:
+    if key == "BackendSelect":
         return lambda keys, *arguments: operator.redispatch(
-            keys.remove(DispatchKey.BackendSelect), *arguments
+            keys.remove(torch.DispatchKey.BackendSelect), *arguments
         )
     return torch.library.get_kernel(operator, key).call_boxed
 
 
 def _has_kernel(name: str, key: str) -> bool:
-    return bool(getattr(torch.ops.aten, name).default.has_kernel_for_dispatch_key(getattr(DispatchKey, key)))
+    return bool(
+        getattr(torch.ops.aten, name).default.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, key))
+    )
 
 
 def _shortcut(name: str, key: str) -> Kernel | None:
@@ -141,22 +142,30 @@ def _shortcut(name: str, key: str) -> Kernel | None:
         if key == "CPU":
             return lambda *arguments: with_indices(*arguments)[0]
         # An autograd kernel dispatches again, and that operator has nothing at this key.
-        return lambda keys, *arguments: with_indices(keys.remove(DispatchKey.BackendSelect), *arguments)[0]
+        return lambda keys, *arguments: with_indices(
+            keys.remove(torch.DispatchKey.BackendSelect), *arguments
+        )[0]
     return _original(name, key) if key == "CPU" and _has_kernel(name, key) else None
 
 
 def _keys_below_autograd(name: str, device: Device) -> list[str]:
     if _has_kernel(name, "CompositeImplicitAutograd"):
         # With a device's kernel, export would stop decomposing the operator, and ONNX export would fail.
-        return [DispatchKey.BackendSelect.name]
+        return ["BackendSelect"]
     return [device.key] if _has_kernel(name, device.key) else []
 
 
 @functools.cache
-def install(device_type: str) -> None:
-    """Registers a device's overrides. If it is interrupted, the next call does the rest."""
+def registrations(device_type: str) -> list[Registration]:
+    """They are all made before any is registered, while the dispatcher still has PyTorch's own kernels."""
     device = DEVICES[device_type]
     with registration.registering:
-        for name in OVERRIDES:
-            for key in (f"Autograd{device.key}", *_keys_below_autograd(name, device)):
-                registration.register_once(f"aten::{name}", key, _kernel(name, key))
+        return [
+            Registration(f"aten::{name}", key, _kernel(name, key))
+            for name in OVERRIDES
+            for key in (f"Autograd{device.key}", *_keys_below_autograd(name, device))
+        ]
+
+
+def install(device_type: str) -> None:
+    registration.register_once(registrations(device_type))

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import DispatchKey, Tensor
+from torch import Tensor
 
 from flashpool._core import regions
 from flashpool._core.private import hide_from_dynamo, is_checkpointing, is_plain
@@ -85,12 +85,22 @@ def _original_autograd(name: str) -> registration.Kernel:
     return torch.library.get_kernel(_operator(name), "AutogradMeta").call_boxed
 
 
+def _needs_torchvisions_autograd(input: Tensor, boxes: Tensor) -> bool:
+    """Ours does not record a call for the sake of its boxes alone.
+
+    And a checkpoint's rerun may come after `disable`, so torchvision must choose what is saved.
+    """
+    return (boxes.requires_grad and not input.requires_grad) or is_checkpointing()
+
+
 def _at_autograd(name: str) -> registration.Kernel:
     def kernel(keys: Any, *arguments: Any) -> Any:
-        # A checkpoint's rerun may come after `disable`, so torchvision must choose what is saved.
-        if switch.devices() and not is_checkpointing() and (translation := _accept(name, arguments)):
-            operation, pooling, operands = translation
-            return operators.apply(operation, pooling, *operands)
+        input, boxes = arguments[:2]
+        is_open = switch.devices() and not _needs_torchvisions_autograd(input, boxes)
+        if is_open and (translation := _accept(name, arguments)):
+            operation, pooling, (_, rows) = translation
+            # The boxes get no gradient, but backward must reach them: DDP waits for what made them.
+            return operators.apply(operation, pooling, input, boxes.to(rows))
         return _original_autograd(name)(keys, *arguments)
 
     return kernel
@@ -101,15 +111,21 @@ def _below_autograd(name: str) -> registration.Kernel:
         if translation := _accept(name, arguments):
             operation, pooling, (first, *others) = translation
             return operators.apply(operation, pooling, first.detach(), *others)  # type: ignore[union-attr]
-        return _operator(name).redispatch(keys.remove(DispatchKey.BackendSelect), *arguments)
+        return _operator(name).redispatch(keys.remove(torch.DispatchKey.BackendSelect), *arguments)
 
     return kernel
 
 
-def install() -> None:
+@functools.cache
+def registrations() -> list[registration.Registration]:
     kernels = [(name, "BackendSelect", _below_autograd(name)) for name in TRANSLATORS]
     kernels += [(name, "AutogradCPU", _at_autograd(name)) for name in ("roi_align", "roi_pool")]
-    for name, key, kernel in kernels:
-        # Between two compiled graphs, Dynamo would take the kernel for code of the user's.
-        hide_from_dynamo(kernel)
-        registration.register_once(f"torchvision::{name}", key, kernel)
+    # Between two compiled graphs, Dynamo would take a kernel for code of the user's.
+    return [
+        registration.Registration(f"torchvision::{name}", key, hide_from_dynamo(kernel))
+        for name, key, kernel in kernels
+    ]
+
+
+def install() -> None:
+    registration.register_once(registrations())

@@ -16,8 +16,8 @@ def report(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
 
     A model in training mode is timed forward and backward, and the bytes that it keeps for backward are
     counted. Call `model.eval()` first to time inference. The model runs about 20 times and is compiled once,
-    and progress is shown on standard error. Its parameters, gradients and buffers, the arguments and the
-    random state are left as they were found.
+    and progress is shown on standard error. Its parameters, gradients and buffers, the arguments, the
+    random state and PyTorch's dispatcher are left as they were found.
 
     Returns:
         A frozen record of `poolings`, of `ways` by name, the `advice`, and the `line` to add or None.

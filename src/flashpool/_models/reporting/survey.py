@@ -3,17 +3,16 @@
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from flashpool._core.contract import Purpose
 from flashpool._core.private import tensors_in
-from flashpool._models import overrides
+from flashpool._models import overrides, region_overrides, registration
 from flashpool._models.compiling import watching
 from flashpool._models.convert import is_convertible
-from flashpool._models.enable import enabled
 from flashpool._models.reporting.finding import CallSite, find_sites
 from flashpool._models.reporting.record import (
     AS_IT_IS,
@@ -28,7 +27,7 @@ from flashpool._models.reporting.record import (
 from flashpool._models.reporting.state import preserved
 from flashpool._models.reporting.steps import TimedCall, best_seconds, bytes_kept
 from flashpool._models.rewrites import Rewrite, windows
-from flashpool._runtime import dispatch
+from flashpool._runtime import dispatch, switch
 
 SECONDS_FOR_MODEL, SECONDS_FOR_POOLING = 2.0, 0.05
 """After the fewest rounds, more are timed while this lasts."""
@@ -47,6 +46,17 @@ def _progress() -> Iterator[Callable[[str], None]]:
         yield show
     finally:
         show("")
+
+
+def _overridden() -> AbstractContextManager[None]:
+    """The kernels of `enable()`, which would otherwise stay and slow the process's later calls."""
+    has_torchvision = hasattr(torch.ops.torchvision, "roi_align")
+    regions = region_overrides.registrations() if has_torchvision else []
+    return registration.registered([*overrides.registrations("cpu"), *regions])
+
+
+def _enabled() -> AbstractContextManager[None]:
+    return switch.held_at(("cpu",))
 
 
 def _compiled(model: torch.nn.Module) -> Callable[..., Any]:
@@ -118,7 +128,7 @@ def _pooling_row(
     rules = _rules_at(site, rewrites or ())
     reaches = {DIRECT: True, BACK_END: bool(rules)}
     if sighting.pytorch:
-        is_enabled = _kernel_of(steps["pytorch"]._replace(context=enabled)) is not None
+        is_enabled = _kernel_of(steps["pytorch"]._replace(context=_enabled)) is not None
         reaches = {ENABLE: is_enabled, CONVERT: is_convertible(site.module), BACK_END: bool(rules)}
     obstacles = _obstacles(site, kernel is not None, rewrites is not None)
     spent = seconds.get("pytorch", seconds.get("flashpool"))
@@ -154,12 +164,14 @@ def survey(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any
     varies = any(each.requires_grad for each in (*weights, *tensors_in((args, kwargs))))
     training = model.training and torch.is_grad_enabled() and varies
     plain = TimedCall(model, args, kwargs, training, weights)
-    steps = {AS_IT_IS: plain, ENABLE: plain._replace(context=enabled)}
+    steps = {AS_IT_IS: plain, ENABLE: plain._replace(context=_enabled)}
     failure = None
     # The baseline is PyTorch's, even if the caller has enabled flashpool already.
-    with _progress() as show, preserved(model), enabled([]):
+    with _progress() as show, preserved(model), switch.held_at(()), ExitStack() as later:
         show("looking for poolings")
         sites = find_sites(model, plain.forward)
+        # Not earlier, as the model's first run may import torchvision.
+        later.enter_context(_overridden())
         show("compiling kernels")
         for step in steps.values():
             step.seconds()
