@@ -199,3 +199,11 @@ def test_modules_hold_the_arguments():
     assert align(input, boxes).equal(flashpool.roi_align(input, boxes, (2, 3), 0.5, 2, True))
     assert pool(input, boxes).equal(flashpool.roi_pool(input, boxes, 2, 0.5))
     assert repr(pool) == "RoIPool(output_size=2, spatial_scale=0.5)"
+
+
+def test_the_scratch_memory_of_very_many_bins_is_not_kept(monkeypatch):
+    monkeypatch.setenv("FLASHPOOL_BACKEND", "cpu")
+    monkeypatch.setattr(launch, "SCRATCH_KEPT_PER_THREAD", 2**10)
+    monkeypatch.setattr(launch, "scratch", launch._Scratch())
+    pooled = flashpool.roi_align(torch.ones(1, 1, 4, 4), torch.tensor([[0.0, 0, 0, 3, 3]]), (1, 2**16))
+    assert pooled.allclose(torch.ones(())) and len(launch.scratch._block) < 2**20

@@ -24,6 +24,8 @@ from flashpool._backends.cpu.jit.values import Parameter, Value, typed
 CACHED_KERNELS = 512
 SCRATCH_GAP = 16 * 1024
 """Prefetches run on past a worker's scratch memory, and would take lines that the next worker is writing."""
+SCRATCH_KEPT_PER_THREAD = 32 * 2**20
+"""A larger block is freed after its call, so that one unusual call does not hold memory for good."""
 
 
 class Fixed(int):
@@ -149,7 +151,7 @@ def _compile(source: _Source) -> tuple[Code, int]:
 
 
 class _Scratch(threading.local):
-    """One block for each calling thread, which grows to the most that a launch has asked for."""
+    """One block for each calling thread, which grows as launches ask for more."""
 
     _block = ctypes.create_string_buffer(0)
 
@@ -158,10 +160,13 @@ class _Scratch(threading.local):
 
         The block is the only state, so an interrupt at any point leaves the old one or the new one.
         """
-        if size > len(self._block):
-            memory = ctypes.create_string_buffer(size + CACHE_LINE)
-            self._block = (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % CACHE_LINE)
-        return self._block
+        if size <= len(self._block):
+            return self._block
+        memory = ctypes.create_string_buffer(size + CACHE_LINE)
+        block = (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % CACHE_LINE)
+        if size <= SCRATCH_KEPT_PER_THREAD * torch.get_num_threads():
+            self._block = block
+        return block
 
 
 scratch = _Scratch()
