@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.isolation import isolated
 from support.marks import quick_first
-from support.zoo import FRACTIONAL, PYTORCHS, Cage, draw_inputs, pool, run_onnx
+from support.zoo import ADDED, FRACTIONAL, PYTORCHS, Cage, Zoo, draw_inputs, pool, run_onnx
 from torch import nn
 from torch.nn import functional
 
@@ -86,6 +86,60 @@ def test_quantization_runs_through_a_converted_pool(layer):
     # The scales were calibrated on our kernels, which round an average differently.
     torch.testing.assert_close(
         ours(input), theirs(input), rtol=1e-4, atol=1.01 * theirs.get_submodule("2").scale
+    )
+
+
+QUANTIZED = [
+    (nn.AvgPool1d(10, ceil_mode=True), (8, 600, 7)),
+    (nn.MaxPool1d(2), (2, 3, 8)),
+    (nn.MaxPool2d(3, 2, 1), (2, 3, 8, 8)),
+    (nn.AvgPool3d(2), (2, 3, 4, 4, 4)),
+    (nn.AdaptiveAvgPool2d((2, 3)), (2, 3, 8, 8)),
+]
+
+
+@pytest.mark.parametrize(("layer", "shape"), QUANTIZED, ids=str)
+@pytest.mark.parametrize("dtype", [torch.quint8, torch.qint8], ids=str)
+def test_a_quantized_input_is_traced(layer, shape, dtype):
+    input = torch.quantize_per_tensor(torch.randn(shape), 0.05, 10, dtype)
+    traced = torch.jit.trace(flashpool.convert(copy.deepcopy(layer)), input)
+    assert traced(input).equal(layer(input))
+    assert kinds(traced.inlined_graph) == kinds(torch.jit.trace(layer, input).inlined_graph)
+
+
+def test_an_input_in_onednns_format_is_traced():
+    layer, input = nn.MaxPool2d(2), torch.randn(2, 3, 8, 8)
+    traced = torch.jit.trace(flashpool.convert(copy.deepcopy(layer)), input.to_mkldnn(), check_trace=False)
+    assert traced(input.to_mkldnn()).to_dense().equal(layer(input))
+
+
+@pytest.mark.parametrize("recorder", quick_first(1, ["trace", "export", "strict export"]))
+def test_a_graph_that_is_saved_under_autocast_gives_what_eager_code_gives(recorder):
+    pools = [
+        *STANDARD,
+        *ADDED,
+        pool("AvgPool3d", kernel_size=2),
+        pool("LPPool3d", norm_type=2, kernel_size=2),
+    ]
+    model, inputs = Zoo(pools), [each.detach().bfloat16() for each in draw_inputs(pools)]
+    model.bfloat16()
+    with torch.autocast("cpu"), torch.jit.optimized_execution(False):
+        if recorder == "trace":
+            graph = torch.jit.trace(model, (inputs,), check_trace=False, strict=False)
+        else:
+            graph = torch.export.export(model, (inputs,), strict=recorder != "export").module()
+        results = model(inputs)
+        torch.testing.assert_close(graph(inputs), results, rtol=0.02, atol=1e-5)
+    assert results[-2].dtype == torch.float32
+
+
+def test_the_last_nan_wins_a_minimum_of_an_fx_graph():
+    module = flashpool.nn.MinPool2d(3, 2, "same", return_indices=True)
+    input = torch.randn(2, 3, 7, 8, generator=torch.Generator().manual_seed(0))
+    input = input.masked_fill(input > 0.5, torch.nan).requires_grad_()
+    found = [pool(input) for pool in (torch.fx.symbolic_trace(module), module)]
+    torch.testing.assert_close(
+        *[(*each, torch.autograd.grad(each[0].sum(), input)) for each in found], equal_nan=True
     )
 
 
@@ -206,6 +260,44 @@ def test_pool_is_exported_to_onnx(dynamo, tmp_path):
         model, inputs, tmp_path / "model.onnx", dynamo=dynamo, verbose=False, external_data=False
     )
     torch.testing.assert_close(run_onnx((tmp_path / "model.onnx").read_bytes(), inputs), model(*inputs))
+
+
+class SamePadding(nn.Module):
+    def forward(self, input):
+        windows = [((5, 5), 1, "same"), ((3, 3), 2, "same"), ((3,), 2, "same_lower")]
+        return [flashpool.pool(input, name, *window) for name in ("min", "max", "mean") for window in windows]
+
+
+def test_a_trace_of_pool_works_out_its_padding_for_each_size():
+    """At the size that is traced, the padding happens to be the same on both sides."""
+    traced, input = (
+        torch.jit.trace(SamePadding(), torch.randn(2, 9, 11), strict=False),
+        torch.randn(2, 12, 14),
+    )
+    torch.testing.assert_close(traced(input), SamePadding()(input))
+
+
+@pytest.mark.slow
+def test_pool_is_exported_to_onnx_with_dynamic_axes_by_the_older_exporter():
+    model, file, axes = SamePadding(), io.BytesIO(), {"x": {0: "n", 1: "h", 2: "w"}}
+    torch.onnx.export(
+        model, (torch.randn(2, 9, 11),), file, dynamo=False, input_names=["x"], dynamic_axes=axes
+    )
+    for input in torch.randn(2, 9, 11), torch.randn(3, 12, 14):
+        torch.testing.assert_close(run_onnx(file.getvalue(), [input]), model(input))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx_sums_large_integers_exactly(dynamo, tmp_path):
+    model = nn.Sequential(flashpool.nn.Pool("sum", (2,), 1), flashpool.nn.AvgPool1d(2)).eval()
+    input = 2**60 + torch.tensor([[[1, 2, 5, 7, 4]]])
+    torch.onnx.export(
+        model, (input,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False, external_data=False
+    )
+    assert run_onnx((tmp_path / "model.onnx").read_bytes(), [input])[0].tolist() == [
+        [[2**61 + 5, 2**61 + 11]]
+    ]
 
 
 @pytest.mark.slow

@@ -138,7 +138,7 @@ def draw_inputs(pools, sizes=(7, 9, 11)):
             input = torch.rand(shape, generator=generator) < 0.3
         else:
             limits = torch.iinfo(pool.dtype)
-            room = 2**13 if "Avg" in pool.module else 1  # ONNX Runtime sums integers as doubles.
+            room = 4 if "Avg" in pool.module else 1  # A window's sum must fit.
             input = torch.randint(limits.min // room, limits.max // room, shape, generator=generator)
         inputs.append(input.to(pool.dtype))
     return inputs

@@ -119,6 +119,8 @@ def sliding(
 
 def same_padding(size: int, extent: int, stride: int) -> int:
     """The padding, both sides together, that leaves `ceil(size / stride)` windows."""
+    if type(stride) is int and stride == 1:  # A graph that is being traced then holds a constant.
+        return extent - 1
     return larger(extent - 1 - (size - 1) % stride, 0)  # type: ignore[no-any-return]
 
 

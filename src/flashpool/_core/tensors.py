@@ -46,7 +46,8 @@ def check_storage(function: str, name: str, tensor: Tensor) -> None:
 def outside_trace(tensor: Tensor) -> Iterator[Tensor]:
     """Under `torch.jit.trace` sizes are tensors. This gives checks a stand-in whose sizes are numbers."""
     with paused_trace():
-        yield torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        dtype = torch.float32 if tensor.is_quantized else tensor.dtype  # No such stand-in can be made.
+        yield torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
 
 
 def span(tensor: Tensor) -> int:

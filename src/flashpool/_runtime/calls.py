@@ -56,6 +56,8 @@ def _call_afresh(function: Function, input: Tensor, arguments: Any, operand: Any
             return recording.call_pytorch(function, input, arguments, None)
         return learned_norms.pool(function.read(input, with_number).pooling, input, arguments.norm_type)
     if private.is_saving_graph() or private.MISSING:
+        # A composition of PyTorch's operators is not cast as the one operator is.
+        input, operand = _autocast(_read_checked(function, input, arguments, operand), input, operand)
         is_standard = _check(function, input, arguments, operand)
         if private.MISSING:
             dispatch.leave_to_pytorch(function.name, private.MISSING)
@@ -70,15 +72,27 @@ def _is_left_to_pytorch(input: Tensor) -> bool:
     return dispatch.is_left_to_pytorch(input.device) and not hasattr(input, "device_mesh")
 
 
-def _check(function: Function, input: Tensor, arguments: Any, operand: Any = None) -> bool:
-    """Refuses a wrong call in our own words. Returns whether PyTorch's function takes a right one."""
+def _read_checked(function: Function, input: Tensor, arguments: Any, operand: Any) -> Reading:
     with tensors.outside_trace(input) if torch.jit.is_tracing() else nullcontext(input) as form:  # type: ignore[attr-defined]
         reading = function.read(form, arguments, operand)
         _resolve(reading, form)
-        reading = reading._replace(pooling=bind(reading.pooling, form))
+        return reading._replace(pooling=bind(reading.pooling, form))
+
+
+def _check(function: Function, input: Tensor, arguments: Any, operand: Any = None) -> bool:
+    """Refuses a wrong call in our own words. Returns whether PyTorch's function takes a right one."""
+    reading = _read_checked(function, input, arguments, operand)
+    with private.paused_trace() if torch.jit.is_tracing() else nullcontext():  # type: ignore[attr-defined]
         return standard.has_standard_arguments(function, arguments) and standard.is_standard_input(
             reading, input
         )
+
+
+def _autocast(reading: Reading, input: Tensor, operand: Any) -> tuple[Tensor, Any]:
+    if not (reading.autocasts(input.dtype, input.device) and torch.is_autocast_enabled(input.device.type)):
+        return input, operand
+    has_samples = reading.pooling.kind is Kind.FRACTIONAL and operand is not None
+    return input.float(), operand.float() if has_samples else operand
 
 
 def _resolve(reading: Reading, input: Tensor) -> None:
@@ -102,8 +116,7 @@ def _compute(reading: Reading, input: Tensor, operand: Any) -> Any:
         # A call that is refused should neither use up random numbers nor allocate its starts.
         _resolve(reading, input)
         operand = samples_for(pooling, input, operand)
-    if reading.autocasts(input.dtype, input.device) and torch.is_autocast_enabled(input.device.type):
-        input, operand = input.float(), operand.float() if pooling.kind is Kind.FRACTIONAL else operand
+    input, operand = _autocast(reading, input, operand)
     if reading.of_magnitudes:
         check_dtype(Operation.POOL, pooling, torch.float32 if input.is_complex() else input.dtype)
         input = input.abs() if input.dtype.is_signed else input

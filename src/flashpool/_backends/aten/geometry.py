@@ -159,6 +159,10 @@ def settle(window: Window, sizes: list[int]) -> Window:
 
 def padding_is_native(window: Window) -> bool:
     """Whether PyTorch's operators take this padding: the same on both sides, and at most half the kernel."""
+    # A trace would keep the answer for one size, and ONNX's pooling takes its padding as a constant.
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if any(isinstance(amount, (Tensor, torch.SymInt)) for amount in window.before + window.after):
+            return False
     native = window.same == ""
     for axis, before in enumerate(window.before):
         if before != window.after[axis] or (before != 0 and before > window.kernel[axis] // 2):

@@ -115,6 +115,11 @@ def select(
             input, winners = taps.min(-1)
         else:
             input, winners = taps.max(-1)
+        if not _is_integral(taps) and not _for_onnx():
+            # Of several NaN, pooling takes the last. That is where their count first reaches its total.
+            last_nan = (taps != taps).cumsum(-1).argmax(-1)
+            winners = torch.where(input != input, last_nan, winners)
+            input = taps.gather(-1, winners.unsqueeze(-1)).squeeze(-1)
         if indices is not None:
             candidates = geometry.expose(indices, -step, positions[rank - step])
             indices = candidates.gather(-1, winners.unsqueeze(-1)).squeeze(-1)
@@ -166,6 +171,11 @@ def extreme(
     return _as_dtype_of(input, -values if smallest else values), indices
 
 
+def sum_taps(taps: Tensor) -> Tensor:
+    """Along the last dimension. ONNX Runtime sums integers as doubles, except in a running sum."""
+    return taps.cumsum(-1).select(-1, -1) if _for_onnx() and _is_integral(taps) else taps.sum(-1)
+
+
 def _sums(input: Tensor, window: Window) -> Tensor:
     rank = len(window.kernel)
     sizes = geometry.sizes_of(input, rank)
@@ -174,7 +184,7 @@ def _sums(input: Tensor, window: Window) -> Tensor:
         return _avg_pool(total, _unpadded(window), True) * geometry.volume(window)
     for axis, size in enumerate(sizes):
         positions = geometry.sliding_positions(window, axis, size, input.device) + window.before[axis]
-        total = geometry.expose(total, axis - rank, positions).sum(-1)
+        total = sum_taps(geometry.expose(total, axis - rank, positions))
     return total
 
 

@@ -61,7 +61,7 @@ def _sums(tensor: Tensor, window: Window) -> Tensor:
         average = functional.avg_pool2d if rank == 2 else functional.avg_pool3d
         return average(tensor, window.kernel, window.stride, divisor_override=1)
     for axis in range(rank):
-        tensor = _taps(tensor, window, axis).sum(-1)
+        tensor = pools.sum_taps(_taps(tensor, window, axis))
     return tensor
 
 
