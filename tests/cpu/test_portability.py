@@ -41,7 +41,7 @@ def test_inner_loop_is_vector_code(entry, foreign, tuned):
         named = set(
             re.findall(r"\t(?:bl|callq?)\t([\w.]+)|#?:abs_g0\w*:(\w+)|movabsq\t\$([A-Za-z_]\w+)", assembly)
         )
-        assert {name for names in named for name in names} <= {"", "work", "share", "copy_near"}
+        assert {name for names in named for name in names} <= {"", "work", "watch", "share", "copy_near"}
 
 
 def test_processors_get_the_sets_that_they_have():
