@@ -164,8 +164,12 @@ def test_a_view_reaches_the_function_as_a_view(written, strides):
     assert case.measure(Setting(mode="training"), "cpu", ()).over_floor > 0
 
 
-def test_results_that_the_first_release_wrote_still_open():
-    results = Results.from_json((ROOT / "tests" / "models" / "stored" / "bench.json").read_text())
+def stored_results(version):
+    return (ROOT / "tests" / "models" / "stored" / version / "bench.json").read_text()
+
+
+def test_results_of_format_version_1_still_open():
+    results = Results.from_json(stored_results("1"))
     row = results.rows[0]
     assert (row.case, row.setting, row.speedup()) == ("tiny-max", Setting(), pytest.approx(3.855 / 5.408))
     assert results.figures[-1] == Figure(
@@ -173,7 +177,16 @@ def test_results_that_the_first_release_wrote_still_open():
     )
 
 
-def test_every_suite_of_the_first_release_is_known():
+def test_results_of_format_version_2_still_open_whole():
+    stored = json.loads(stored_results("2"))
+    again = json.loads(Results.from_json(stored_results("2")).to_json())
+    assert again["machine"] == stored["machine"] and (len(again["rows"]), len(again["figures"])) == (2, 4)
+    for section in ("rows", "figures"):
+        for now, then in zip(again[section], stored[section], strict=True):
+            assert now.items() >= then.items()
+
+
+def test_every_documented_suite_is_known():
     names = "workloads dtypes avx2 indices models sweep family features windows scaling threads calls"
     assert all(SUITES[name].entries or SUITES[name].probes for name in names.split())
 

@@ -52,11 +52,12 @@ def test_modules_take_pytorchs_arguments_and_add_only_keywords():
         assert positional == [(each.name, each.default) for each in pytorchs.values()], name
 
 
-def test_a_model_pickled_by_the_first_release_still_pools():
+def test_a_model_pickled_at_format_version_1_still_pools():
     """The file holds PyTorch's modules, converted, and then ours. Never write it again: add another."""
     pools = PYTORCHS + FRACTIONAL + ADDED
     model, inputs = Zoo(pools), draw_inputs(pools)
-    for cage, module in zip(model.cages, pickle.loads((HERE / "converted.pickle").read_bytes()), strict=True):
+    stored = pickle.loads((HERE / "stored" / "1" / "converted.pickle").read_bytes())
+    for cage, module in zip(model.cages, stored, strict=True):
         assert type(module) is type(cage.module)
         cage.module = module
     assert_right(pools, inputs, model(inputs))
