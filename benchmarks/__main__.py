@@ -24,8 +24,6 @@ def part(text):
 
 def narrowed(suite, options):
     """What the flags leave of a suite. Any of them leaves out its probes."""
-    from benchmarks.revision import Beside
-    from flashpool._bench.cases import Case
     from flashpool._bench.results import Results
 
     entries = suite.entries
@@ -37,8 +35,6 @@ def narrowed(suite, options):
         earlier = Results.from_json(options.lost_in.read_text())
         lost = {(row.case, row.setting) for row in earlier.rows + earlier.sweep if row.lost}
         entries = [(case, setting) for case, setting in entries if (case.name, setting) in lost]
-    if options.against:
-        entries = [(Beside(case, options.against), each) for case, each in entries if isinstance(case, Case)]
     if entries is suite.entries:
         return suite
     return replace(suite, entries=entries, probes=())
@@ -47,9 +43,6 @@ def narrowed(suite, options):
 def main(arguments=None):
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, add_help=False)
     add_bench_arguments(parser, list_names)
-    parser.add_argument(
-        "--against", metavar="REVISION", help="time beside a git revision, in place of PyTorch"
-    )
     parser.add_argument("--part", type=part, metavar="K/N", help="only every Nth row, from the Kth on")
     parser.add_argument("--match", metavar="TEXT", help="only the rows whose name or setting holds this")
     parser.add_argument(

@@ -1,11 +1,10 @@
-"""The maintainers' side of the benchmark: targets, added suites, revisions and the docs' tables."""
+"""The maintainers' side of the benchmark: targets, added suites and the docs' tables."""
 
 import json
 from dataclasses import replace
 
 import pytest
 import torch
-from support.isolation import isolated
 
 import flashpool
 from benchmarks import pages, registry
@@ -13,7 +12,6 @@ from benchmarks.__main__ import main
 from benchmarks.judging import Target, against, at_least
 from benchmarks.kit import Benchmark, Lineup, contest
 from flashpool._bench import machine, rows, timing
-from flashpool._bench.cases import Case
 from flashpool._bench.results import OURS, Results, Row, Setting
 from flashpool._bench.suites import SUITES, grid
 
@@ -137,20 +135,6 @@ def test_flags_narrow_a_suite(tmp_path):
     (tmp_path / "earlier.json").write_text(json.dumps(results))
     (row,) = bench(tmp_path, "calls", "--lost-in", str(tmp_path / "earlier.json"))["rows"]
     assert row["case"] == "tiny-global"
-
-
-@pytest.mark.slow
-@isolated()
-def test_a_revision_runs_its_own_code_beside_ours():
-    from benchmarks.revision import Beside, package_at
-
-    row = Beside(Case.parse("max_pool2d(1x2x4x4, 2)"), "HEAD").measure(Setting(mode="training"), "cpu", ())
-    assert row.seconds.keys() == {OURS, "HEAD", "floor"} and row.speedup() > 0
-    then = package_at("HEAD")
-    assert then.max_pool2d is not flashpool.max_pool2d
-    assert then.explain(then.max_pool2d, torch.ones(1, 2, 4, 4), 2).backend == "cpu"
-    with pytest.raises(ValueError, match="no-such-revision"):
-        package_at("no-such-revision")
 
 
 @pytest.mark.slow
