@@ -22,7 +22,7 @@ SEED ?= 0
 .PHONY: test-windows test-arm
 
 demo: .venv/has-flashpool
-	$(BIN)/python -m flashpool._bench.demo
+	$(BIN)/python -m benchmarks.demo
 
 test: lint
 	$(SHARED) $(BIN)/pytest -n 2 -m "not slow"

@@ -24,7 +24,7 @@ def part(text):
 
 def narrowed(suite, options):
     """What the flags leave of a suite. Any of them leaves out its probes."""
-    from flashpool._bench.results import Results
+    from benchmarks.reading import results_from
 
     entries = suite.entries
     if options.part:
@@ -32,7 +32,7 @@ def narrowed(suite, options):
     if options.match:
         entries = [(case, setting) for case, setting in entries if options.match in f"{case.name}: {setting}"]
     if options.lost_in:
-        earlier = Results.from_json(options.lost_in.read_text())
+        earlier = results_from(options.lost_in.read_text())
         lost = {(row.case, row.setting) for row in earlier.rows + earlier.sweep if row.lost}
         entries = [(case, setting) for case, setting in entries if (case.name, setting) in lost]
     if entries is suite.entries:

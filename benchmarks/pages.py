@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 
 from benchmarks import tables
+from benchmarks.reading import results_from
 from benchmarks.registry import ADDED, EVERY_SUITE
-from flashpool._bench.results import Results
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
@@ -25,7 +25,7 @@ SOURCES = {
 
 
 def recorded():
-    return {path.stem: Results.from_json(path.read_text()) for path in RESULTS.glob("*.json")}
+    return {path.stem: results_from(path.read_text()) for path in RESULTS.glob("*.json")}
 
 
 def targets(results):

@@ -13,9 +13,11 @@ from support.isolation import ROOT, run_python
 
 import flashpool
 from _flashpool_command import SETTINGS, main
+from benchmarks import demo
+from benchmarks.reading import results_from
 from flashpool._backends.cpu.jit import launch
-from flashpool._bench import cases, demo, peers, probes, rows, sweep, timing
-from flashpool._bench.results import Bound, Figure, Results, Setting
+from flashpool._bench import cases, peers, probes, rows, sweep, timing
+from flashpool._bench.results import Bound, Figure, Setting
 from flashpool._bench.suites import SUITES
 from flashpool._bench.trial import Trial, WindowTrial
 from flashpool._runtime import dispatch
@@ -52,7 +54,7 @@ def test_a_call_is_timed_in_both_layouts_and_modes(tmp_path, capsys):
     }
     assert "training, float32, channels-last" in capsys.readouterr().out
     text = (tmp_path / "results.json").read_text()
-    assert Results.from_json(text).to_json() == text
+    assert results_from(text).to_json() == text
 
 
 def test_every_kind_of_call_passes_its_check(tmp_path):
@@ -169,7 +171,7 @@ def stored_results(version):
 
 
 def test_results_of_format_version_1_still_open():
-    results = Results.from_json(stored_results("1"))
+    results = results_from(stored_results("1"))
     row = results.rows[0]
     assert (row.case, row.setting, row.speedup()) == ("tiny-max", Setting(), pytest.approx(3.855 / 5.408))
     assert results.figures[-1] == Figure(
@@ -179,7 +181,7 @@ def test_results_of_format_version_1_still_open():
 
 def test_results_of_format_version_2_still_open_whole():
     stored = json.loads(stored_results("2"))
-    again = json.loads(Results.from_json(stored_results("2")).to_json())
+    again = json.loads(results_from(stored_results("2")).to_json())
     assert again["machine"] == stored["machine"] and (len(again["rows"]), len(again["figures"])) == (2, 4)
     for section in ("rows", "figures"):
         for now, then in zip(again[section], stored[section], strict=True):

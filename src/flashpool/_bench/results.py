@@ -113,16 +113,3 @@ class Results:
 
         sections = {"format": FORMAT, **vars(self)}
         return "{\n" + ",\n".join(f'"{key}": {section(value)}' for key, value in sections.items()) + "\n}\n"
-
-    @classmethod
-    def from_json(cls, text: str) -> "Results":
-        sections = json.loads(text)
-        if sections.pop("format") != FORMAT:
-            raise ValueError(f"these results are not in format {FORMAT}")
-        for key in ("rows", "sweep"):
-            sections[key] = [Row(**row | {"setting": Setting(**row["setting"])}) for row in sections[key]]
-        for figure in sections["figures"]:
-            del figure["met"]
-            figure["target"] = figure["target"] and Bound(**figure["target"])
-        sections["figures"] = [Figure(**figure) for figure in sections["figures"]]
-        return cls(**sections)
