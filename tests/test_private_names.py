@@ -1,6 +1,7 @@
 """If a later PyTorch lacks a private name, only the feature that needs it is lost."""
 
 import os
+import shutil
 import sys
 import warnings
 from functools import reduce
@@ -126,3 +127,16 @@ def test_dynamo_loads_and_compiles_if_its_registry_is_renamed(dynamo_first):
     assert not hasattr(sys.modules["torch._dynamo.backends.registry"], "_BACKENDS")
     model, input = sys.modules["flashpool"].nn.MaxPool2d(2), torch.randn(1, 2, 4, 4)
     assert torch.compile(model, backend="eager", fullgraph=True)(input).equal(F.max_pool2d(input, 2))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
+@isolated(TORCHINDUCTOR_FORCE_DISABLE_CACHES="1")
+def test_inductor_compiles_without_the_names_that_place_our_operators():
+    import flashpool
+    from flashpool._models import inductor
+
+    input = torch.randn(2, 4, 8, 8)
+    with mock.patch.object(inductor, "V", object()):
+        compiled = torch.compile(flashpool.nn.MaxPool2d(2), fullgraph=True)
+        assert compiled(input).equal(F.max_pool2d(input, 2))
+    assert flashpool.explain(compiled, input).backend == "cpu"

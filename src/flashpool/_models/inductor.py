@@ -85,6 +85,15 @@ def _lower(operation: AnyOperation, *arguments: Any) -> Any:
     return call(*schema.join(settings._replace(channels_last=True), operands))
 
 
+def _lower_or_call(operation: AnyOperation, *arguments: Any) -> Any:
+    """If a later Inductor lacks a name, only the placing is lost: the operators take any strides."""
+    try:
+        return _lower(operation, *arguments)
+    except (AttributeError, KeyError):
+        return lowering.fallback_handler(OPERATORS[operation], False)(*arguments)
+
+
 def register() -> None:
     for operation in OPERATIONS:
-        lowering.register_lowering(OPERATORS[operation], type_promotion_kind=None)(partial(_lower, operation))
+        lower = partial(_lower_or_call, operation)
+        lowering.register_lowering(OPERATORS[operation], type_promotion_kind=None)(lower)
