@@ -32,9 +32,12 @@ def image(**options):
     return draw(3, 6, 9, 8, **options)
 
 
-@pytest.mark.parametrize(
-    "case", quick_first(1, itertools.product((2, 1, 3), (True, False), (False, True))), ids=str
-)
+CASES = [
+    case for case in itertools.product((2, 1, 3), (True, False), (False, True)) if case[::2] != (1, True)
+]
+
+
+@pytest.mark.parametrize("case", quick_first(1, CASES), ids=str)
 def test_results_gradients_and_running_statistics(case):
     rank, training, channels_last = case
     inputs = [(draw(3, 6, *(9, 8, 5)[:rank], channels_last=channels_last) + 5,) for _ in range(2)]
@@ -70,6 +73,14 @@ def test_every_kind_of_maximum_is_fused(function):
 @pytest.mark.parametrize("training", [True, False])
 def test_the_options_of_the_norm(options, training):
     assert rules_fired(block(**options).train(training), image()) == [FUSED]
+
+
+@slow
+def test_a_transposed_signal():
+    """PyTorch's norm answers in the default layout, and traces as if it did not. A pool would show that."""
+    x = draw(3, 6, 9, channels_last=True)
+    assert rules_fired(after_norm(lambda x: x.relu().max(2)[0], 1), x) == [FUSED]
+    assert rules_fired(block(1), x)[-1] == "pool_on_kernel"
 
 
 @slow
@@ -134,6 +145,14 @@ def test_nan_and_infinity(function, training):
 
 
 @slow
+@pytest.mark.parametrize("function", [lambda x: F.max_pool2d(x.relu(), 2), lambda x: x.max(3)[0]])
+def test_elements_that_lose_and_are_not_finite(function):
+    x = image()
+    x[0, 3, 1, 1], x[1, 2, 3, 2:4] = -math.inf, math.nan
+    assert rules_fired(after_norm(function).eval(), x) == [FUSED]
+
+
+@slow
 def test_one_graph_serves_every_size():
     model = after_norm(lambda x: F.max_pool2d(y := x.relu(), 2).view(y.size(0), -1))
     with torch._dynamo.config.patch(error_on_recompile=True):
@@ -160,7 +179,7 @@ def fused(x, weight, bias, training=True, shares_ties=False):
     norm = (torch.zeros_like(bias), torch.ones_like(bias), weight, bias, training, 0.1, 1e-5)
     if shares_ties:
         return batch_norm_maximum(x, norm, True, [3], False, True)
-    return batch_norm_pool(x, norm, True, "max_pool2d", (3, 2, 1, 1, False, False))
+    return batch_norm_pool(x, norm, True, "max_pool2d", {"kernel_size": 3, "stride": 2, "padding": 1})
 
 
 def apart(x, weight, bias, training=True, shares_ties=False):

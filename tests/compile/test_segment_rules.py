@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.rewriting import cases, draw, rules_fired
+from support.rewriting import Model, cases, draw, rules_fired
+from torch import nn
 
+from flashpool._models.compiling import watching
 from flashpool._models.reporting.steps import bytes_kept
 from flashpool._runtime import dispatch
 
@@ -107,6 +109,25 @@ def test_a_gather_of_anything_but_plain_rows_stays(function):
     assert rules_fired(function, *graph()) == [SEGMENTS] and makes_rows(function)
 
 
+def batched(reduce):
+    def function(x, sources, targets, weights):
+        rows = torch.stack([x, -x]).index_select(-2, sources)
+        index = targets.view(1, -1, 1).expand_as(rows)
+        return rows.new_zeros(2, *x.shape).scatter_reduce_(1, index, rows, reduce, include_self=False)
+
+    return function
+
+
+@cases(
+    1,
+    columns=lambda x, s, t, w: x.new_zeros(5, 12).index_add(1, t, x.T[:, s] * w),
+    batch_of_maxima=batched("amax"),
+    batch_of_means=batched("mean"),
+)
+def test_rows_may_lie_along_any_axis(function):
+    assert rules_fired(function, *graph()) == [SEGMENTS] and not makes_rows(function)
+
+
 def test_backward_keeps_no_row_for_each_edge():
     assert keeps_no_rows(reduced("amax"))
 
@@ -122,20 +143,15 @@ def source_is_written_between(x, sources, targets, weights):
     return torch.zeros_like(x).index_add(0, targets, rows)
 
 
-def source_is_written_later(x, sources, targets, weights):
-    return x.add_(reduced("amax")(x, sources, targets, weights))
-
-
 @cases(
     2,
     source_is_written_between=source_is_written_between,
-    source_is_written_later=source_is_written_later,
     rows_are_read=rows_are_read,
     weight_for_each_column=lambda x, s, t, w: torch.zeros_like(x).index_add(0, t, x[s] * w[:5]),
     weights_in_a_maximum=lambda x, s, t, w: reduced("amax")(x[s] * w[:, None], torch.arange(40), t, w),
 )
 def test_the_rows_are_still_made_where_they_must_be(function):
-    assert rules_fired(function, *graph()) == [SEGMENTS]
+    assert rules_fired(function, *graph()) == [SEGMENTS] and makes_rows(function)
 
 
 def zeros_are_written(x, sources, targets, weights):
@@ -150,7 +166,6 @@ def zeros_are_written(x, sources, targets, weights):
     zeros_are_written=zeros_are_written,
     product=reduced("prod"),
     mean_with_the_zero=reduced("mean", include_self=True),
-    along_the_columns=lambda x, s, t, w: x.new_zeros(5, 12).index_add(1, t, x.T[:, s]),
     scaled=lambda x, s, t, w: torch.zeros_like(x).index_add(0, t, x[s], alpha=2),
     shorter_index=lambda x, s, t, w: torch.zeros_like(x).scatter_add(
         0, t[:9, None].expand(9, 5), x[s].detach()
@@ -196,8 +211,32 @@ def from_the_end(x, sources, targets, weights):
 )
 def test_layers_share_a_sort(function):
     with dispatch.recording() as ran:
-        assert rules_fired(function, *graph())[-1] == SORT
+        assert rules_fired(function, *graph())[-2:] == [SORT, SORT]
     assert [choice.operation.value for choice in ran].count("segment_sort") == 1
+
+
+def test_layers_share_a_sort_across_a_norm_in_training():
+    def forward(self, x, *graph):
+        return pygs_mean(self.norm(pygs_mean(x, *graph)).relu(), *graph)
+
+    assert rules_fired(Model(forward, norm=nn.BatchNorm1d(5)).double(), *graph())[-2:] == [SORT, SORT]
+
+
+def test_a_shared_sort_is_given_up_for_a_call_whose_inputs_overlap():
+    """Dynamo runs one graph for both calls."""
+
+    def function(x, sources, targets, other):
+        hidden = from_the_end(x, sources, targets, None)
+        other.clamp_(max=3)
+        return from_the_end(hidden, sources, targets, None)
+
+    (x, sources, targets, _), compiled = graph(), torch.compile(function, backend="flashpool")
+    for other, rules in (torch.clone, [SEGMENTS, SEGMENTS, SORT, SORT]), (lambda each: each[:], []):
+        ours, theirs = targets.clone(), targets.clone()
+        with watching() as seen:
+            found = compiled(x, sources, ours, other(ours))
+        torch.testing.assert_close(found, function(x, sources, theirs, other(theirs)))
+        assert [each.rule for each in seen] == rules
 
 
 @cases(
@@ -221,6 +260,39 @@ def test_other_layers_sort_for_themselves(function):
 def test_one_graph_serves_every_size(function):
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert SEGMENTS in rules_fired(function, *graph(), then=[graph(30, 77)], dynamic=True)
+
+
+@pytest.mark.slow
+def test_an_axis_that_is_a_symbol():
+    def function(x, targets, axis):
+        return torch.zeros_like(x).index_add(axis, targets, x[targets])
+
+    compiled, (x, _, targets, _) = torch.compile(function, backend="flashpool", dynamic=True), graph()
+    with watching() as seen:
+        torch.testing.assert_close(compiled(x, targets, -2), function(x, targets, -2))
+    assert [each.rule for each in seen] == [SEGMENTS]
+
+
+@pytest.mark.slow
+def test_a_size_that_depends_on_the_index():
+    def function(x, sources, targets, weights):
+        return x.new_zeros(targets.max().item() + 1, 5).index_add(0, targets, x[sources])
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert rules_fired(function, *graph()) == [SEGMENTS]
+
+
+@cases(1, layers=two_layers(pygs_mean, reduced("amax")), weighted=weighted)
+def test_training_on_forces(function):
+    x, sources, targets, weights = graph()
+    leaves, found = (x.requires_grad_(), weights.requires_grad_()), []
+    with watching() as seen:
+        for each in torch.compile(function, backend="flashpool"), function:
+            energy = each(x, sources, targets, weights).pow(3).sum()
+            (forces,) = torch.autograd.grad(energy, x, create_graph=True)
+            found.append(torch.autograd.grad(forces.square().sum(), leaves, allow_unused=True))
+    torch.testing.assert_close(*found)
+    assert seen[0].rule == SEGMENTS
 
 
 @pytest.mark.slow

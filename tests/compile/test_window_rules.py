@@ -102,6 +102,12 @@ def in_place_without_a_name(x):
     return F.max_pool2d(x, 2)
 
 
+def input_is_written_later(x):
+    x = x * 2
+    pooled = F.max_pool2d(x.relu(), 2)
+    return pooled, x.add_(1)
+
+
 def overwritten_afterwards(x):
     return F.max_pool2d(x.relu(), 2).mul_(2)
 
@@ -110,10 +116,11 @@ def overwritten_afterwards(x):
     3,
     in_place_without_a_name=in_place_without_a_name,
     overwritten_afterwards=overwritten_afterwards,
+    input_is_written_later=input_is_written_later,
     shared_ties=lambda x: F.leaky_relu(x.round()).amax((2, 3)),
     along_an_axis=lambda x: torch.relu(x).max(1)[0],
     adaptive=lambda x: F.adaptive_max_pool2d(x.relu(), 2),
-    smooth_before_shared_ties=lambda x: x.tanh().amax(2),
+    shared_ties_without_gradient=lambda x: x.detach().relu().amax(2),
     smooth_without_gradient=lambda x: F.max_pool2d(x.detach().sigmoid(), 2),
     input_is_read_again=lambda x: (F.max_pool2d(F.relu(x), 2), x + 1),
     idle_dropout=lambda x: F.max_pool2d(F.dropout(x.relu(), training=False), 2),
@@ -153,12 +160,6 @@ def input_is_written_between(x):
     return F.max_pool2d(active, 2)
 
 
-def input_is_written_later(x):
-    x = x * 2
-    pooled = x.relu().amax(2)
-    return pooled, x.add_(1)
-
-
 def gradients_are_switched_off(x):
     with torch.no_grad():
         active = x.relu()
@@ -175,8 +176,8 @@ def gradients_are_switched_off(x):
     negative_slope=lambda x: F.max_pool2d(F.leaky_relu(x, -0.5), 2),
     base_is_read=base_is_read,
     input_is_written_between=input_is_written_between,
-    input_is_written_later=input_is_written_later,
     gradients_are_switched_off=gradients_are_switched_off,
+    curved_before_shared_ties=lambda x: F.elu(x).amax(2),
     silu=lambda x: F.max_pool2d(F.silu(x), 2),
     learned_slope=lambda x: F.max_pool2d(F.prelu(x, x.new_tensor([-0.5])), 2),
     negative_alpha=lambda x: F.max_pool2d(F.elu(x, -1.0), 2),
@@ -273,7 +274,7 @@ def test_a_margin_that_depends_on_the_size_is_guarded():
     1,
     erosion=lambda x: -F.max_pool3d(-x, (1, 3, 1), 1, (0, 1, 0)),
     padded=lambda x: torch.neg(F.max_pool2d(F.pad(x.neg(), (0, 1), value=-math.inf), 2)),
-    negation_is_read=lambda x: (-F.max_pool2d(negated := -x, 2), negated),
+    negation_is_read=lambda x: (-F.max_pool2d(negated := -x.detach(), 2), negated),
 )
 def test_two_negations_make_a_min_pool(function):
     assert "negations_into_min" in rules_fired(function, image().round())
@@ -288,6 +289,8 @@ def negation_is_overwritten(x):
 @cases(
     1,
     maximum_is_read=lambda x: (-(pooled := F.max_pool2d(-x, 2)), pooled),
+    negation_has_a_gradient=lambda x: (-F.max_pool2d(negated := -x, 2), negated),
+    negation_in_place_is_read=lambda x: (-F.max_pool2d(negated := (x.detach() * 2).neg_(), 2), negated),
     one_negation=lambda x: F.max_pool2d(-x, 2),
     negation_is_overwritten=negation_is_overwritten,
 )

@@ -1,6 +1,8 @@
 """Runs a model through the `flashpool` back end and as it is, and compares all that a user could see."""
 
 import copy
+import logging
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -37,6 +39,11 @@ def trained_norm(rank, channels=6, **options):
     return norm
 
 
+def strides_of(tensor):
+    """No step is taken along an axis of size 1."""
+    return [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
 def observe(run, model, inputs):
     """The results, the inputs afterwards, every gradient, and the buffers."""
     leaves = [each.detach().clone().requires_grad_(each.is_floating_point()) for each in inputs]
@@ -49,10 +56,22 @@ def observe(run, model, inputs):
         wanted = [each for each in (*leaves, *model.parameters()) if each.requires_grad]
         upstream = [torch.randn(each.shape, device=each.device).to(each.dtype) for each in varying]
         gradients = torch.autograd.grad(varying, wanted, upstream, allow_unused=True)
-    layouts = [each.is_contiguous() for each in results]
+    layouts = [strides_of(each) for each in results]
     return dict(
         results=results, layouts=layouts, inputs=given, gradients=gradients, buffers=list(model.buffers())
     )
+
+
+@contextmanager
+def failures():
+    """Lists the errors for which the back end gave up on a graph, as it does without failing the compile."""
+    errors, handler, log = [], logging.Handler(logging.WARNING), logging.getLogger("flashpool")
+    handler.emit = lambda record: errors.append(record.exc_info[1])
+    log.addHandler(handler)
+    try:
+        yield errors
+    finally:
+        log.removeHandler(handler)
 
 
 def rules_fired(model, *inputs, then=(), backend="flashpool", dynamic=None, tolerance=None):
@@ -65,8 +84,10 @@ def rules_fired(model, *inputs, then=(), backend="flashpool", dynamic=None, tole
     options = {} if tolerance is None else {"rtol": tolerance, "atol": tolerance}
     fired = []
     for given in (inputs, *then):
-        with watching() as seen:
+        with watching() as seen, failures() as errors:
             found = observe(compiled, twin, given)
+        if errors:
+            raise errors[0]
         torch.testing.assert_close(found, observe(model, model, given), equal_nan=True, **options)
         fired.append([rewrite.rule for rewrite in seen])
     assert fired.count(fired[0]) == len(fired)

@@ -7,10 +7,11 @@ import torchvision
 from support.rewriting import Model, draw, rules_fired, trained_norm
 from timm.layers.pool2d_same import AvgPool2dSame, MaxPool2dSame
 from torch import nn
+from torch_geometric import EdgeIndex
 
 import flashpool
 
-SEGMENTS = "scatter_as_segments"
+SEGMENTS, SORT = "scatter_as_segments", "one_sort_for_a_graph"
 LAYERS = {
     "mean": (lambda: geometric.SAGEConv(6, 4), [SEGMENTS, "count_into_mean"]),
     "max": (lambda: geometric.SAGEConv(6, 4, aggr="max"), [SEGMENTS]),
@@ -36,7 +37,7 @@ def test_a_graph_network_under_autocast(aggregation):
     model = geometric.GraphSAGE(6, 8, 2, aggr=aggregation)
     with torch.autocast("cpu", torch.bfloat16):
         rules = rules_fired(model, torch.randn(20, 6), torch.randint(20, (2, 60)), tolerance=0.05)
-    assert rules.count(SEGMENTS) == 2 and rules[-1] == "one_sort_for_a_graph"
+    assert rules.count(SEGMENTS) == 2 and rules[-1] == SORT
 
 
 @pytest.mark.parametrize("size", [None, 5])
@@ -51,6 +52,37 @@ def test_a_graph_network_under_autocast(aggregation):
 def test_graph_readouts(readout, rules, size):
     batches = [(draw(nodes, 6).relu(), torch.randint(nodes // 7, (nodes,)).sort()[0]) for nodes in (21, 35)]
     assert rules_fired(lambda x, batch: readout(x, batch, size), *batches[0], then=batches[1:]) == rules
+
+
+def test_a_mean_readout_with_dynamic_shapes():
+    batch = draw(21, 6), torch.randint(3, (21,)).sort()[0]
+    rules = rules_fired(lambda x, batch: geometric.global_mean_pool(x, batch), *batch, dynamic=True)
+    assert rules == [SEGMENTS, "count_into_mean"]
+
+
+def test_layers_with_norms_between_them_share_a_sort():
+    torch.manual_seed(0)
+    model = geometric.GIN(6, 8, 3, norm="batch_norm").double()
+    rules = rules_fired(model, draw(20, 6), torch.randint(20, (2, 60)))
+    assert rules[-6:] == [SEGMENTS] * 3 + [SORT] * 3
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("aggregation", ["mean", "max"])
+def test_edges_as_an_edge_index(aggregation, is_sorted):
+    torch.manual_seed(0)
+    edges = EdgeIndex(torch.randint(20, (2, 60)), sparse_size=(20, 20))
+    # Dynamo fails on a sorted one that makes its offsets while it is traced.
+    edges = edges.sort_by("col")[0].fill_cache_() if is_sorted else edges
+    network = geometric.GraphSAGE(6, 8, 2, aggr=aggregation)
+    rules = rules_fired(Model(lambda self, x: self.network(x, edges), network=network).double(), draw(20, 6))
+    assert rules[1:] == [SEGMENTS] * 2 + ["count_into_mean"] * 2 * (aggregation == "mean") + [SORT] * 2
+
+
+def test_a_batch_of_signals_on_one_graph():
+    torch.manual_seed(0)
+    graph = draw(3, 20, 6), torch.randint(20, (2, 60))
+    assert rules_fired(geometric.SAGEConv(6, 4).double(), *graph) == [SEGMENTS, "count_into_mean"]
 
 
 def test_the_report_finds_regions_and_segments():

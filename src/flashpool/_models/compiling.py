@@ -3,7 +3,6 @@
 `import flashpool` imports this module, so it must not import Dynamo, which takes a second.
 """
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -17,6 +16,7 @@ from flashpool._runtime import normalized  # noqa: F401  (a cached graph of Indu
 
 if TYPE_CHECKING:
     from flashpool._models.rewrites import Rewrite
+    from flashpool._models.rewrites.driver import Outcome
 
 _watched: ContextVar["list[Rewrite] | None"] = ContextVar("watched", default=None)
 
@@ -32,54 +32,38 @@ def watching() -> Iterator[list["Rewrite"]]:
         _watched.reset(token)
 
 
-def _announcing(compiled: Callable[..., Any], done: Sequence["Rewrite"]) -> Callable[..., Any]:
+def _finished(compiled: Callable[..., Any], graph: GraphModule, outcome: "Outcome") -> Callable[..., Any]:
+    from flashpool._models.rewrites.running import unless_overlapping
+
+    done = outcome.rewrites
+
     def run(*inputs: Any) -> Any:
         if (seen := _watched.get()) is not None:
             seen += done
         return compiled(*inputs)
 
-    return run
-
-
-def _call_operator(name: str, left: Any, right: Any) -> Any:
-    return getattr(operator, name)(left, right)
-
-
-def _keep_names_bound(module: GraphModule) -> None:
-    """torch.fx writes `operator.imatmul(a, b)` as `a @= b`, so that later nodes read the result for `a`.
-
-    That is wrong whenever the result is a new object, as it is for `@=` and for numbers.
-    """
-    for node in module.graph.nodes:
-        name = getattr(node.target, "__name__", "")
-        is_augmented = name.startswith("i") and hasattr(operator, f"__{name[1:]}__")
-        if is_augmented and node.target is getattr(operator, name, None):
-            node.target, node.args = _call_operator, (name, *node.args)
-    module.recompile()
+    return unless_overlapping(outcome.apart, run, graph, outcome.original) if outcome.apart else run
 
 
 def flashpool(graph: GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """Rewrites a graph, and those of its checkpoints and branches, and runs it eagerly."""
-    from flashpool._models.rewrites import rewrite
+    from flashpool._models.rewrites import driver, running
 
     if options:
         raise ValueError(
             f"the back end 'flashpool' takes no {' or '.join(options)}, since it does not run Inductor. "
             "'flashpool_inductor' does"
         )
-    parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
-    done = [] if private.MISSING else [each for part in parts for each in rewrite(part)]
-    for part in parts:
-        _keep_names_bound(part)
-    return _announcing(graph.forward, done)
+    outcome = driver.rewrite(graph, inputs)
+    return _finished(running.eagerly(graph), graph, outcome)
 
 
 def flashpool_inductor(graph: GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """Makes the rewrites that Inductor would not match, and hands it the graph, its `mode` and `options`."""
-    from flashpool._models.rewrites import rewrite, sparing
+    from flashpool._models.rewrites import driver, inductor_skips
 
-    done = [] if private.MISSING else rewrite(graph, sparing.left_to_inductor(graph.graph))
-    return _announcing(private.compile_with_inductor(graph, inputs, **options), done)
+    outcome = driver.rewrite(graph, inputs, inductor_skips.left_to_inductor)
+    return _finished(private.compile_with_inductor(graph, inputs, **options), graph, outcome)
 
 
 def _teach_inductor() -> None:

@@ -20,7 +20,7 @@ from flashpool._core.normalized import NormalizedOperation
 from flashpool._core.operations import Operation
 from flashpool._core.pooling import Pooling
 from flashpool._core.reductions import Reduction
-from flashpool._models.rewrites.sparing import is_global_mean, is_small_window
+from flashpool._models.rewrites.inductor_skips import is_global_mean, is_small_window
 from flashpool._runtime.groups import OPERATORS, SCHEMAS
 
 OPERATIONS = Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD, *NormalizedOperation

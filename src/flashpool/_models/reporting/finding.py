@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,19 +11,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from flashpool._core import private
 from flashpool._core.private import map_tensors, tensors_in
-from flashpool._models.reporting.sightings import Sighting, gather_in, sighting_of
-from flashpool._models.rewrites.segments import Gather
-
-
-@dataclass
-class CallSite:
-    """The calls that one module makes with arguments of the same form."""
-
-    path: str
-    module: torch.nn.Module
-    sighting: Sighting
-    result: tuple[int, ...]  # the shape of the first result
-    count: int = 0
+from flashpool._models.reporting.call_sites import CallSite, PoolingCall, Seen, gather_in, pooling_in
+from flashpool._models.rewrites.poolings import Gather
+from flashpool._models.rewrites.recording import record
 
 
 class _Unplain(private.DispatchMode):  # type: ignore[misc]
@@ -44,22 +33,23 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if (gather := gather_in(func, args, kwargs)) is not None:
-            self.gathers[result] = gather
-        elif (sighting := sighting_of(func, args, kwargs, result, self._gather_behind)) is not None:
-            self._note(sighting, tuple(tensors_in(result)[0].shape))
-        return result
+        recording = record(func, args, kwargs)
+        seen = Seen(func, args, kwargs, recording.result, recording.calls())
+        if (gather := gather_in(seen)) is not None:
+            self.gathers[seen.result] = gather
+        elif (pooling := pooling_in(seen, self._gather_behind)) is not None:
+            self._note(pooling, tuple(tensors_in(seen.result)[0].shape))
+        return seen.result
 
     def _gather_behind(self, rows: Tensor) -> Gather | None:
         return self.gathers.get(rows)  # type: ignore[no-any-return]
 
-    def _note(self, sighting: Sighting, result: tuple[int, ...]) -> None:
+    def _note(self, pooling: PoolingCall, result: tuple[int, ...]) -> None:
         path, module = self.running[-1]
-        forms = [(each.shape, each.dtype, each.requires_grad) for each in tensors_in(sighting.operands)]
-        key = path, sighting.call, result, *forms
+        forms = [(each.shape, each.dtype, each.requires_grad) for each in tensors_in(pooling.operands)]
+        key = path, pooling.call, result, *forms
         if key not in self.sites:
-            kept = sighting._replace(operands=map_tensors(_snapshot, sighting.operands))
+            kept = pooling._replace(operands=map_tensors(_snapshot, pooling.operands))
             self.sites[key] = CallSite(path, module, kept, result)
         self.sites[key].count += 1
 

@@ -13,7 +13,8 @@ from flashpool._core.private import tensors_in
 from flashpool._models import overrides, region_overrides, registration
 from flashpool._models.compiling import watching
 from flashpool._models.convert import is_convertible
-from flashpool._models.reporting.finding import CallSite, find_sites
+from flashpool._models.reporting.call_sites import CallSite
+from flashpool._models.reporting.finding import find_sites
 from flashpool._models.reporting.record import (
     AS_IT_IS,
     BACK_END,
@@ -99,24 +100,24 @@ def _kernel_of(step: TimedCall) -> str | None:
 
 def _obstacles(site: CallSite, has_kernel: bool, is_compiled: bool) -> dict[str, str]:
     """For each way in, the reason to give if it turns out not to reach this call."""
-    sighting, input = site.sighting, site.sighting.operands[0]
+    pooling, input = site.pooling, site.pooling.operands[0]
     if input.device.type != "cpu":
         return dict.fromkeys((ENABLE, CONVERT, BACK_END), "is proven only on the CPU")
-    is_small = sighting.is_overridden and has_kernel
+    is_small = pooling.is_overridden and has_kernel
     return {
         ENABLE: "expects no gain" if is_small else "does not take such a call",
         CONVERT: "takes only PyTorch's pooling modules",
-        BACK_END: (sighting.obstacle or "did not see it in Dynamo's graph") if is_compiled else "failed",
+        BACK_END: (pooling.obstacle or "did not see it in Dynamo's graph") if is_compiled else "failed",
     }
 
 
 def _pooling_row(
     site: CallSite, training: bool, rewrites: Sequence[Rewrite] | None, whole: float
 ) -> PoolingRow:
-    sighting = site.sighting
-    functions = {"pytorch": sighting.pytorch, "flashpool": sighting.flashpool}
+    pooling = site.pooling
+    functions = {"pytorch": pooling.pytorch, "flashpool": pooling.flashpool}
     steps = {
-        name: TimedCall(call, sighting.operands, {}, training) for name, call in functions.items() if call
+        name: TimedCall(call, pooling.operands, {}, training) for name, call in functions.items() if call
     }
     try:
         kernel = _kernel_of(steps["flashpool"]) if "flashpool" in steps else None
@@ -127,15 +128,15 @@ def _pooling_row(
         seconds = {name: each * site.count for name, each in best_seconds(steps, SECONDS_FOR_POOLING).items()}
     rules = _rules_at(site, rewrites or ())
     reaches = {DIRECT: True, BACK_END: bool(rules)}
-    if sighting.pytorch:
+    if pooling.pytorch:
         is_enabled = _kernel_of(steps["pytorch"]._replace(context=_enabled)) is not None
         reaches = {ENABLE: is_enabled, CONVERT: is_convertible(site.module), BACK_END: bool(rules)}
     obstacles = _obstacles(site, kernel is not None, rewrites is not None)
     spent = seconds.get("pytorch", seconds.get("flashpool"))
     return PoolingRow(
         site.path,
-        sighting.call,
-        tuple(sighting.operands[0].shape),
+        pooling.call,
+        tuple(pooling.operands[0].shape),
         site.count,
         tuple(way for way in reaches if reaches[way]),
         tuple((way, obstacles[way]) for way in reaches if not reaches[way]),

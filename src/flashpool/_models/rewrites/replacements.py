@@ -1,23 +1,24 @@
 """The functions that rewritten graphs call, besides the public ones. Inductor's tracer goes through them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from flashpool._core.families import FUNCTIONS
+from flashpool._core.private import is_plain
 from flashpool._core.segments import Ties
-from flashpool._runtime import calls
+from flashpool._models.rewrites.poolings import PoolCall, describe
 from flashpool._runtime.normalized import BatchNorm, normalized_pool
 from flashpool._runtime.segments.calls import pool_segments, sort_items
 
 
-def _spanning(input: Tensor, dimensions: Sequence[int]) -> tuple[str, tuple[Any, ...]]:
+def _spanning(input: Tensor, dimensions: Sequence[int]) -> PoolCall:
     """The max pooling whose windows span these dimensions, which come after a batch and channels."""
     kernel = [size if number in dimensions else 1 for number, size in enumerate(input.shape)][2:]
-    return f"max_pool{len(kernel)}d", (kernel, None, 0, 1, False, False)
+    return PoolCall(f"max_pool{len(kernel)}d", input, {"kernel_size": kernel})
 
 
 def _as_reduced(pooled: Tensor, dimensions: Sequence[int], keep: bool) -> Tensor:
@@ -25,38 +26,56 @@ def _as_reduced(pooled: Tensor, dimensions: Sequence[int], keep: bool) -> Tensor
     return (pooled if keep else pooled.squeeze(tuple(dimensions))).contiguous()
 
 
+def _is_unusual_for_backward(tensor: Tensor, *others: Tensor | None) -> bool:
+    """Whether gradients are wanted of something that is not finite. They are then left to PyTorch.
+
+    Of several NaNs, `torch.max` gives the gradient to the first and a pool to the last. And a norm's backward
+    multiplies the elements that did not win by 0, which an infinity turns into NaN.
+    """
+    is_wanted = any(each is not None and each.requires_grad for each in (tensor, *others))
+    if not (is_wanted and torch.is_grad_enabled() and is_plain(tensor)):
+        return False
+    return not math.isfinite(tensor.detach().sum())
+
+
 def maximum_along(input: Tensor, dimensions: Sequence[int], keep: bool) -> Tensor:
     """`torch.max(input, dimension)[0]`. The channels are pooled as one more axis of a single channel."""
     if 1 in dimensions:
         return maximum_along(input.unsqueeze(1), [each + 1 for each in dimensions], keep).squeeze(1)
-    name, arguments = _spanning(input, dimensions)
+    pool = _spanning(input, dimensions)
+    pooled = pool.function(input, **pool.arguments)
+    if _is_unusual_for_backward(pooled):
+        return input.max(dimensions[0], keep).values
     # Autocast widens what 3-D pooling is given, but not what `torch.max` is.
-    return _as_reduced(calls.call(name, input, arguments).to(input.dtype), dimensions, keep)
+    return _as_reduced(pooled.to(input.dtype), dimensions, keep)
 
 
-def lose_to_margin(pooled: Tensor, counts: Sequence[int]) -> Tensor:
-    """Stops the gradient of the windows that a margin of -inf would have won, by coming first in a tie.
+def lose_to_margin(pooled: Tensor, margins: Sequence[Sequence[int]], strides: Sequence[int]) -> Tensor:
+    """Stops the gradient of the windows that a margin of -inf would have won, by coming first in a tie."""
+    is_lost = torch.zeros((), dtype=torch.bool, device=pooled.device)
+    for size, (before, _), stride in zip(pooled.shape[-len(strides) :], margins, strides, strict=True):
+        is_lost = is_lost[..., None] | (torch.arange(size, device=pooled.device) * stride < before)
+    return torch.where((pooled == -math.inf) & is_lost, pooled.detach(), pooled)
 
-    `counts` says for each of the last axes how many windows start in the margin.
+
+def _apart(input: Tensor, norm: BatchNorm, rectified: bool) -> Tensor | None:
+    """PyTorch's own norm and ReLU, where the fused ones would have other gradients.
+
+    In training an element that is not finite spoils its whole channel, fused or not.
     """
-    starts_in_margin = pooled.new_zeros(pooled.shape[-len(counts) :], dtype=torch.bool)
-    for axis, count in enumerate(counts):
-        starts_in_margin[(*[slice(None)] * axis, slice(count))] = True
-    return torch.where((pooled == -math.inf) & starts_in_margin, pooled.detach(), pooled)
+    if norm.training or not _is_unusual_for_backward(input, norm.weight):
+        return None
+    large = functional.batch_norm(input, *norm)
+    return large.relu() if rectified else large
 
 
 def batch_norm_pool(
-    input: Tensor,
-    norm: Sequence[Any],
-    rectified: bool,
-    name: str,
-    arguments: Sequence[Any],
-    shares_ties: bool = False,
+    input: Tensor, norm: Sequence[Any], rectified: bool, name: str, arguments: Mapping[str, Any]
 ) -> Any:
     """A batch norm, a ReLU if `rectified`, and the max pooling of that name."""
-    function = FUNCTIONS[name]
-    pooling = function.read(input, function.name_arguments(arguments)).pooling
-    return normalized_pool(input, BatchNorm(*norm), rectified, pooling, shares_ties)
+    if (large := _apart(input, BatchNorm(*norm), rectified)) is not None:
+        return PoolCall(name, large, {}).function(large, **arguments).to(input.dtype)
+    return normalized_pool(input, BatchNorm(*norm), rectified, describe(name, input, arguments))
 
 
 def batch_norm_maximum(
@@ -68,7 +87,12 @@ def batch_norm_maximum(
     shares_ties: bool,
 ) -> Tensor:
     """Likewise, for a maximum along some dimensions after the channels."""
-    pooled = batch_norm_pool(input, norm, rectified, *_spanning(input, dimensions), shares_ties)
+    if (large := _apart(input, BatchNorm(*norm), rectified)) is not None:
+        # `amax` saves its result, which the fused operator leaves free to be overwritten.
+        return large.amax([*dimensions], keep).clone() if shares_ties else large.max(dimensions[0], keep)[0]
+    pooled = normalized_pool(
+        input, BatchNorm(*norm), rectified, describe(*_spanning(input, dimensions)), shares_ties
+    )
     return _as_reduced(pooled, dimensions, keep)
 
 
@@ -81,12 +105,21 @@ def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor | None) ->
     return product.view(*product.shape[:2], *input.shape[2:])
 
 
-def _ties(reduce: str) -> Ties:
-    return Ties.SHARED_WITH_ZERO if reduce in ("max", "min") else Ties.FIRST
+def _flat(vector: Tensor) -> Tensor:
+    return vector if vector.dim() == 1 else vector.reshape(-1)
 
 
-def _from_start(gather: Tensor, source: Tensor) -> Tensor:
-    return torch.where(gather < 0, gather + source.shape[0], gather)
+def _from_start(gather: Tensor, rows: int, wraps: bool) -> Tensor:
+    return _flat(torch.where(gather < 0, gather + rows, gather) if wraps else gather)
+
+
+def _along(axis: int, source: Tensor, index: Tensor | None, reduce: str, **options: Any) -> Any:
+    """`segment_pool`, with the gradient that `scatter_reduce` into zeros gives to tied elements."""
+    ties = Ties.SHARED_WITH_ZERO if reduce in ("max", "min") else Ties.FIRST
+    if axis == 0:
+        return pool_segments(source, index, reduce, ties=ties, **options)
+    pooled = pool_segments(source.movedim(axis, 0).contiguous(), index, reduce, ties=ties, **options)
+    return pooled.movedim(0, axis).contiguous()
 
 
 def scattered(
@@ -97,13 +130,12 @@ def scattered(
     gather: Tensor | None = None,
     weights: Tensor | None = None,
     wraps: bool = False,
+    axis: int = 0,
 ) -> Any:
-    """`segment_pool`, with the gradient that `scatter_reduce` into zeros gives to tied elements."""
-    gather = _from_start(gather, source) if gather is not None and wraps else gather
-    weights = None if weights is None else weights.reshape(-1)
-    return pool_segments(
-        source, index.reshape(-1), reduce, size=size, gather=gather, weights=weights, ties=_ties(reduce)
-    )
+    """A scatter into zeros of `source[gather] * weights`. With `wraps`, `gather` may count from the end."""
+    gather = None if gather is None else _from_start(gather, source.shape[axis], wraps)
+    weights = None if weights is None else _flat(weights)
+    return _along(axis, source, _flat(index), reduce, size=size, gather=gather, weights=weights)
 
 
 def bounded_by_zero(pooled: Tensor, reduce: str) -> Tensor:
@@ -111,19 +143,10 @@ def bounded_by_zero(pooled: Tensor, reduce: str) -> Tensor:
     return torch.where(pooled < 0 if reduce == "max" else pooled > 0, 0, pooled)
 
 
-def sorted_items(
-    source: Tensor, index: Tensor, size: int, gather: Tensor, wraps: bool
-) -> tuple[Tensor, Tensor]:
-    return sort_items(
-        index.reshape(-1), _from_start(gather, source) if wraps else gather, size, source.shape[0]
-    )
+def sorted_items(index: Tensor, gather: Tensor, wraps: bool, size: int, rows: int) -> tuple[Tensor, Tensor]:
+    return sort_items(_flat(index), _from_start(gather, rows, wraps), size, rows)
 
 
-def scattered_in_order(source: Tensor, items: tuple[Tensor, Tensor], reduce: str) -> Any:
+def scattered_in_order(source: Tensor, items: tuple[Tensor, Tensor], reduce: str, axis: int) -> Any:
     """As `scattered`, for the result of `sorted_items`."""
-    return pool_segments(source, None, reduce, offsets=items[0], gather=items[1], ties=_ties(reduce))
-
-
-def form_of_rows(source: Tensor, gather: Tensor | None) -> Tensor:
-    """A tensor without memory, to answer for the shape and dtype of `source[gather]`."""
-    return source.new_empty(()).expand((source if gather is None else gather).shape[0], *source.shape[1:])
+    return _along(axis, source, None, reduce, offsets=items[0], gather=items[1])

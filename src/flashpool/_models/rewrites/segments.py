@@ -1,301 +1,234 @@
-"""The rules for pooling over segments, which models spell as a gather of rows and a scatter."""
+"""The rules for pooling over segments, which models spell as a gather of rows and a scatter.
+
+A row is a slice along the scatter's axis, which need not be the first.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import product
+from typing import Any
 
 import torch
-from torch.fx import Node
 
 from flashpool._core.reductions import FLOATS
-from flashpool._models.rewrites import replacements
-from flashpool._models.rewrites.effects import (
-    is_in_place,
-    is_undisturbed,
-    may_be_overwritten,
-    stays_unwritten,
-)
-from flashpool._models.rewrites.nodes import (
-    arguments_of,
-    bind,
-    bypass,
-    erase,
-    example,
-    holds,
-    insert,
-    is_on_cpu,
-    is_read_only_by,
-    is_tensor,
-    name_of,
-)
+from flashpool._models.rewrites import replacements, safety
+from flashpool._models.rewrites.forms import are_equal, holds
+from flashpool._models.rewrites.matching import Match, New, Pattern
+from flashpool._models.rewrites.poolings import GATHERS, Scatter, read_gather, read_scatter
+from flashpool._models.rewrites.poolings import SCATTERS as SCATTER_OPERATORS
+from flashpool._models.rewrites.steps import Step
 
-_UNFILLED = {"zeros": torch.empty, "zeros_like": torch.empty_like, "new_zeros": "new_empty"}
-_REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
-_PLAIN_EMBEDDING = dict(
-    padding_idx=None, max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False
-)
+aten = torch.ops.aten
+
+_ZEROS, _ONES = (aten.zeros, aten.zeros_like, aten.new_zeros), (aten.ones, aten.ones_like, aten.new_ones)
 
 
-class Scatter(NamedTuple):
-    """A call that reduces `rows` into `base`. Its arguments are a graph's nodes, or real values."""
-
-    base: Any
-    dimension: Any
-    index: Any
-    rows: Any
-    reduce: str = "sum"
-    includes_base: bool = True
+def _without(numbers: Sequence[Any], axis: int) -> list[Any]:
+    return [*numbers[:axis], *numbers[axis + 1 :]]
 
 
-def read_scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Scatter | None:
-    where = {"input": None, "dim": None, "index": None}
-    match name.removesuffix("_"):
-        case "scatter_add" if given := bind(args, kwargs, **where, src=None):
-            return Scatter(*given)
-        case "index_add" if (given := bind(args, kwargs, **where, source=None, alpha=1)) and given[4] == 1:
-            return Scatter(*given[:4])
-        case "scatter_reduce" if given := bind(args, kwargs, **where, src=None, reduce="", include_self=True):
-            reduce = _REDUCTIONS.get(given[4])
-            return Scatter(*given[:4])._replace(reduce=reduce, includes_base=given[5]) if reduce else None
-    return None
+def _is_vector(step: Step, axis: int) -> bool:
+    """Whether every other axis has size 1."""
+    return all(holds(size == 1) for size in _without(step.shape, axis))
 
 
-class Gather(NamedTuple):
-    """A call that picks slices of `source` by their numbers. Likewise of nodes, or of real values."""
-
-    source: Any
-    dimension: Any
-    index: Any
-    wraps: bool = False  # a negative number counts from the end
+def _varies_only_along(step: Step, axis: int) -> bool:
+    others = zip(_without(step.shape, axis), _without(step.value.stride(), axis), strict=True)
+    return all(holds(size == 1) or holds(stride == 0) for size, stride in others)
 
 
-def _is_whole(subscript: Any) -> bool:
-    return subscript is ... or (isinstance(subscript, slice) and subscript == slice(None))
+def _have_same_entries(left: Step, right: Step) -> bool:
+    """For two tensors that each vary along one axis at most: whether they lie in the same places."""
+
+    def places(step: Step) -> list[Any]:
+        steps = zip(step.shape, step.value.stride(), strict=True)
+        taken = [pair for pair in steps if not (holds(pair[0] == 1) or holds(pair[1] == 0))]
+        return [step.value.storage_offset(), *(number for pair in taken for number in pair)]
+
+    return (
+        left.memory == right.memory and left.dtype is right.dtype and are_equal(places(left), places(right))
+    )
 
 
-def read_gather(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Gather | None:
-    match name.strip("_"):
-        case "index_select" | "gather" if given := bind(args, kwargs, input=None, dim=None, index=None):
-            return Gather(*given)
-        case "getitem":
-            index, *others = args[1] if isinstance(args[1], tuple) and args[1] else [args[1]]
-            return Gather(args[0], 0, index, wraps=True) if all(map(_is_whole, others)) else None
-        case "embedding" if given := bind(args, kwargs, input=None, weight=None, **_PLAIN_EMBEDDING):
-            return Gather(given[1], 0, given[0]) if given[2:] == list(_PLAIN_EMBEDDING.values()) else None
-    return None
-
-
-def _are_equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
-    return len(left) == len(right) and all(holds(a == b) for a, b in zip(left, right, strict=True))
-
-
-def _is_first(dimension: Any, tensor: Node) -> bool:
-    return type(dimension) is int and dimension in (0, -example(tensor).dim())
-
-
-def _is_column(node: Node) -> bool:
-    return example(node).dim() > 0 and all(holds(size == 1) for size in example(node).shape[1:])
-
-
-def _column_behind(node: Node) -> list[Node]:
-    """For a tensor that repeats one entry along each row: the nodes back to where those entries come from.
-
-    The last has just the entries. The list is empty if the rows may hold anything.
-    """
-    name, source = name_of(node), node.args[0] if node.args else None
-    if isinstance(source, Node) and is_tensor(source) and example(source).dtype is example(node).dtype:
-        given, made = example(source), example(node)
-        spreads = name in ("expand", "expand_as", "broadcast_to", "repeat") and given.dim() == made.dim()
-        reshapes = name in ("view", "reshape", "unsqueeze") or (
-            name == "getitem"
-            and isinstance(node.args[1], tuple)
-            and all(each in (None, ..., slice(None)) for each in node.args[1])
-        )
-        keeps_rows = spreads or (reshapes and _is_column(source) and _is_column(node))
-        if keeps_rows and _are_equal(given.shape[:1], made.shape[:1]) and (rest := _column_behind(source)):
-            return [node, *rest]
-    return [node] if _is_column(node) else []
-
-
-def _scatter_at(node: Node) -> tuple[Scatter, list[Node]] | None:
-    """A scatter of whole rows of floats, and the way back to an index with one entry for each."""
-    scatter = read_scatter(name_of(node), node.args, node.kwargs)
-    if scatter is None or not all(map(is_on_cpu, (scatter.base, scatter.index, scatter.rows))):
+def _vector_behind(match: Match, step: Step, axis: int) -> Step | None:
+    """For a tensor that repeats one number along each row: a tensor of just those numbers."""
+    if repeat := not _varies_only_along(step, axis) and match.call(step, aten.repeat, shared=True):
+        source_axis = axis - (step.ndim - repeat["self"].ndim)
+        is_once = source_axis >= 0 and holds(repeat["repeats"][axis] == 1)
+        return _vector_behind(match, repeat["self"], source_axis) if is_once else None
+    if not _varies_only_along(step, axis):
         return None
-    base, index, rows = example((scatter.base, scatter.index, scatter.rows))
-    fits = _are_equal(index.shape, rows.shape[:1] if "index_add" in name_of(node) else rows.shape)
-    if not (fits and rows.dim() and _are_equal(base.shape[1:], rows.shape[1:])):
+    # Views of an index are skipped to save their calls. Those of weights may be shared, with their gradients.
+    while (source := step.viewed) and not (step.requires_grad and _is_vector(step, axis)):
+        axes = [each for each in range(source.ndim) if holds(source.shape[each] == step.shape[axis])]
+        axes = [
+            each for each in axes if _varies_only_along(source, each) and _have_same_entries(source, step)
+        ]
+        if not axes or (step.ndim == 1 and source.ndim > 1):
+            break
+        match.take(step)
+        step, axis = source, axes[0]
+    return step if _is_vector(step, axis) else None
+
+
+def _scatter_at(match: Match, step: Any) -> Scatter | None:
+    """A scatter of whole rows of floats, with an index that has one entry for each."""
+    call = match.call(step, *SCATTER_OPERATORS)
+    if call is None or (scatter := read_scatter(call)) is None:
         return None
-    is_usual = _is_first(scatter.dimension, scatter.base) and base.dtype is rows.dtype in FLOATS
-    return (scatter, column) if is_usual and (column := _column_behind(scatter.index)) else None
-
-
-def _starts_at_zero(base: Node, scatter: Node) -> bool:
-    is_new = name_of(base) in _UNFILLED and "out" not in base.kwargs and is_read_only_by(base, scatter)
-    is_new = is_new and [*scatter.args, *scatter.kwargs.values()].count(base) == 1
-    # The example cannot say whether a gradient was asked for: a scatter in place has since given it one.
-    return is_new and example(base).is_contiguous() and not base.kwargs.get("requires_grad")
-
-
-class _Items(NamedTuple):
-    """What is scattered: `source[gather] * weights`, of which either of the last two may be absent."""
-
-    source: Node
-    gather: Node | None = None
-    wraps: bool = False  # a negative entry of the gather counts from the end
-    weights: tuple[Node, ...] = ()  # as `_column_behind` gives them
-    spread: tuple[Node, ...] = ()  # the steps that repeat `gather` along each row, for `torch.gather`
-    skipped: tuple[Node, ...] = ()  # the tensors with a row for each item, which need not be made
-
-
-def _gathered(rows: Node, reader: Node) -> _Items:
-    found = read_gather(name_of(rows), rows.args, rows.kwargs)
-    if found is None or not (is_on_cpu(found.source) and is_on_cpu(found.index)):
-        return _Items(rows)
-    source, dimension, index, wraps = found
-    *spread, gather = (name_of(rows) == "gather" and _column_behind(index)) or [index]
-    is_list = example(gather).dim() == 1 and example(gather).dtype in (torch.int32, torch.int64)
-    is_whole = _is_first(dimension, source) and _are_equal(example(rows).shape[1:], example(source).shape[1:])
-    if not (is_list and is_whole and is_read_only_by(rows, reader)):
-        return _Items(rows)
-    return _Items(source, gather, wraps, spread=tuple(spread), skipped=(rows,))
-
-
-def _weighted(rows: Node, reader: Node) -> _Items:
-    factors: Sequence[Any] = rows.args if name_of(rows) == "mul" and not rows.kwargs else ()
-    if len(factors) == 2 and all(map(is_on_cpu, factors)) and is_read_only_by(rows, reader):
-        for plain, scales in factors, factors[::-1]:
-            product, weights = example(rows), example(scales)
-            is_alike = example(plain).dtype is weights.dtype and weights.dim() == product.dim()
-            fits = _are_equal(example(plain).shape, product.shape) and _are_equal(
-                weights.shape[:1], product.shape[:1]
-            )
-            if is_alike and fits and plain is not scales and (column := _column_behind(scales)):
-                items = _gathered(plain, rows)
-                return items._replace(weights=tuple(column), skipped=(rows, *items.skipped))
-    return _gathered(rows, reader)
-
-
-def _items_of(scatter: Scatter, node: Node) -> _Items:
-    is_linear = scatter.reduce in ("sum", "mean")
-    items = (_weighted if is_linear else _gathered)(scatter.rows, node)
-    # A gather keeps nothing of its source. Backward of a maximum, or for the weights, now reads it again.
-    is_kept = example(items.weights[0]).requires_grad if items.weights else not is_linear
-    is_unsafe = is_kept and example(node).requires_grad and may_be_overwritten(items.source, outside=False)
-    if (
-        is_unsafe
-        or scatter.base in items.skipped
-        or not is_undisturbed([*items.skipped, *items.weights[:-1], *items.spread], node)
-    ):
-        return _Items(scatter.rows)
-    return items
-
-
-def scatter_as_segments(node: Node) -> bool:
-    """zeros.scatter_add(0, index, x[gather] * weights) -> segment_pool, which makes no row for each item."""
-    if (found := _scatter_at(node)) is None:
-        return False
-    scatter, column = found
-    base, items, from_zero = scatter.base, _items_of(scatter, node), _starts_at_zero(scatter.base, node)
-    adds_to_base = scatter.reduce == "sum" and scatter.includes_base and items.gather is not None
-    # Out of place, a scatter answers in the default layout, and a sum in that of its operands.
-    adds_to_base = adds_to_base and (is_in_place(node) or example(base).is_contiguous())
-    counts_base = scatter.reduce == "mean" and scatter.includes_base
-    # PyTorch adds up single numbers faster than our kernels do.
-    is_trivial = example(scatter.rows).dim() == 1 and not items.skipped
-    if counts_base or is_trivial or not (from_zero or adds_to_base) or not is_undisturbed(column[:-1], node):
-        return False
-
-    size = insert(base.next if from_zero else node, node, "size", base, 0)
-    size.meta["example_value"] = example(base).shape[0]
-    weights = items.weights[-1] if items.weights else None
-    operands = items.source, column[-1], scatter.reduce, size, items.gather, weights, items.wraps
-    pooled = insert(node, node, replacements.scattered, *operands)
-    if not from_zero:
-        pooled = insert(node, node, "add_" if is_in_place(node) else "add", base, pooled)
-    elif scatter.includes_base and scatter.reduce != "sum":
-        pooled = insert(node, node, replacements.bounded_by_zero, pooled, scatter.reduce)
-    bypass(node, pooled)
-    if from_zero:
-        base.target = _UNFILLED[name_of(base)]
-    erase(column[:-1])
-    for rows in items.skipped:
-        # What still reads them asks only for their shape or dtype.
-        form = insert(rows, rows, replacements.form_of_rows, items.source, items.gather)
-        bypass(rows, form)
-        erase([form])
-    erase([*items.weights[:-1], *items.spread])
-    return True
-
-
-def count_into_mean(node: Node) -> bool:
-    """segment sums / counts.clamp(min=1), as PyG spells a mean -> the segments' means."""
-    if name_of(node) not in ("truediv", "div") or len(node.args) != 2 or node.kwargs:
-        return False
-    sums, divisor = node.args
-    if not (isinstance(sums, Node) and isinstance(divisor, Node) and sums.target is replacements.scattered):
-        return False
-    column = _column_behind(divisor) if is_tensor(divisor) else []
-    if not column or name_of(column[-1]) != "clamp" or sums.args[2] != "sum":
-        return False
-    counts, *bounds = arguments_of(column[-1], input=None, min=None, max=None) or [None]
-    if not isinstance(counts, Node) or bounds != [1, None] or (found := _scatter_at(counts)) is None:
-        return False
-    scatter, index = found
+    base, axis, index, rows = scatter[:4]
+    by_slices = call.operator is aten.index_add
     if not (
-        scatter.reduce == "sum"
-        and index[-1] is sums.args[1]
-        and name_of(scatter.rows) in ("ones", "ones_like", "new_ones")
-        and not example(scatter.rows).requires_grad
-        and is_read_only_by(scatter.rows, counts)
-        and _starts_at_zero(scatter.base, counts)
-        and example(divisor).dim() == example(sums).dim()
-        and example(node).dtype is example(sums).dtype
-        and _are_equal(example(node).shape, example(sums).shape)
-        and _are_equal(example(counts).shape[:1], example(sums).shape[:1])
-        and is_read_only_by(sums, node)
-        and is_undisturbed([counts, *index[:-1], *column, sums], node)
+        base.dtype is rows.dtype in FLOATS
+        and base.ndim == rows.ndim
+        and are_equal(_without(base.shape, axis), _without(rows.shape, axis))
+        and are_equal(index.shape, [rows.shape[axis]] if by_slices else rows.shape)
     ):
-        return False
-    sums.update_arg(2, "mean")
-    bypass(node, sums)
-    erase([*column, counts, scatter.rows, scatter.base, *index[:-1]])
-    return True
-
-
-def _origin(list_of_numbers: Any) -> tuple[Any, ...]:
-    """The same for the `edges[0]` of one layer as for that of the next."""
-    is_row = name_of(list_of_numbers) == "getitem" and type(list_of_numbers.args[1]) is int
-    return tuple(list_of_numbers.args) if is_row else (list_of_numbers,)
-
-
-def _edges_of(node: Node) -> tuple[Any, ...] | None:
-    if node.target is not replacements.scattered:
         return None
-    _, index, _, _, gather, weights, wraps = node.args
-    # Weights would have to be put in the new order too.
-    return (_origin(index), _origin(gather), wraps) if gather and not weights else None
+    vector = _vector_behind(match, index, 0 if by_slices else axis)
+    return scatter._replace(index=vector) if vector else None
 
 
-def one_sort_for_a_graph(node: Node) -> bool:
-    """Several segment pools over the same edges, as a network's layers make -> one sort that they share."""
-    if (edges := _edges_of(node)) is None:
-        return False
-    source, index, _, size, gather, _, wraps = node.args
+def _gathered(match: Match, rows: Step, axis: int) -> dict[str, Any] | None:
+    """The arguments of `replacements.scattered` for rows that are `source[gather]`."""
+    call = match.call(rows, *GATHERS)
+    if call is None or (gather := read_gather(call)) is None or gather.axis != axis:
+        return None
+    index = _vector_behind(match, gather.index, axis) if call.operator is aten.gather else gather.index
+    is_list = (
+        index and index.dtype in (torch.int32, torch.int64) and (index.ndim == 1 or index is not gather.index)
+    )
+    is_whole = are_equal(_without(rows.shape, axis), _without(gather.source.shape, axis))
+    return {"source": gather.source, "gather": index, "wraps": gather.wraps} if is_list and is_whole else None
 
-    def counts(pool: Node) -> list[Any]:
-        return [example(pool).shape[0], example(pool.args[0]).shape[0]]
 
-    later = [
-        other
-        for other in node.graph.find_nodes(op="call_function", target=node.target)
-        if other > node
-        and _edges_of(other) == edges
-        and _are_equal(counts(other), counts(node))
-        and stays_unwritten([edges[0][0], edges[1][0]], node, other)
-    ]
-    if not later:
-        return False
-    items = insert(node, node, replacements.sorted_items, source, index, size, gather, wraps)
-    for pool in node, *later:
-        bypass(pool, insert(pool, pool, replacements.scattered_in_order, pool.args[0], items, pool.args[2]))
-    return True
+def _weighted(match: Match, rows: Step, axis: int, side: int) -> tuple[Step, Step] | None:
+    """For rows that are a product with a weight for each, on this side: the other factor and the weights."""
+    if (call := match.call(rows, aten.mul)) is None or "out" in call.arguments:
+        return None
+    factors = call["self"], call["other"]
+    if not all(isinstance(each, Step) and each.dtype is rows.dtype for each in factors):
+        return None
+    scales, plain = factors[side], factors[1 - side]
+    own_axis = axis - (rows.ndim - scales.ndim)
+    fits = (
+        own_axis >= 0
+        and holds(scales.shape[own_axis] == rows.shape[axis])
+        and are_equal(plain.shape, rows.shape)
+    )
+    weights = _vector_behind(match, scales, own_axis) if fits else None
+    return (plain, weights) if weights else None
+
+
+def _scatter_as_segments(match: Match, from_zero: bool, weight_side: int | None, gathers: bool) -> New | None:
+    """zeros.scatter_add(0, index, x[gather] * weights) -> segment_pool, which makes no row for each item."""
+    if (scatter := _scatter_at(match, match.root)) is None:
+        return None
+    base, axis, index, rows, reduce, includes_base = scatter
+    items: dict[str, Any] = {"source": rows}
+    if weight_side is not None:
+        if reduce not in ("sum", "mean") or (factors := _weighted(match, rows, axis, weight_side)) is None:
+            return None
+        items = {"source": factors[0], "weights": factors[1]}
+    if gathers:
+        if (gathered := _gathered(match, items["source"], axis)) is None:
+            return None
+        items |= gathered
+    elif axis > 0 or (weight_side is None and rows.ndim == 1):
+        # PyTorch adds up single numbers faster than our kernels do, and needs no copy for another axis.
+        return None
+    pooled = New(
+        replacements.scattered, **items, index=index, reduce=reduce, size=base.shape[axis], axis=axis
+    )
+    if not from_zero:
+        adds = reduce == "sum" and includes_base and gathers
+        return New("add_" if match.root.overwritten else "add", base, pooled) if adds else None
+    if not match.call(base, *_ZEROS, shared=not match.root.overwritten) or (
+        reduce == "mean" and includes_base
+    ):
+        return None
+    return New(replacements.bounded_by_zero, pooled, reduce) if includes_base and reduce != "sum" else pooled
+
+
+SCATTERS: list[Pattern] = [
+    partial(_scatter_as_segments, from_zero=from_zero, weight_side=side, gathers=gathers)
+    for gathers, side, from_zero in product((True, False), (0, 1, None), (True, False))
+]
+"""From the pattern that spares most to the one that spares least."""
+
+
+def count_into_mean(match: Match) -> New | None:
+    """segment sums / counts.clamp(min=1), as PyG spells a mean -> the segments' means."""
+    quotient = match.call(match.root, aten.div)
+    if quotient is None or quotient.arguments.keys() != {"self", "other"}:
+        return None
+    sums, divisor = quotient["self"], quotient["other"]
+    if not (pool := match.arguments(sums, replacements.scattered)) or pool["reduce"] != "sum":
+        return None
+    axis = pool["axis"] - (sums.ndim - divisor.ndim) if isinstance(divisor, Step) else -1
+    bound = axis >= 0 and match.call(_vector_behind(match, divisor, axis), aten.clamp, aten.clamp_min)
+    if not bound or bound["min"] != 1 or bound.arguments.get("max") is not None:
+        return None
+    counts = _scatter_at(match, bound["self"])
+    is_count = (
+        counts is not None
+        and counts.reduce == "sum"
+        and _is_vector(bound["self"], counts.axis)
+        and holds(counts.base.shape[counts.axis] == pool["size"])
+        and holds(counts.rows.shape[counts.axis] == pool["index"].value.numel())
+        and _have_same_entries(counts.index, pool["index"])
+        and match.call(counts.base, *_ZEROS)
+        and match.call(counts.rows, *_ONES, shared=True)
+    )
+    match.site = sums
+    return New(replacements.scattered, **pool | {"reduce": "mean"}) if is_count else None
+
+
+def _edges_of(pool: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The arguments of `replacements.sorted_items`. Weights would have to be put in the new order too."""
+    if pool is None or "gather" not in pool or "weights" in pool:
+        return None
+    rows = pool["source"].shape[pool["axis"]]
+    return {name: pool[name] for name in ("index", "gather", "wraps", "size")} | {"rows": rows}
+
+
+def _are_same_edges(left: dict[str, Any], right: dict[str, Any]) -> bool:
+    lists = [(left[name], right[name]) for name in ("index", "gather")]
+    return all(holds(left[name] == right[name]) for name in ("wraps", "size", "rows")) and all(
+        _have_same_entries(*pair) and holds(pair[0].value.numel() == pair[1].value.numel()) for pair in lists
+    )
+
+
+def _in_order(pool: dict[str, Any], items: New | Step) -> New:
+    return New(replacements.scattered_in_order, pool["source"], items, pool["reduce"], pool["axis"])
+
+
+def first_sort(match: Match) -> New | None:
+    """A segment pool whose edges a later one has too, as a network's layers do -> a sort, and the pool."""
+    program, pool = match.program, match.arguments(match.root, replacements.scattered)
+    if pool is None or (edges := _edges_of(pool)) is None:
+        return None
+    lists = edges["index"], edges["gather"]
+    for later in program.after(match.root):
+        theirs = _edges_of(Match(program, later).arguments(later, replacements.scattered))
+        # The sort is right in any case. It is only of use if the later pool may take it.
+        if (
+            theirs
+            and _are_same_edges(edges, theirs)
+            and safety.could_share(program, lists, match.root, later)
+        ):
+            return _in_order(pool, New(replacements.sorted_items, **edges))
+    return None
+
+
+def earlier_sort(match: Match) -> New | None:
+    """A segment pool whose edges have been sorted -> the pool over that order."""
+    program, pool = match.program, match.arguments(match.root, replacements.scattered)
+    if pool is None or (edges := _edges_of(pool)) is None:
+        return None
+    sorts = [step for step in program if step < match.root and step.node.target is replacements.sorted_items]
+    for sort in reversed(sorts):
+        if sort.mode == match.root.mode and _are_same_edges(edges, program.arguments_of(sort)[1]):
+            match.take(sort, shared=True)
+            return _in_order(pool, sort)
+    return None

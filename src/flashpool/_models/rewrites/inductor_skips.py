@@ -1,16 +1,16 @@
 """The poolings that Inductor does as well as flashpool, since it fuses them with their neighbours."""
 
 import math
-from collections.abc import Callable
 
 import torch
-from torch.fx import Graph, Node
 
 from flashpool._core.geometry import Kind
 from flashpool._core.pooling import Pooling
 from flashpool._core.reductions import Reduction
-from flashpool._models.rewrites.nodes import example, name_of
-from flashpool._models.rewrites.spellings import pool_at
+from flashpool._models.rewrites.matching import Match
+from flashpool._models.rewrites.program import Program
+from flashpool._models.rewrites.steps import Step
+from flashpool._models.rewrites.windows import pool_at, windows_of
 
 FUSED_TAPS = 9
 """Up to this many taps, and with channels last, Inductor's loop matches a kernel that it cannot fuse."""
@@ -37,20 +37,22 @@ def is_global_mean(pooling: Pooling) -> bool:
     return is_adaptive_mean and pooling.as_pytorch and all(type(n) is int and n == 1 for n in pooling.outputs)
 
 
-def left_to_inductor(graph: Graph) -> Callable[[Node], bool]:
-    """Tells of a node of this graph whether no rule is to touch it."""
+def left_to_inductor(program: Program) -> set[Step]:
+    """The steps that no rule is to touch."""
     # Inductor moves such a graph to channels-last.
-    has_convolutions = any(name_of(node) == "conv2d" for node in graph.nodes)
+    has_convolutions = any(call.operator is torch.ops.aten.conv2d for step in program for call in step.calls)
 
-    def is_left(node: Node) -> bool:
-        if (pool := pool_at(node)) is None or (pooling := pool.pooling()) is None:
+    def is_left(step: Step) -> bool:
+        pool = pool_at(Match(program, step), step) if step.memory else None
+        if pool is None or (pooling := windows_of(pool)) is None:
             return False
-        input = example(pool.input)
-        has_channels_last = has_convolutions or input.is_contiguous(memory_format=torch.channels_last)
+        has_channels_last = has_convolutions or pool.input.value.is_contiguous(
+            memory_format=torch.channels_last
+        )
         # Inductor's backward of a maximum is several times as slow as ours.
-        trains_maximum = pooling.reduction.selects and input.requires_grad
+        trains_maximum = pooling.reduction.selects and pool.input.requires_grad
         return is_global_mean(pooling) or (
             has_channels_last and is_small_window(pooling) and not trains_maximum
         )
 
-    return is_left
+    return set(filter(is_left, program))
