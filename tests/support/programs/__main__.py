@@ -1,0 +1,3 @@
+from support.programs.run import main
+
+main()
