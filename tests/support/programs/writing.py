@@ -129,5 +129,7 @@ class Writer:
             self.write()
         if self.chance(2 * self.mischief):
             self.results.append(self.name(self.pick(*READS).format(t=self.pick(*self.tensors))))
+        if self.chance(0.15):  # as the hook of Grad-CAM does
+            self.results.append(self.pick(*self.tensors[-3:]))
         self.say(f"return {', '.join(self.results)},")
         return "\n".join(["def forward(self, x, y, e, f, w):", *self.lines])
