@@ -52,7 +52,9 @@ class CountTies(_WeightedExtreme):
     def leave(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
         extreme, count = state
         count = where(extreme == 0.0, count + 1.0, count) if self.zero_ties else count
-        return extreme, convert(companions[0], self.lane) / count
+        share = convert(companions[0], self.lane) / count
+        # PyTorch multiplies the share by 0 for the elements that lose, so a NaN spoils the whole group.
+        return where(share != share, share, extreme), share
 
 
 @dataclass(frozen=True)
