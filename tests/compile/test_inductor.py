@@ -1,11 +1,13 @@
 """flashpool's operators in Inductor's graphs: after `convert`, and after the back end's rewrites."""
 
 import copy
+import math
 import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
+from support.programs.checking import aot_for_inductor
 from support.rewriting import Model, draw, observe, rules_fired, trained_norm
 from torch import nn
 from torch._inductor.utils import run_and_get_code
@@ -71,6 +73,19 @@ def test_only_what_beats_inductor_is_rewritten(convolves, training, pool, rules,
     model = nn.Sequential(*[nn.Conv2d(6, 6, 3)] * convolves, trained_norm(2), nn.ReLU(), pool).double()
     with torch.set_grad_enabled(training):
         assert rules_fired(model, draw(2, 6, 9, 8), backend="flashpool_inductor") == rules
+
+
+@pytest.mark.parametrize("is_normalized", [False, True])
+def test_the_first_of_several_nans_gets_the_gradient(is_normalized):
+    def forward(self, x):
+        return (self.norm(x) if is_normalized else x).max(2)[0]
+
+    model, x = Model(forward, norm=trained_norm(1)).double().eval(), draw(2, 6, 9)
+    x[0, 3, 2:5] = math.nan
+    with aot_for_inductor():
+        assert rules_fired(model, x, backend="flashpool_inductor") == []
+        with torch.no_grad():
+            assert len(rules_fired(model, x, backend="flashpool_inductor")) == 1
 
 
 def test_the_rewrites_reach_inductor():

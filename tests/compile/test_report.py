@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import flashpool
 from flashpool._models import overrides
 from flashpool._models.reporting import survey
+from flashpool._models.reporting.finding import find_sites
 from flashpool._models.reporting.record import PoolingRow, Report, WayRow
 from flashpool._runtime import switch
 
@@ -219,6 +220,18 @@ def test_other_threads_may_pool_while_the_kernels_come_and_go():
         finally:
             done.set()
     assert [each.exception() for each in poolers] == [None, None]
+
+
+@pytest.mark.slow
+def test_a_model_may_transform_branch_and_differentiate():
+    def forward(self, x):
+        mapped = torch.vmap(lambda each: F.max_pool2d(each, 2))(self.layer(x))
+        chosen = torch.cond(x.sum() > 0, torch.sin, torch.cos, (mapped,))
+        return torch.autograd.grad(F.avg_pool2d(chosen, 2).sum(), chosen, create_graph=True)[0]
+
+    model, x = Model(forward, layer=nn.Conv2d(4, 4, 1)), images()
+    (site,) = find_sites(model, lambda: model(x))
+    assert site.pooling.call.startswith("avg_pool2d") and site.pooling.operands[0].requires_grad
 
 
 def test_a_model_without_pooling_has_nothing_to_gain():

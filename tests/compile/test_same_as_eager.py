@@ -56,6 +56,16 @@ def test_an_element_ties_with_the_zero_that_it_is_scattered_to(reduce):
     assert rules_fired(function, h, rows()[1]) == [SEGMENTS]
 
 
+@pytest.mark.parametrize("includes_zero", [False, True])
+def test_a_gradient_that_is_nan_reaches_the_elements_that_lost(includes_zero):
+    def function(h, i):
+        index = i[:, None].expand(3, 2)
+        return torch.zeros_like(h).scatter_reduce(0, index, h, "amax", include_self=includes_zero) * math.nan
+
+    h = torch.tensor([[-1.0, 1], [-2, 2], [-math.inf, 3]], dtype=torch.float64)
+    assert rules_fired(function, h, rows()[1]) == [SEGMENTS]
+
+
 def test_autocast_does_not_widen_a_maximum_over_the_channels():
     with torch.autocast("cpu"):
         x = draw(2, 3, 4, 4, dtype=torch.bfloat16)

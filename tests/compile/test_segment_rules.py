@@ -166,6 +166,7 @@ def zeros_are_written(x, sources, targets, weights):
     zeros_are_written=zeros_are_written,
     product=reduced("prod"),
     mean_with_the_zero=reduced("mean", include_self=True),
+    few_columns=lambda x, s, t, w: x.new_zeros(5, 12).index_add(1, t[:4], x.T[:, s[:4]]),
     scaled=lambda x, s, t, w: torch.zeros_like(x).index_add(0, t, x[s], alpha=2),
     shorter_index=lambda x, s, t, w: torch.zeros_like(x).scatter_add(
         0, t[:9, None].expand(9, 5), x[s].detach()

@@ -164,6 +164,7 @@ def are_close(found, expected, tolerance):
 
 
 def first_line(error):
+    error = getattr(error, "inner_exception", error)  # Dynamo's own names the back end.
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
@@ -197,6 +198,9 @@ def valid_program(seed, keeps_autograd):
     """A program that eager PyTorch runs, and what each call of it shows. Backward may still refuse a few."""
     for attempt in itertools.count():
         program = patterns.draw(seed, attempt)
+        # AOTAutograd fails on a view in such a block, and leaves the dispatcher broken for later programs.
+        if "inference_mode" in program.text and not keeps_autograd:
+            continue
         # A write through `data` spoils what autograd has saved. Through `detach`, autograd says so.
         checked = program._replace(text=program.text.replace(".data.", ".detach()."))
         model, calls = (
@@ -207,7 +211,7 @@ def valid_program(seed, keeps_autograd):
             expected = [observe(program, model.forward, model, growth, keeps_autograd) for growth in calls]
         except (RuntimeError, IndexError, ValueError):
             continue
-        if (seed + attempt) % 4 == 0 or not any("backward" in each for each in expected):
+        if ((seed + attempt) % 4 == 0 and keeps_autograd) or not any("backward" in each for each in expected):
             return program, expected
 
 

@@ -13,6 +13,7 @@ from flashpool._core import private
 from flashpool._core.private import map_tensors, tensors_in
 from flashpool._models.reporting.call_sites import CallSite, PoolingCall, Seen, gather_in, pooling_in
 from flashpool._models.rewrites.poolings import Gather
+from flashpool._models.rewrites.private import is_transforming
 from flashpool._models.rewrites.recording import record
 
 
@@ -33,6 +34,8 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_transforming():  # Its tensors could not be kept, and the back end leaves such calls alone.
+            return func(*args, **kwargs)
         recording = record(func, args, kwargs)
         seen = Seen(func, args, kwargs, recording.result, recording.calls())
         if (gather := gather_in(seen)) is not None:

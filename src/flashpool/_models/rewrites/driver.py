@@ -7,7 +7,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from flashpool._core.private import MISSING, tensors_in
 from flashpool._models.rewrites import Rewrite, private, regions, segments, windows
-from flashpool._models.rewrites.matching import Match, Rule, rule
+from flashpool._models.rewrites.matching import Match, Replacement, Rule, rule
 from flashpool._models.rewrites.program import Program, log
 from flashpool._models.rewrites.replacing import copy_exposed_saves, replace
 from flashpool._models.rewrites.safety import Pairs, Unsafe
@@ -27,14 +27,14 @@ RULES = (
     Rule("pool_on_kernel", [windows.values_on_kernel]),
     rule(windows.pool_on_kernel),
     rule(regions.regions_on_kernel),
-    Rule("scatter_as_segments", segments.SCATTERS),
+    Rule("scatter_as_segments", segments.SCATTER_PATTERNS),
     rule(segments.count_into_mean),
     Rule("one_sort_for_a_graph", [segments.earlier_sort, segments.first_sort]),
 )
 """In the order in which they go over a graph."""
 
-Skips = Callable[[Program], set[Step]]
-"""Gives the steps that no rule is to touch."""
+Skips = Callable[[Program], Callable[[Match, Replacement], bool]]
+"""For a program, tells of each match whether it is to stay as it is."""
 
 
 class Outcome(NamedTuple):
@@ -54,7 +54,7 @@ def _rewrite(module: GraphModule, inputs: Any, mode: Mode | None, skips: Skips |
     try:
         with private.faking(module.graph):
             program = Program(module.graph, inputs, mode)
-            done, pairs = _apply_rules(program, skips(program) if skips else set())
+            done, pairs = _apply_rules(program, skips)
             copy_exposed_saves(program)
         module.graph.lint()
     except Exception as error:
@@ -86,13 +86,15 @@ def _copy(graph: Graph) -> Graph:
     return copy
 
 
-def _apply_rules(program: Program, skipped: set[Step]) -> tuple[list[Rewrite], Pairs]:
-    done, pairs = [], Pairs()
+def _apply_rules(program: Program, skips: Skips | None) -> tuple[list[Rewrite], Pairs]:
+    done, pairs, is_skipped = [], Pairs(), skips and skips(program)
     for name, patterns, needs_kernel in RULES:
         for step in [step for step in program if step.memory and not step.is_opaque]:
             for pattern in patterns:
                 match = Match(program, step)
-                if step not in program or (replacement := pattern(match)) is None or match.steps & skipped:
+                if step not in program or (replacement := pattern(match)) is None:
+                    continue
+                if is_skipped and is_skipped(match, replacement):
                     continue
                 try:
                     pairs |= replace(match, replacement, needs_kernel)

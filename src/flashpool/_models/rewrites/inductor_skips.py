@@ -1,13 +1,15 @@
-"""The poolings that Inductor does as well as flashpool, since it fuses them with their neighbours."""
+"""What is left to Inductor: above all the poolings that it does as well, by fusing them with others."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
 from flashpool._core.geometry import Kind
 from flashpool._core.pooling import Pooling
 from flashpool._core.reductions import Reduction
-from flashpool._models.rewrites.matching import Match
+from flashpool._models.rewrites import replacements
+from flashpool._models.rewrites.matching import Match, New, Replacement
 from flashpool._models.rewrites.program import Program
 from flashpool._models.rewrites.steps import Step
 from flashpool._models.rewrites.windows import pool_at, windows_of
@@ -37,8 +39,8 @@ def is_global_mean(pooling: Pooling) -> bool:
     return is_adaptive_mean and pooling.as_pytorch and all(type(n) is int and n == 1 for n in pooling.outputs)
 
 
-def left_to_inductor(program: Program) -> set[Step]:
-    """The steps that no rule is to touch."""
+def left_to_inductor(program: Program) -> Callable[[Match, Replacement], bool]:
+    """Tells of a match in this program whether it is to stay as it is."""
     # Inductor moves such a graph to channels-last.
     has_convolutions = any(call.operator is torch.ops.aten.conv2d for step in program for call in step.calls)
 
@@ -55,4 +57,14 @@ def left_to_inductor(program: Program) -> set[Step]:
             has_channels_last and is_small_window(pooling) and not trains_maximum
         )
 
-    return set(filter(is_left, program))
+    # Inductor's tracer fails on some views within a block of inference mode, and a replacement may take one.
+    left = {step for step in program if step.mode.inference or is_left(step)}
+    return lambda match, replacement: bool(match.steps & left) or _looks_at_values(match, replacement)
+
+
+def _looks_at_values(match: Match, replacement: Replacement) -> bool:
+    """Whether it has eager's gradients at a NaN only by asking if there is one, which a tracer cannot."""
+    calls = [call for step in match.steps for call in step.calls]
+    norms = [call for call in calls if call.operator is torch.ops.aten.batch_norm]
+    is_maximum = isinstance(replacement, New) and replacement.target is replacements.maximum_along
+    return match.root.requires_grad and (is_maximum or any(not norm["training"] for norm in norms))

@@ -48,13 +48,13 @@ class Program:
 
     def __init__(self, graph: Graph, inputs: Sequence[Any] | None, mode: Mode | None) -> None:
         """A subgraph has no real `inputs`, and starts in the `mode` of the node that calls it."""
-        self.graph, self.memories, self.has_real_inputs = graph, Memories(), inputs is not None
+        self.graph, self.memories = graph, Memories()
         self._steps: dict[Node, Step] = {}
         devices = {each.device.type for node in graph.nodes for each in tensors_in(private.example_of(node))}
         self._devices = sorted(filter(torch.amp.is_autocast_available, devices))
-        real = dict(zip(graph.find_nodes(op="placeholder"), inputs or (), strict=False))
+        self._real = dict(zip(graph.find_nodes(op="placeholder"), inputs or (), strict=False))
         with (mode or Mode.current(self._devices)).applied():
-            self._observe_all(real)
+            self._observe_all()
         self._follow_writes()
         self._unwrap_indices()
         for step in reversed(list(self)):
@@ -66,6 +66,10 @@ class Program:
 
     def __contains__(self, step: Step) -> bool:
         return self._steps.get(step.node) is step
+
+    def is_real_input(self, step: Step) -> bool:
+        """Whether it is a tensor that the compiled function is handed, and so can look at."""
+        return isinstance(self._real.get(step.node), Tensor)
 
     def inputs_of(self, step: Step) -> list[Step]:
         return [self._steps[node] for node in step.node.all_input_nodes]
@@ -172,12 +176,12 @@ class Program:
             self.memories.join(pair)
         return step
 
-    def _observe_all(self, real: Mapping[Node, Any]) -> None:
+    def _observe_all(self) -> None:
         """It goes on past an error, so that every context that the graph enters is left again."""
         errors = []
         for node in self.graph.nodes:
             try:
-                self._keep(self._observe(node, real.get(node)))
+                self._keep(self._observe(node, self._real.get(node)))
             except Exception as error:
                 errors.append(error)
                 self._steps[node] = Step(node, Mode.current(self._devices), private.example_of(node))
@@ -190,9 +194,9 @@ class Program:
         values = {each: source.value for each, source in inputs.items()}
         step, tensors = Step(node, mode), tensors_in([example, *values.values()])
         if node.op in ("placeholder", "get_attr"):
-            set_result(
-                step, forms.blank(example, real.requires_grad) if torch.is_tensor(real) else _blanks(example)
-            )
+            # A write may since have given Dynamo's example a gradient.
+            is_real = isinstance(real, Tensor)
+            set_result(step, forms.blank(example, real.requires_grad) if is_real else _blanks(example))
         elif node.op == "output":
             step.reads = set(inputs.values())
         elif not tensors and (example is not None or not _is_trusted(node)):
@@ -228,6 +232,7 @@ class Program:
         set_result(step, _blanks(private.example_of(step.node)))
         step.is_opaque, step.reads = True, {each for each in inputs if each.memory}
         step.writes = [storage for each in step.reads for storage in each.memory]
+        step.memory.append(step)  # Its result may hold tensors that Dynamo's example does not show.
         self.memories.join([*step.memory, *step.writes])
         return step
 

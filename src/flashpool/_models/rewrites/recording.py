@@ -90,7 +90,8 @@ class _Outer(DispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if not _is_listed(func):
-            return func(*args, **(kwargs or {}))
+            with self.with_autograd():
+                return func(*args, **(kwargs or {}))
         self.switches_gradients |= torch.is_grad_enabled() != self.gradients
         with self.with_autograd(), _Inner() as inner:
             result = func(*args, **(kwargs or {}))
@@ -100,9 +101,9 @@ class _Outer(DispatchMode):  # type: ignore[misc]
 
 class Recording(NamedTuple):
     result: Any
-    events: Sequence[Event] = ()
+    events: Sequence[Event]
     # An autograd function does so. Its gradient need not be that of the operators that it calls.
-    switches_gradients: bool = False
+    switches_gradients: bool
 
     @property
     def primitives(self) -> list[Event]:
@@ -119,8 +120,7 @@ class Recording(NamedTuple):
 
 
 def record(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recording:
-    if private.is_transforming():  # Its layers of the dispatcher would be entered twice.
-        return Recording(function(*args, **kwargs))
+    """Not within a transform of torch.func's, whose layers of the dispatcher would be entered twice."""
     with private.below_autograd() as with_autograd, _Outer(with_autograd) as outer:
         result = function(*args, **kwargs)
     return Recording(result, outer.events, outer.switches_gradients)

@@ -139,8 +139,14 @@ def scattered(
 
 
 def bounded_by_zero(pooled: Tensor, reduce: str) -> Tensor:
-    """An extreme that counts a 0 too. `clamp` will not do, as its gradient at 0 depends on the version."""
-    return torch.where(pooled < 0 if reduce == "max" else pooled > 0, 0, pooled)
+    """An extreme that counts a 0 too. Where the 0 wins, PyTorch multiplies the gradient by 0, even a NaN.
+
+    `clamp` would drop that NaN, and its gradient at 0 depends on the version.
+    """
+    loses = pooled < 0 if reduce == "max" else pooled > 0
+    bounded = pooled * ~loses
+    with torch.no_grad():
+        return bounded.masked_fill_(loses, 0)
 
 
 def sorted_items(index: Tensor, gather: Tensor, wraps: bool, size: int, rows: int) -> tuple[Tensor, Tensor]:

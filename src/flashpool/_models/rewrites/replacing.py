@@ -88,6 +88,21 @@ class _Trial:
                 raise Unsafe(f"{user.node} depends on the strides of {step.node}")
         return empty
 
+    def commit(self, result: Step, stand_ins: dict[Step, Step]) -> None:
+        """Has the graph read the new steps, and drops the old."""
+        program, root, removed = self.program, self.match.root, sorted(self.removed)
+        for step in self.added:
+            step.inherited_saves = [storage for old in removed for storage in _original_saves(old)]
+        if result in self.added:  # Later steps were seen with the root's memory.
+            for pair in zip(result.memory, root.memory, strict=True):
+                program.memories.join(pair)
+        for old, new in (stand_ins | {root: result}).items():
+            program.redirect([user for user in program.users_of(old) if user not in removed], old, new)
+        sources = [source for step in removed for source in program.inputs_of(step)]
+        for step in reversed(removed):
+            program.erase(step)
+        program.erase_unused([*sources, *stand_ins.values()])
+
 
 def replace(match: Match, replacement: Replacement, needs_kernel: bool) -> Pairs:
     """Raises `Unsafe`, and leaves the graph as it was, if it cannot."""
@@ -105,20 +120,7 @@ def replace(match: Match, replacement: Replacement, needs_kernel: bool) -> Pairs
         for step in reversed(trial.added):
             program.erase(step)
         raise
-
-    saved = [each for step in removed for each in _original_saves(step)]
-    for step in trial.added:
-        step.inherited_saves = saved
-    if result in trial.added:
-        for pair in zip(result.memory, root.memory, strict=True):
-            program.memories.join(pair)
-    sources = [source for step in sorted(removed) for source in program.inputs_of(step)]
-    for step, new in (stand_ins | {root: result}).items():
-        if new is not None:
-            program.redirect([user for user in program.users_of(step) if user not in removed], step, new)
-    for step in sorted(removed, reverse=True):
-        program.erase(step)
-    program.erase_unused(sources)
+    trial.commit(result, {step: empty for step, empty in stand_ins.items() if empty is not None})
     return pairs
 
 

@@ -88,7 +88,7 @@ def _check_apart(program: Program, written: set[Hashable], used: set[Hashable]) 
         [step for each in memory for step in outside.get(each, ())] for memory in (written, used)
     )
     pairs = set(product(writers, users))
-    if any(not program.has_real_inputs or step.node.op != "placeholder" for pair in pairs for step in pair):
+    if not all(program.is_real_input(step) for pair in pairs for step in pair):
         raise Unsafe("a write between its steps may reach memory from outside the graph")
     return pairs
 

@@ -3,7 +3,6 @@
 A row is a slice along the scatter's axis, which need not be the first.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -11,69 +10,21 @@ from typing import Any
 import torch
 
 from flashpool._core.reductions import FLOATS
-from flashpool._models.rewrites import replacements, safety
+from flashpool._models.rewrites import poolings, replacements, safety
 from flashpool._models.rewrites.forms import are_equal, holds
 from flashpool._models.rewrites.matching import Match, New, Pattern
-from flashpool._models.rewrites.poolings import GATHERS, Scatter, read_gather, read_scatter
-from flashpool._models.rewrites.poolings import SCATTERS as SCATTER_OPERATORS
+from flashpool._models.rewrites.poolings import Scatter, read_gather, read_scatter
 from flashpool._models.rewrites.steps import Step
+from flashpool._models.rewrites.vectors import are_same_vectors, is_vector, vector_behind, without
 
 aten = torch.ops.aten
 
 _ZEROS, _ONES = (aten.zeros, aten.zeros_like, aten.new_zeros), (aten.ones, aten.ones_like, aten.new_ones)
 
 
-def _without(numbers: Sequence[Any], axis: int) -> list[Any]:
-    return [*numbers[:axis], *numbers[axis + 1 :]]
-
-
-def _is_vector(step: Step, axis: int) -> bool:
-    """Whether every other axis has size 1."""
-    return all(holds(size == 1) for size in _without(step.shape, axis))
-
-
-def _varies_only_along(step: Step, axis: int) -> bool:
-    others = zip(_without(step.shape, axis), _without(step.value.stride(), axis), strict=True)
-    return all(holds(size == 1) or holds(stride == 0) for size, stride in others)
-
-
-def _have_same_entries(left: Step, right: Step) -> bool:
-    """For two tensors that each vary along one axis at most: whether they lie in the same places."""
-
-    def places(step: Step) -> list[Any]:
-        steps = zip(step.shape, step.value.stride(), strict=True)
-        taken = [pair for pair in steps if not (holds(pair[0] == 1) or holds(pair[1] == 0))]
-        return [step.value.storage_offset(), *(number for pair in taken for number in pair)]
-
-    return (
-        left.memory == right.memory and left.dtype is right.dtype and are_equal(places(left), places(right))
-    )
-
-
-def _vector_behind(match: Match, step: Step, axis: int) -> Step | None:
-    """For a tensor that repeats one number along each row: a tensor of just those numbers."""
-    if repeat := not _varies_only_along(step, axis) and match.call(step, aten.repeat, shared=True):
-        source_axis = axis - (step.ndim - repeat["self"].ndim)
-        is_once = source_axis >= 0 and holds(repeat["repeats"][axis] == 1)
-        return _vector_behind(match, repeat["self"], source_axis) if is_once else None
-    if not _varies_only_along(step, axis):
-        return None
-    # Views of an index are skipped to save their calls. Those of weights may be shared, with their gradients.
-    while (source := step.viewed) and not (step.requires_grad and _is_vector(step, axis)):
-        axes = [each for each in range(source.ndim) if holds(source.shape[each] == step.shape[axis])]
-        axes = [
-            each for each in axes if _varies_only_along(source, each) and _have_same_entries(source, step)
-        ]
-        if not axes or (step.ndim == 1 and source.ndim > 1):
-            break
-        match.take(step)
-        step, axis = source, axes[0]
-    return step if _is_vector(step, axis) else None
-
-
 def _scatter_at(match: Match, step: Any) -> Scatter | None:
     """A scatter of whole rows of floats, with an index that has one entry for each."""
-    call = match.call(step, *SCATTER_OPERATORS)
+    call = match.call(step, *poolings.SCATTERS)
     if call is None or (scatter := read_scatter(call)) is None:
         return None
     base, axis, index, rows = scatter[:4]
@@ -81,24 +32,25 @@ def _scatter_at(match: Match, step: Any) -> Scatter | None:
     if not (
         base.dtype is rows.dtype in FLOATS
         and base.ndim == rows.ndim
-        and are_equal(_without(base.shape, axis), _without(rows.shape, axis))
+        and are_equal(without(base.shape, axis), without(rows.shape, axis))
         and are_equal(index.shape, [rows.shape[axis]] if by_slices else rows.shape)
     ):
         return None
-    vector = _vector_behind(match, index, 0 if by_slices else axis)
+    vector = vector_behind(match, index, 0 if by_slices else axis)
     return scatter._replace(index=vector) if vector else None
 
 
 def _gathered(match: Match, rows: Step, axis: int) -> dict[str, Any] | None:
     """The arguments of `replacements.scattered` for rows that are `source[gather]`."""
-    call = match.call(rows, *GATHERS)
+    call = match.call(rows, *poolings.GATHERS)
     if call is None or (gather := read_gather(call)) is None or gather.axis != axis:
         return None
-    index = _vector_behind(match, gather.index, axis) if call.operator is aten.gather else gather.index
-    is_list = (
-        index and index.dtype in (torch.int32, torch.int64) and (index.ndim == 1 or index is not gather.index)
-    )
-    is_whole = are_equal(_without(rows.shape, axis), _without(gather.source.shape, axis))
+    if call.operator is aten.gather:
+        index = vector_behind(match, gather.index, axis)
+    else:
+        index = gather.index if gather.index.ndim == 1 else None
+    is_list = index is not None and index.dtype in (torch.int32, torch.int64)
+    is_whole = are_equal(without(rows.shape, axis), without(gather.source.shape, axis))
     return {"source": gather.source, "gather": index, "wraps": gather.wraps} if is_list and is_whole else None
 
 
@@ -116,8 +68,16 @@ def _weighted(match: Match, rows: Step, axis: int, side: int) -> tuple[Step, Ste
         and holds(scales.shape[own_axis] == rows.shape[axis])
         and are_equal(plain.shape, rows.shape)
     )
-    weights = _vector_behind(match, scales, own_axis) if fits else None
+    weights = vector_behind(match, scales, own_axis) if fits else None
     return (plain, weights) if weights else None
+
+
+def _is_worthwhile(scatter: Scatter, items: dict[str, Any]) -> bool:
+    base, axis, _, rows = scatter[:4]
+    if axis == 0:  # PyTorch adds up single numbers faster than our kernels do.
+        return rows.ndim > 1 or "gather" in items or "weights" in items
+    # The source and the result are copied to put that axis first, which only the rows that are spared repay.
+    return "gather" in items and holds(2 * rows.shape[axis] >= items["source"].shape[axis] + base.shape[axis])
 
 
 def _scatter_as_segments(match: Match, from_zero: bool, weight_side: int | None, gathers: bool) -> New | None:
@@ -134,23 +94,19 @@ def _scatter_as_segments(match: Match, from_zero: bool, weight_side: int | None,
         if (gathered := _gathered(match, items["source"], axis)) is None:
             return None
         items |= gathered
-    elif axis > 0 or (weight_side is None and rows.ndim == 1):
-        # PyTorch adds up single numbers faster than our kernels do, and needs no copy for another axis.
+    if not _is_worthwhile(scatter, items):
         return None
-    pooled = New(
-        replacements.scattered, **items, index=index, reduce=reduce, size=base.shape[axis], axis=axis
-    )
+    size, is_in_place = base.shape[axis], match.root.overwritten is not None
+    pooled = New(replacements.scattered, **items, index=index, reduce=reduce, size=size, axis=axis)
     if not from_zero:
         adds = reduce == "sum" and includes_base and gathers
-        return New("add_" if match.root.overwritten else "add", base, pooled) if adds else None
-    if not match.call(base, *_ZEROS, shared=not match.root.overwritten) or (
-        reduce == "mean" and includes_base
-    ):
+        return New("add_" if is_in_place else "add", base, pooled) if adds else None
+    if not match.call(base, *_ZEROS, shared=not is_in_place) or (reduce == "mean" and includes_base):
         return None
     return New(replacements.bounded_by_zero, pooled, reduce) if includes_base and reduce != "sum" else pooled
 
 
-SCATTERS: list[Pattern] = [
+SCATTER_PATTERNS: list[Pattern] = [
     partial(_scatter_as_segments, from_zero=from_zero, weight_side=side, gathers=gathers)
     for gathers, side, from_zero in product((True, False), (0, 1, None), (True, False))
 ]
@@ -166,17 +122,16 @@ def count_into_mean(match: Match) -> New | None:
     if not (pool := match.arguments(sums, replacements.scattered)) or pool["reduce"] != "sum":
         return None
     axis = pool["axis"] - (sums.ndim - divisor.ndim) if isinstance(divisor, Step) else -1
-    bound = axis >= 0 and match.call(_vector_behind(match, divisor, axis), aten.clamp, aten.clamp_min)
+    bound = axis >= 0 and match.call(vector_behind(match, divisor, axis), aten.clamp, aten.clamp_min)
     if not bound or bound["min"] != 1 or bound.arguments.get("max") is not None:
         return None
     counts = _scatter_at(match, bound["self"])
     is_count = (
         counts is not None
         and counts.reduce == "sum"
-        and _is_vector(bound["self"], counts.axis)
+        and is_vector(bound["self"], counts.axis)
         and holds(counts.base.shape[counts.axis] == pool["size"])
-        and holds(counts.rows.shape[counts.axis] == pool["index"].value.numel())
-        and _have_same_entries(counts.index, pool["index"])
+        and are_same_vectors(counts.index, pool["index"])
         and match.call(counts.base, *_ZEROS)
         and match.call(counts.rows, *_ONES, shared=True)
     )
@@ -193,10 +148,8 @@ def _edges_of(pool: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 def _are_same_edges(left: dict[str, Any], right: dict[str, Any]) -> bool:
-    lists = [(left[name], right[name]) for name in ("index", "gather")]
-    return all(holds(left[name] == right[name]) for name in ("wraps", "size", "rows")) and all(
-        _have_same_entries(*pair) and holds(pair[0].value.numel() == pair[1].value.numel()) for pair in lists
-    )
+    is_alike = all(holds(left[name] == right[name]) for name in ("wraps", "size", "rows"))
+    return is_alike and all(are_same_vectors(left[name], right[name]) for name in ("index", "gather"))
 
 
 def _in_order(pool: dict[str, Any], items: New | Step) -> New:
@@ -211,12 +164,9 @@ def first_sort(match: Match) -> New | None:
     lists = edges["index"], edges["gather"]
     for later in program.after(match.root):
         theirs = _edges_of(Match(program, later).arguments(later, replacements.scattered))
+        is_same = theirs is not None and _are_same_edges(edges, theirs)
         # The sort is right in any case. It is only of use if the later pool may take it.
-        if (
-            theirs
-            and _are_same_edges(edges, theirs)
-            and safety.could_share(program, lists, match.root, later)
-        ):
+        if is_same and safety.could_share(program, lists, match.root, later):
             return _in_order(pool, New(replacements.sorted_items, **edges))
     return None
 

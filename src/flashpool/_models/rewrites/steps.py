@@ -94,8 +94,9 @@ class Step:
     @property
     def has_effects(self) -> bool:
         """Whether it must run even if nothing reads its result."""
-        is_call = self.node.op in ("call_function", "call_method")
-        return not is_call or self.is_opaque or self.is_random or bool(self.writes) or self.value is None
+        if self.node.op == "get_attr" or self.node.is_impure():
+            return True
+        return self.is_opaque or self.is_random or bool(self.writes) or self.value is None
 
     def __lt__(self, other: "Step") -> bool:
         return self.node < other.node
