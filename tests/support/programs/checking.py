@@ -1,9 +1,9 @@
 """Runs a program under a back end and as it is, and compares all that a user could see."""
 
 import itertools
+import linecache
 import math
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -67,6 +67,8 @@ def model_of(program):
     """With code and a name of its own, for which Dynamo remembers no sizes and has counted no compiles."""
     names, settings = {"torch": torch, "F": F, "math": math, "flashpool": flashpool}, program.settings
     text, file = f"{PREAMBLE}\n{program.text}", f"program_{next(_numbers)}.py"
+    # Dynamo wraps a function without a source in one that all programs would share.
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     exec(compile(text, file, "exec"), names)
     model, generator = type("Program", (nn.Module,), {"forward": names["forward"]})(), torch.Generator()
     dtype = torch.float64 if settings.dtype == "float64" else torch.float32
@@ -190,8 +192,7 @@ def compile_model(program, model, backend):
     compiler = torch.compile(backend=backend, dynamic=program.settings.dynamic)
     if program.settings.exported:
         return compiler(torch.export.export(model, inputs_of(program, 0)[1]).module())
-    # A method without a source file would be wrapped in a function that all programs share.
-    return partial(compiler(type(model).forward), model)
+    return compiler(model.forward)
 
 
 def valid_program(seed, keeps_autograd):

@@ -14,7 +14,9 @@ import torch._inductor.config
 
 from support.programs.checking import BACK_ENDS, check
 
-RESET_EVERY, PROGRESS_EVERY = 100, 1000
+RESET_EVERY, PROGRESS_EVERY = 100, 250
+MOST_PYTORCHS_OWN = 0.1
+"""If a larger share of programs differs without flashpool, it is the fuzzer that is broken."""
 
 
 def fuzz(seeds, backend="flashpool"):
@@ -66,4 +68,5 @@ def main():
     for rule, count in sorted(rules.items()):
         print(f"{count:>8}  {rule}")
     print(summary())
-    sys.exit(tally["failed"] > 0)
+    is_broken = not options.numbers and tally["PyTorch's own"] > MOST_PYTORCHS_OWN * tally["programs"]
+    sys.exit(tally["failed"] > 0 or is_broken)
