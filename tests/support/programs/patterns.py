@@ -113,9 +113,11 @@ def norm(writer, t):
     statistics = "None, None" if training and writer.chance(0.2) else "self.mean, self.variance"
     if writer.chance(writer.mischief):
         writer.say("self.mean.data.add_(0.25)")
+    # PyTorch's second derivative is wrong for a norm that has a bias and no weight.
+    affine = "weight=self.scale, bias=self.shift" if writer.settings.twice else "bias=self.shift"
     return writer.pick(
         f"F.batch_norm({t}, {statistics}, self.scale, self.shift, {training})",
-        f"F.batch_norm({t}, {statistics}, bias=self.shift, training={training}, momentum=0.5, eps=0.1)",
+        f"F.batch_norm({t}, {statistics}, {affine}, training={training}, momentum=0.5, eps=0.1)",
         f"torch.batch_norm({t}, self.scale, self.shift, {statistics}, {training}, 0.1, 1e-5, False)",
     )
 
