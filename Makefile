@@ -9,7 +9,8 @@ ENVIRONMENTS ?= /tmp/flashpool-environments
 # Triton 3.6, which comes with torch 2.11, cannot interpret loops under NumPy 2.4.
 oldest_PACKAGES := torch==2.11.0 llvmlite==0.45.0 numba 'numpy<2.4'
 newest_PACKAGES := torch==2.14.1 llvmlite==0.50.0
-vision_PACKAGES := $(newest_PACKAGES) torchvision==0.29.1 torch_geometric==2.8.1 timm==1.0.32
+vision_PACKAGES := $(newest_PACKAGES) torchvision==0.29.1 torch_geometric==2.8.1 timm==1.0.32 \
+	captum==0.9.0 kornia==0.10.0
 VISION := $(ENVIRONMENTS)/vision
 
 # Test processes share the cores, so their idle threads must sleep rather than spin.
@@ -17,9 +18,12 @@ SHARED := OMP_WAIT_POLICY=passive
 
 CASES ?= 100000
 SEED ?= 0
+PROGRAMS ?= 20000
+FIRST ?= 0
+BACKEND ?= flashpool
 
 .PHONY: demo test test-all test-slow test-vision test-oldest lint test-large fuzz test-install test-versions gpu figures
-.PHONY: test-windows test-arm
+.PHONY: fuzz-programs test-newest test-without-torch test-windows test-arm
 
 demo: .venv/has-flashpool
 	$(BIN)/python -m benchmarks.demo
@@ -28,13 +32,20 @@ test: lint
 	$(SHARED) $(BIN)/pytest -n 2 -m "not slow"
 
 # Everything that CI runs besides `make test`.
-test-all: test-slow test-vision test-oldest
+test-all: test-slow test-newest test-oldest test-without-torch
 
 test-slow: .venv/has-tools
 	$(SHARED) $(BIN)/pytest -n 2 -m slow
 
 test-vision: $(VISION)/has-packages
 	$(SHARED) $(VISION)/bin/python -m pytest -n 2 tests/vision
+
+# torchvision's environment has the newest torch.
+test-newest: test-vision
+	$(SHARED) $(VISION)/bin/python -m pytest -n 2 -m "not slow"
+
+test-without-torch:
+	$(PYTHON) scripts/check_install.py --without-torch
 
 test-oldest: $(ENVIRONMENTS)/oldest/has-packages
 	$(SHARED) $(ENVIRONMENTS)/oldest/bin/python -m pytest -n 2 -m "not slow"
@@ -51,6 +62,9 @@ test-large: .venv/has-tools
 
 fuzz: .venv/has-flashpool
 	PYTHONPATH=tests $(BIN)/python -m support.fuzz --cases $(CASES) --seed $(SEED)
+
+fuzz-programs: .venv/has-flashpool
+	PYTHONPATH=tests $(BIN)/python -m support.programs --programs $(PROGRAMS) --first $(FIRST) --backend $(BACKEND)
 
 test-install:
 	$(PYTHON) scripts/check_install.py
@@ -73,9 +87,8 @@ figures: .venv/has-peers $(VISION)/has-packages
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# flashpool has no use for NumPy, but torch warns on import without it.
 .venv/has-flashpool: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) . numpy
+	$(INSTALL) '.[torch]'
 	touch $@
 
 .venv/has-peers: .venv/has-tools

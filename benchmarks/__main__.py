@@ -5,14 +5,14 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from _flashpool_command import add_bench_arguments, brief_errors
+from flashpool._cli import add_bench_arguments, brief_errors
 
 
 def list_names():
     from benchmarks.registry import EVERY_SUITE
-    from flashpool import _cli
+    from flashpool._bench import commands
 
-    return _cli.list_names(EVERY_SUITE)
+    return commands.list_names(EVERY_SUITE)
 
 
 def part(text):
@@ -51,16 +51,15 @@ def main(arguments=None):
     options = parser.parse_intermixed_args(arguments)
 
     from benchmarks import registry
-    from flashpool import _cli
-    from flashpool._bench import running
+    from flashpool._bench import commands, running
 
     with brief_errors():
-        suites, notes = _cli.chosen(options, registry.EVERY_SUITE)
+        suites, notes = commands.chosen(options, registry.EVERY_SUITE)
         results = running.run(
             [narrowed(suite, options) for suite in suites], notes, options.device, options.peers
         )
         registry.judge(results)
-        _cli.deliver(results, options)
+        commands.deliver(results, options)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Installs flashpool as users do, from a wheel and from a git URL, and runs it outside the checkout.
 
-Both take the last commit, so what has not been committed is not tested.
+Each is tried without PyTorch, and then with the extra `torch` unless `--without-torch` is given. Both take
+the last commit, so what has not been committed is not tested.
 """
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -34,10 +37,16 @@ def build_wheel(folder):
     return wheel
 
 
-def install_and_use(requirement, environment, folder):
+def install_and_use(source, environment, folder, with_torch):
     python, flashpool = environment / "bin" / "python", environment / "bin" / "flashpool"
+    install = python, "-m", "pip", "install", "--quiet", "-c", ROOT / "constraints.txt"
     run(sys.executable, "-m", "venv", environment, folder=folder)
-    run(python, "-m", "pip", "install", "--quiet", "-c", ROOT / "constraints.txt", requirement, folder=folder)
+    run(*install, f"flashpool @ {source}", "pytest", folder=folder)
+    run(python, "-c", "from importlib.util import find_spec; assert not find_spec('torch')", folder=folder)
+    run(python, "-m", "pytest", "-q", shutil.copy(ROOT / "tests" / "test_arrays.py", folder), folder=folder)
+    if not with_torch:
+        return
+    run(*install, f"flashpool[torch] @ {source}", folder=folder)
     run(flashpool, "info", folder=folder)
     run(flashpool, "bench", folder=folder)
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE)
@@ -52,8 +61,9 @@ def install_and_use(requirement, environment, folder):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        install_and_use(build_wheel(folder), folder / "from-wheel", folder)
-        install_and_use(GIT_URL, folder / "from-git", folder)
+        os.environ["FLASHPOOL_CACHE"] = str(folder / "kernels")
+        for kind, source in {"wheel": build_wheel(folder).as_uri(), "git": GIT_URL}.items():
+            install_and_use(source, folder / f"from-{kind}", folder, "--without-torch" not in sys.argv)
     print("Both installations work.")
 
 

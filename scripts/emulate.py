@@ -21,7 +21,7 @@ TORCH_NEEDS = ["filelock", "fsspec", "jinja2", "networkx", "sympy", "typing-exte
 PACKAGES = ["colorama", "llvmlite", "numpy", "platformdirs", "pytest", "rich", "scipy", *TORCH_NEEDS]
 CHECKS = [
     "tests/platform_checks.py",
-    "tests/cpu/test_aside.py",
+    "tests/cpu/test_compile_thread.py",
     "tests/cpu/test_jit.py",
     "tests/cpu/test_sharing.py",
 ]

@@ -10,10 +10,11 @@ from support.isolation import ROOT
 from test_docs import program_of
 
 import flashpool
-from _flashpool_command import main
-from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
-from flashpool._backends.cpu.shared import job
-from flashpool._runtime import dispatch
+from flashpool._cli import main
+from flashpool._cpu.shared import job
+from flashpool._engine import dispatch
+from flashpool._jit.instruction_sets import sets_of_host
+from flashpool._torch.tensors import DTYPES
 
 CALLS_OF_EACH_FAMILY = 25
 
@@ -36,7 +37,7 @@ def test_the_readmes_example():
 def test_catalogue(entry, isa, monkeypatch):
     monkeypatch.setenv("FLASHPOOL_ISA", isa.name)
     monkeypatch.setattr(job, "SMALL_TENSOR", 0)
-    check = entry.checker(max(entry.sizes or [4 * isa.lanes(entry.dtype) + 3]))
+    check = entry.checker(max(entry.sizes or [4 * isa.lanes(DTYPES[entry.dtype]) + 3]))
     for special in (False, True):
         check(special=special)
 
@@ -53,4 +54,4 @@ def test_the_commands(capsys):
     main(["info"])
     assert "kernel cache" in capsys.readouterr().out
     main(["bench", "max_pool2d(1x8x64x64, 2)"])
-    assert "strips" in capsys.readouterr().out
+    assert "direct" in capsys.readouterr().out

@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from support.isolation import ROOT, run_python
 
 import flashpool
-from _flashpool_command import SETTINGS, main
 from benchmarks import demo
 from benchmarks.reading import results_from
-from flashpool._backends.cpu.jit import launch
 from flashpool._bench import cases, peers, probes, rows, sweep, timing
 from flashpool._bench.results import Bound, Figure, Setting
 from flashpool._bench.suites import SUITES
 from flashpool._bench.trial import Trial, WindowTrial
-from flashpool._runtime import dispatch
+from flashpool._cli import SETTINGS, main
+from flashpool._engine import dispatch
+from flashpool._jit import launch
 
 SMALL = "max_pool2d(1x1x24x24, 3, 1, 1)"
 
@@ -120,7 +120,7 @@ def test_a_bad_command_says_what_is_wrong(arguments, cause):
     ],
 )
 def test_a_wrong_flag_is_refused_with_the_right_usage_before_torch_loads(arguments, cause):
-    script = "import sys; sys.modules['torch'] = None; from _flashpool_command import main; main()"
+    script = "import sys; sys.modules['torch'] = None; from flashpool._cli import main; main()"
     command = [sys.executable, "-c", script, "bench", *arguments]
     finished = subprocess.run(command, cwd=ROOT / "src", capture_output=True, text=True)
     assert finished.returncode == 2

@@ -13,8 +13,8 @@ import torch
 from support.isolation import isolated
 
 import flashpool
-from flashpool._backends.cpu.jit import compiler, launch
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
+from flashpool._jit import compiler, launch
 
 alone_on_our_kernels = isolated(FLASHPOOL_BACKEND="cpu", OMP_NUM_THREADS="1")
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads resident memory from /proc")
@@ -65,7 +65,7 @@ def test_memory_stays_flat_as_shapes_change(calls):
             if values.requires_grad:
                 values.backward(values)
 
-    pool(2 * dispatch.CACHE_ENTRIES)
+    pool(5 * dispatch.CACHE_ENTRIES)  # By then the rare shapes have compiled their kernels too.
     full = resident_megabytes()
     pool(calls)
     # A plan that stayed would hold several kilobytes.

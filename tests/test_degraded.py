@@ -31,7 +31,7 @@ def assert_falls_back_once(cause, known_before_a_compile=True):
     assert cause in str(caught[0].message)
     assert flashpool.explain(flashpool.max_pool2d, input, 2).backend == "torch"
     if known_before_a_compile:
-        assert cause in " ".join(flashpool._backends.cpu.describe().values())
+        assert cause in " ".join(flashpool._torch.cpu.describe().values())
 
 
 @isolated()

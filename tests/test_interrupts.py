@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from support.isolation import isolated
 
 import flashpool
-from flashpool._backends.cpu.jit import launch
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
+from flashpool._jit import launch
 
 alone_on_our_kernels = isolated(FLASHPOOL_BACKEND="cpu", OMP_NUM_THREADS="1")
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks a process for each point")
@@ -171,7 +171,7 @@ def test_while_the_first_kernel_is_compiled_or_loaded():
 
     # llvmlite does not survive an interrupt, so the caller's thread must never be inside it.
     assert not in_a_child(points_of, lambda: flashpool.max_pool1d(input, 2), "llvmlite")
-    check_interrupts_of_a_first_time(lambda: flashpool.max_pool1d(input, 2), check, "aside.py")
+    check_interrupts_of_a_first_time(lambda: flashpool.max_pool1d(input, 2), check, "compile_thread.py")
 
 
 @needs_fork
@@ -194,7 +194,7 @@ def test_while_enable_switches():
             assert runs_on_our_kernels(F.max_pool1d, input)
         assert not runs_on_our_kernels(F.max_pool1d, input)
 
-    check_interrupts_of_a_first_time(switch, check, "_models")
+    check_interrupts_of_a_first_time(switch, check, "models")
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs an interval timer")

@@ -133,7 +133,7 @@ def test_dynamo_loads_and_compiles_if_its_registry_is_renamed(dynamo_first):
 @isolated(TORCHINDUCTOR_FORCE_DISABLE_CACHES="1")
 def test_inductor_compiles_without_the_names_that_place_our_operators():
     import flashpool
-    from flashpool._models import inductor
+    from flashpool._torch.models import inductor
 
     input = torch.randn(2, 4, 8, 8)
     with mock.patch.object(inductor, "V", object()):

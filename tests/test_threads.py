@@ -18,8 +18,8 @@ from support.marks import quick_first
 from torch.utils.data import DataLoader
 
 import flashpool
-from flashpool._backends import cpu
-from flashpool._core.operations import Operation
+from flashpool._core.windows.operations import Operation
+from flashpool._torch import cpu
 
 USUAL_START = "fork" if sys.platform == "linux" else "spawn"
 on_our_kernels = isolated(FLASHPOOL_BACKEND="cpu")

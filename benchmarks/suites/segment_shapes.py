@@ -11,10 +11,10 @@ from benchmarks.kit import Benchmark
 from benchmarks.segment_cases import OVER_FUSED, OVER_SCATTER, Workload, cases, ours, table, targets
 from benchmarks.tables import figures
 from benchmarks.targets import INFERENCE, TRAINING
-from flashpool._backends.cpu import recipes
 from flashpool._bench.results import Figure
 from flashpool._bench.suites import grid
 from flashpool._bench.timing import race
+from flashpool._cpu import recipes
 
 GRAPHS = [
     Workload("skewed-graph", 20_000, 100, 20_000, 280_000, "skewed"),
@@ -41,7 +41,7 @@ def training_step(workload):
 def scratch_bytes(step):
     with mock.patch.object(recipes, "_temporary", wraps=recipes._temporary) as allocate:
         step()
-    return sum(call.args[0] for call in allocate.call_args_list)
+    return sum(call.args[1] for call in allocate.call_args_list)
 
 
 def ten_times_the_items():

@@ -14,7 +14,7 @@ from flashpool._bench import timing, trial
 from flashpool._bench.display import number
 from flashpool._bench.results import OURS, Row, Setting
 from flashpool._bench.suites import grid
-from flashpool._models.reporting.steps import bytes_kept
+from flashpool._torch.models.reporting.steps import bytes_kept
 
 EAGER, ENABLED, INDUCTOR = "eager", "enable()", "Inductor"
 BEFORE_INDUCTOR, CONVERTED = "flashpool_inductor", "convert, Inductor"

@@ -1,44 +1,59 @@
-"""Exact pooling operators for PyTorch, at the speed of memory."""
+"""Exact pooling for PyTorch and NumPy, at the speed of memory."""
 
-import sys as _sys
+import importlib as _importlib
+import typing as _typing
 
-from flashpool import _functional, ascend, nn, ops
-from flashpool._backends.aten import recording as _recording
-from flashpool._functional import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
-    fractional_max_pool2d,
-    fractional_max_pool3d,
-    lp_pool1d,
-    lp_pool2d,
-    lp_pool3d,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
-    max_unpool1d,
-    max_unpool2d,
-    max_unpool3d,
-    min_pool1d,
-    min_pool2d,
-    min_pool3d,
-    pool,
-    roi_align,
-    roi_pool,
-    segment_pool,
-)
-from flashpool._models import compiling as _compiling
-from flashpool._models.convert import convert, revert
-from flashpool._models.enable import disable, enable, enabled
-from flashpool._models.report import report
-from flashpool._runtime.dispatch import FallbackWarning
-from flashpool._runtime.explain import explain
+from flashpool import _names
+from flashpool._engine.dispatch import FallbackWarning
+from flashpool._engine.importing import when_imported as _when_imported
+from flashpool._functions.segments import segment_pool
+from flashpool._functions.windows import pool
+
+if _typing.TYPE_CHECKING:
+    from flashpool import ascend, nn, ops
+    from flashpool._torch.explain import explain
+    from flashpool._torch.functional import (
+        adaptive_avg_pool1d,
+        adaptive_avg_pool2d,
+        adaptive_avg_pool3d,
+        adaptive_max_pool1d,
+        adaptive_max_pool2d,
+        adaptive_max_pool3d,
+        avg_pool1d,
+        avg_pool2d,
+        avg_pool3d,
+        fractional_max_pool2d,
+        fractional_max_pool3d,
+        lp_pool1d,
+        lp_pool2d,
+        lp_pool3d,
+        max_pool1d,
+        max_pool2d,
+        max_pool3d,
+        max_unpool1d,
+        max_unpool2d,
+        max_unpool3d,
+        min_pool1d,
+        min_pool2d,
+        min_pool3d,
+        roi_align,
+        roi_pool,
+    )
+    from flashpool._torch.models.convert import convert, revert
+    from flashpool._torch.models.enable import disable, enable, enabled
+    from flashpool._torch.models.report import report
+else:
+
+    def __getattr__(name):
+        """The names that need PyTorch load when they are first used."""
+        if name not in __all__:
+            raise AttributeError(f"module 'flashpool' has no attribute {name!r}")
+        globals()[name] = found = getattr(_names, name)
+        return found
+
+    def __dir__():
+        return sorted({*globals(), *(__all__ if _names.has_torch() else ())})
+
 
 __all__ = [
     "FallbackWarning",
@@ -81,10 +96,4 @@ __all__ = [
     "segment_pool",
 ]
 
-_recording.make_scriptable(_functional)
-_compiling.register()
-
-# A pickle names a function by its module, and those of release 0.1.0 name these.
-_sys.modules["flashpool._convert"] = _sys.modules[convert.__module__]
-_sys.modules["flashpool._enable"] = _sys.modules[enable.__module__]
-_sys.modules["flashpool._explain"] = _sys.modules[explain.__module__]
+_when_imported("torch", lambda: _importlib.import_module("flashpool._torch"))

@@ -1,4 +1,4 @@
-from _flashpool_command import main
+from flashpool._cli import main
 
 if __name__ == "__main__":
     main()

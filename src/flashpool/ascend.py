@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import flashpool._torch  # noqa: F401  (without PyTorch, this says how to get it)
+
+# isort: split
 import torch
 from torch import Tensor
 
-from flashpool import _functional
-from flashpool._core import arguments, ascend_mask, tensors
+from flashpool._core import arguments, forms
+from flashpool._torch import ascend_mask, tensors
+from flashpool._torch import functional as _functional
 
 __all__ = ["indices_to_mask", "mask_to_indices", "npu_max_pool2d"]
 
@@ -68,5 +72,5 @@ def mask_to_indices(mask: Tensor, output_size: int | Sequence[int]) -> Tensor:
 
 def _reader(function: str, name: str, tensor: Tensor) -> arguments.Reader:
     tensors.check_dense(function, name, tensor)
-    tensors.check_rank(function, tensor, 2, name=name)
+    forms.check_rank(function, tensors.form_of(function, tensor), 2, name=name)
     return arguments.Reader(function, tensor.shape[-2:])

@@ -5,18 +5,17 @@ Pickles name these classes and hold their attributes, so neither may move or cha
 
 import math
 
+import flashpool._torch  # noqa: F401  (without PyTorch, this says how to get it)
+
+# isort: split
 from torch import Tensor, nn
 
-from flashpool import _functional, _modules
-from flashpool._functional.annotations import (
-    Axes,
-    Padding,
-    PaddingMode,
-    Pair,
-    SegmentStatistic,
-    Sizes,
-    Statistic,
-)
+from flashpool._functions.annotations import Axes, Padding, PaddingMode, SegmentStatistic, Sizes, Statistic
+from flashpool._functions.segments import segment_pool as _segment_pool
+from flashpool._functions.windows import pool as _pool
+from flashpool._torch import functional as _functional
+from flashpool._torch import modules as _modules
+from flashpool._torch.tensors import Pair
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d",
@@ -548,7 +547,7 @@ class Pool(nn.Module):
         self.skip_nan, self.empty, self.correction = skip_nan, empty, correction
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
-        return _functional.pool(
+        return _pool(
             input,
             self.reduce,
             self.kernel_size,
@@ -626,10 +625,12 @@ class SegmentPool(nn.Module):
     """Reduces the items of each segment. The arguments, here and in a call, are those of `segment_pool`.
 
     Call it with a tensor of shape `(rows, ...)` and either `index` or `offsets`, and perhaps `size`, `gather`
-    and `weights`. The result has shape `(size, ...)`, and is 0 for an empty segment.
+    and `weights`. The result has shape `(size, ...)`.
 
     Args:
         reduce: `"sum"`, `"mean"`, `"max"`, `"min"`, `"var"` or `"std"`.
+        skip_nan: whether to leave out each element that is NaN.
+        empty: the result of a segment in which nothing counts. A sum gives 0.
         correction: what a variance takes off its count.
         return_indices: whether to return the item that won each maximum or minimum too.
 
@@ -639,10 +640,21 @@ class SegmentPool(nn.Module):
         tensor([5., 2.])
     """
 
+    # A module that was pickled at format version 2 has neither.
+    skip_nan: bool = False
+    empty: float = 0
+
     def __init__(
-        self, reduce: SegmentStatistic = "mean", *, correction: float = 0, return_indices: bool = False
+        self,
+        reduce: SegmentStatistic = "mean",
+        *,
+        skip_nan: bool = False,
+        empty: float = 0,
+        correction: float = 0,
+        return_indices: bool = False,
     ) -> None:
         super().__init__()
+        self.skip_nan, self.empty = skip_nan, empty
         self.reduce, self.correction, self.return_indices = reduce, correction, return_indices
 
     def forward(
@@ -655,7 +667,7 @@ class SegmentPool(nn.Module):
         gather: Tensor | None = None,
         weights: Tensor | None = None,
     ) -> Tensor | Pair:
-        return _functional.segment_pool(
+        return _segment_pool(
             input,
             index,
             self.reduce,
@@ -663,6 +675,8 @@ class SegmentPool(nn.Module):
             size=size,
             gather=gather,
             weights=weights,
+            skip_nan=self.skip_nan,
+            empty=self.empty,
             correction=self.correction,
             return_indices=self.return_indices,
         )

@@ -5,11 +5,15 @@ A backward operator reads only the shape, strides and dtype of `input`, so a met
 
 # mypy: disable-error-code="no-any-return"
 
+import flashpool._torch  # noqa: F401  (without PyTorch, this says how to get it)
+
+# isort: split
 import torch
 from torch import Tensor
 
-from flashpool._functional.annotations import OutputSize, Padding, Pair, Sizes
-from flashpool._runtime import explicit
+from flashpool._functions.annotations import OutputSize, Padding, Sizes
+from flashpool._torch.fronts import explicit
+from flashpool._torch.tensors import Pair
 
 __all__ = [
     "adaptive_avg_pool2d_backward",
@@ -56,8 +60,8 @@ def max_pool2d_with_indices(
         torch.Size([1, 2, 3, 3])
     """
     window = kernel_size, stride, padding, dilation, ceil_mode
-    pooling = explicit.sliding("max_pool2d_with_indices", 2, input, *window)
-    return explicit.with_indices(pooling, input, index_dtype, out)
+    call = explicit.sliding("max_pool2d_with_indices", 2, input, *window)
+    return explicit.with_indices(call, input, index_dtype, out)
 
 
 def max_pool3d_with_indices(
@@ -87,8 +91,8 @@ def max_pool3d_with_indices(
         torch.Size([1, 2, 3, 3, 3])
     """
     window = kernel_size, stride, padding, dilation, ceil_mode
-    pooling = explicit.sliding("max_pool3d_with_indices", 3, input, *window)
-    return explicit.with_indices(pooling, input, index_dtype, out)
+    call = explicit.sliding("max_pool3d_with_indices", 3, input, *window)
+    return explicit.with_indices(call, input, index_dtype, out)
 
 
 def max_pool2d_with_mask(
@@ -178,8 +182,8 @@ def max_pool2d_with_indices_backward(
         torch.Size([1, 2, 6, 6])
     """
     window = kernel_size, stride, padding, dilation, ceil_mode
-    pooling = explicit.sliding("max_pool2d_with_indices_backward", 2, input, *window)
-    return explicit.backward(pooling, grad_output, input, indices, out)
+    call = explicit.sliding("max_pool2d_with_indices_backward", 2, input, *window)
+    return explicit.backward(call, grad_output, input, indices, out)
 
 
 def max_pool3d_with_indices_backward(
@@ -212,8 +216,8 @@ def max_pool3d_with_indices_backward(
         torch.Size([1, 2, 6, 6, 6])
     """
     window = kernel_size, stride, padding, dilation, ceil_mode
-    pooling = explicit.sliding("max_pool3d_with_indices_backward", 3, input, *window)
-    return explicit.backward(pooling, grad_output, input, indices, out)
+    call = explicit.sliding("max_pool3d_with_indices_backward", 3, input, *window)
+    return explicit.backward(call, grad_output, input, indices, out)
 
 
 def adaptive_max_pool2d(
@@ -237,8 +241,8 @@ def adaptive_max_pool2d(
         >>> values.shape
         torch.Size([1, 2, 3, 3])
     """
-    pooling = explicit.adaptive("adaptive_max_pool2d", 2, input, output_size)
-    return explicit.with_indices(pooling, input, index_dtype, out)
+    call = explicit.adaptive("adaptive_max_pool2d", 2, input, output_size)
+    return explicit.with_indices(call, input, index_dtype, out)
 
 
 def adaptive_max_pool3d(
@@ -262,8 +266,8 @@ def adaptive_max_pool3d(
         >>> values.shape
         torch.Size([1, 2, 3, 3, 3])
     """
-    pooling = explicit.adaptive("adaptive_max_pool3d", 3, input, output_size)
-    return explicit.with_indices(pooling, input, index_dtype, out)
+    call = explicit.adaptive("adaptive_max_pool3d", 3, input, output_size)
+    return explicit.with_indices(call, input, index_dtype, out)
 
 
 def adaptive_max_pool2d_backward(
@@ -284,8 +288,8 @@ def adaptive_max_pool2d_backward(
         >>> flashpool.ops.adaptive_max_pool2d_backward(values, x, indices).shape
         torch.Size([1, 2, 6, 6])
     """
-    pooling = explicit.adaptive_of("adaptive_max_pool2d_backward", 2, input, grad_output)
-    return explicit.backward(pooling, grad_output, input, indices, out)
+    call = explicit.adaptive_of("adaptive_max_pool2d_backward", 2, input, grad_output)
+    return explicit.backward(call, grad_output, input, indices, out)
 
 
 def adaptive_max_pool3d_backward(
@@ -306,8 +310,8 @@ def adaptive_max_pool3d_backward(
         >>> flashpool.ops.adaptive_max_pool3d_backward(values, x, indices).shape
         torch.Size([1, 2, 6, 6, 6])
     """
-    pooling = explicit.adaptive_of("adaptive_max_pool3d_backward", 3, input, grad_output)
-    return explicit.backward(pooling, grad_output, input, indices, out)
+    call = explicit.adaptive_of("adaptive_max_pool3d_backward", 3, input, grad_output)
+    return explicit.backward(call, grad_output, input, indices, out)
 
 
 def adaptive_avg_pool2d_backward(grad_output: Tensor, input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -376,8 +380,8 @@ def avg_pool2d_backward(
         torch.Size([1, 2, 6, 6])
     """
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    pooling = explicit.average("avg_pool2d_backward", 2, input, *window)
-    return explicit.backward(pooling, grad_output, input, None, out)
+    call = explicit.average("avg_pool2d_backward", 2, input, *window)
+    return explicit.backward(call, grad_output, input, None, out)
 
 
 def avg_pool3d_backward(
@@ -410,5 +414,5 @@ def avg_pool3d_backward(
         torch.Size([1, 2, 6, 6, 6])
     """
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    pooling = explicit.average("avg_pool3d_backward", 3, input, *window)
-    return explicit.backward(pooling, grad_output, input, None, out)
+    call = explicit.average("avg_pool3d_backward", 3, input, *window)
+    return explicit.backward(call, grad_output, input, None, out)

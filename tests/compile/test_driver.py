@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from support.rewriting import draw, failures, rules_fired
 
-from flashpool._models.compiling import watching
-from flashpool._models.rewrites import driver, private
-from flashpool._models.rewrites.matching import New, rule
+from flashpool._torch.models.compiling import watching
+from flashpool._torch.models.rewrites import driver, private
+from flashpool._torch.models.rewrites.matching import New, rule
 
 aten = torch.ops.aten
 

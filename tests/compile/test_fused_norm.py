@@ -11,9 +11,9 @@ from support.rewriting import Model, draw, rules_fired, trained_norm
 from torch import nn
 
 import flashpool
-from flashpool._models.reporting.steps import bytes_kept
-from flashpool._models.rewrites.replacements import batch_norm_maximum, batch_norm_pool
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
+from flashpool._torch.models.reporting.steps import bytes_kept
+from flashpool._torch.models.rewrites.replacements import batch_norm_maximum, batch_norm_pool
 
 FUSED = "norm_into_maximum"
 slow = pytest.mark.slow

@@ -13,8 +13,8 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 
 import flashpool
-from flashpool._core import private
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
+from flashpool._torch import private
 
 pytestmark = [
     pytest.mark.slow,

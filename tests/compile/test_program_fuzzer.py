@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from support.programs.run import MOST_PYTORCHS_OWN, fuzz
 
-from flashpool._models.rewrites import driver, safety
+from flashpool._torch.models.rewrites import driver, safety
 
 
 def rules_in_clean_run(seeds, backend):

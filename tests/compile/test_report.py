@@ -18,11 +18,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flashpool
-from flashpool._models import overrides
-from flashpool._models.reporting import survey
-from flashpool._models.reporting.finding import find_sites
-from flashpool._models.reporting.record import PoolingRow, Report, WayRow
-from flashpool._runtime import switch
+from flashpool._torch import switch
+from flashpool._torch.models import overrides
+from flashpool._torch.models.reporting import survey
+from flashpool._torch.models.reporting.finding import find_sites
+from flashpool._torch.models.reporting.record import PoolingRow, Report, WayRow
 
 EVERY_WAY = "enable()", "convert", "back end"
 ENABLE_LINE, COMPILE_LINE = "flashpool.enable()", 'model = torch.compile(model, backend="flashpool")'
@@ -261,7 +261,7 @@ def test_refusals(model, error, cause):
 
 def made_up(enabled, back_end, reached_by=EVERY_WAY):
     row = PoolingRow(
-        "a.<b>", "max_pool2d(2)", (2, 3, 8, 8), 1, reached_by, (), (), "strips", 0.5, 0.0125, 0.5
+        "a.<b>", "max_pool2d(2)", (2, 3, 8, 8), 1, reached_by, (), (), "direct", 0.5, 0.0125, 0.5
     )
     return Report("Net", True, (row,), WayRow(1.0, 10**8), WayRow(*enabled), WayRow(*back_end))
 
@@ -292,7 +292,7 @@ def test_it_prints_as_a_table_in_a_terminal_and_a_notebook(monkeypatch):
     monkeypatch.setenv("COLUMNS", "150")
     found = made_up((0.5, 10**8), (0.25, 6 * 10**7))
     lines = [" ".join(line.split()) for line in str(found).splitlines()]
-    assert "a.<b> max_pool2d(2) 2x3x8x8 enable(), convert, back end strips 500 12.5 50%" in lines
+    assert "a.<b> max_pool2d(2) 2x3x8x8 enable(), convert, back end direct 500 12.5 50%" in lines
     assert "back end 250 4.00x 60.0" in lines and lines[-1] == found.advice
     page = found._repr_html_()
     assert page.count("<table>") == 2 and ">a.&lt;b&gt;</td>" in page and ">4.00x</td>" in page

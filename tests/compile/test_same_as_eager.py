@@ -9,7 +9,7 @@ from support.marks import quick_first
 from support.rewriting import Model, cases, draw, rules_fired
 from torch import nn
 
-from flashpool._models.compiling import watching
+from flashpool._torch.models.compiling import watching
 
 SEGMENTS = "scatter_as_segments"
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from support.rewriting import Model, cases, draw, rules_fired
 from torch import nn
 
-from flashpool._models.compiling import watching
-from flashpool._models.reporting.steps import bytes_kept
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
+from flashpool._torch.models.compiling import watching
+from flashpool._torch.models.reporting.steps import bytes_kept
 
 SEGMENTS, MEAN, SORT = "scatter_as_segments", "count_into_mean", "one_sort_for_a_graph"
 

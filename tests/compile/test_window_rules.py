@@ -10,7 +10,7 @@ from support.rewriting import Model, cases, draw, rules_fired, trained_norm
 from torch import nn
 
 import flashpool
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 
 KERNEL, MOVED = "pool_on_kernel", "activation_after_maximum"
 

@@ -1,8 +1,8 @@
 import pytest
 from support.marks import quick_first
 
-from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
-from flashpool._backends.cpu.shared import job
+from flashpool._cpu.shared import job
+from flashpool._jit.instruction_sets import sets_of_host
 
 
 @pytest.fixture(params=quick_first(1, sets_of_host()), ids=lambda isa: isa.name)

@@ -11,9 +11,9 @@ from unittest import mock
 import pytest
 from support.isolation import ROOT, run_python
 
-from flashpool._backends import cpu as _cpu
-from flashpool._backends.cpu.jit import compiler, disk_cache
-from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
+from flashpool import _cpu
+from flashpool._jit import compiler, disk_cache
+from flashpool._jit.instruction_sets import sets_of_host
 
 needs_modes = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no permission bits")
 
@@ -37,7 +37,7 @@ def compiles(number=7, isa=None):
 def test_a_later_process_compiles_nothing(directory):
     script = """
 import sys, torch, flashpool
-from flashpool._backends.cpu.jit import compiler
+from flashpool._jit import compiler
 if sys.argv[1] == "later":
     compiler._optimised = None
 input = torch.randn(2, 8, 40, 40, requires_grad=True)
@@ -62,7 +62,7 @@ def test_the_key_covers_the_text_the_processor_and_llvm(monkeypatch):
 def test_the_key_covers_the_compilers_own_code_but_not_its_place(directory, tmp_path):
     script = "import torch, flashpool; flashpool.max_pool2d(torch.ones(2, 8, 40, 40), 2)"
     shutil.copytree(ROOT / "src", tmp_path / "src")
-    edited, counts = tmp_path / "src/flashpool/_backends/cpu/jit/compiler.py", []
+    edited, counts = tmp_path / "src/flashpool/_jit/compiler.py", []
     for source, level in (ROOT / "src", 1), (tmp_path / "src", 1), (tmp_path / "src", 2):
         edited.write_text(edited.read_text().replace("speed_level=1", f"speed_level={level}"))
         run_python("-B", "-c", script, PYTHONPATH=str(source), FLASHPOOL_BACKEND="cpu")

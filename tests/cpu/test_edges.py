@@ -9,8 +9,8 @@ import pytest
 from support.catalogue import CATALOGUE
 from support.pages import guarded_memory
 
-from flashpool._backends.cpu import strategies
-from flashpool._backends.cpu.jit.instruction_sets import sets_of_host
+from flashpool._cpu import strategies
+from flashpool._jit.instruction_sets import sets_of_host
 
 # The quick suite takes one entry for each kernel.
 QUICK = {entry.kernel: entry for entry in CATALOGUE}

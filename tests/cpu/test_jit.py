@@ -6,11 +6,13 @@ import random
 import pytest
 import torch
 
-from flashpool._backends.cpu.jit import floats
-from flashpool._backends.cpu.jit.control import loop
-from flashpool._backends.cpu.jit.launch import Launch, prepare
-from flashpool._backends.cpu.jit.memory import Buffer
-from flashpool._backends.cpu.jit.values import Width
+from flashpool._jit import floats
+from flashpool._jit.control import loop
+from flashpool._jit.launch import Launch, prepare
+from flashpool._jit.memory import Buffer
+from flashpool._jit.threads import THIS_THREAD
+from flashpool._jit.values import Width
+from flashpool._torch.tensors import DTYPES, HALVES
 
 
 def elementwise(arguments, worker):
@@ -22,8 +24,14 @@ def elementwise(arguments, worker):
 
 def compute(isa, function, source, parameter, dtype=None, lanes=4):
     result = torch.empty_like(source, dtype=dtype)
-    arguments = (function, source.dtype, result.dtype, Width(lanes), parameter)
-    prepare(Launch(elementwise, arguments, 2, len(source) // lanes, 0), isa)(
+    arguments = (
+        function,
+        DTYPES[source.dtype],
+        DTYPES[result.dtype],
+        Width(lanes),
+        DTYPES.get(parameter, parameter),
+    )
+    prepare(Launch(elementwise, arguments, 2, len(source) // lanes, 0), isa, THIS_THREAD)(
         source.data_ptr(), result.data_ptr()
     )
     return result
@@ -34,7 +42,7 @@ def assert_same(actual, expected):
     assert (actual.signbit() == expected.signbit())[~expected.isnan()].all()
 
 
-@pytest.mark.parametrize("dtype", floats.HALVES)
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_every_16_bit_float_widens_and_every_tie_rounds(dtype, isa):
     halves = torch.arange(-(2**15), 2**15).short().view(dtype)
     assert_same(compute(isa, floats.convert, halves, torch.float32, torch.float32), halves.float())

@@ -12,11 +12,11 @@ from support.marks import quick_first
 from support.pages import guarded_memory
 
 from flashpool import explain, pool
-from flashpool._backends.cpu.medians.networks import network
 from flashpool._core.contract import Slot
-from flashpool._core.operations import INPUT
-from flashpool._core.statistics import PADDING_MODES
-from flashpool._runtime import dispatch
+from flashpool._core.windows.operands import INPUT
+from flashpool._core.windows.reading import PADDING_MODES
+from flashpool._cpu.medians.networks import network
+from flashpool._engine import dispatch
 
 
 @pytest.mark.parametrize(

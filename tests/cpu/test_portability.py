@@ -5,7 +5,7 @@ import re
 import pytest
 from support.catalogue import CATALOGUE
 
-from flashpool._backends.cpu.jit import compiler, instruction_sets, launch
+from flashpool._jit import compiler, instruction_sets, launch
 
 if instruction_sets.sets_of_host()[0].is_arm:
     FOREIGN = instruction_sets.sets_for("x86_64-unknown-linux-gnu", instruction_sets._LEVEL_4)

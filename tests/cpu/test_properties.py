@@ -8,25 +8,26 @@ from support.contract import check
 from support.marks import quick_first
 from support.problems import make_problem, operations, random_problem
 
-from flashpool._backends import cpu
-from flashpool._backends.cpu import recipes, windows
-from flashpool._backends.cpu.jit import threads
-from flashpool._backends.cpu.shared import job, outputs, pixels
-from flashpool._backends.cpu.strategies import (
+from flashpool._core.dtypes import DType
+from flashpool._core.windows.operations import Operation
+from flashpool._cpu import recipes, windows
+from flashpool._cpu.shared import job, outputs, pixels
+from flashpool._cpu.strategies import (
     broadcast,
     cascade,
     channels,
+    contiguous_reduce,
+    direct,
     doubling,
     hops,
     plateaus,
-    runs,
     scatter,
     separable,
     separable_channels,
     signals,
-    strips,
 )
-from flashpool._core.operations import Operation
+from flashpool._jit import threads
+from flashpool._torch import cpu
 
 
 def check_operations(problem, seed, wanted=None):
@@ -42,7 +43,7 @@ def check_operations(problem, seed, wanted=None):
 def small_tiles(monkeypatch, tuned):
     """Gives small tensors several tiles along each axis, and shares them among threads."""
     limits = {
-        strips: {"TILE_BYTES": 256, "COLUMNS_PER_TILE": 16},
+        direct: {"TILE_BYTES": 256, "COLUMNS_PER_TILE": 16},
         doubling: {"TILE_BYTES": 256, "WINDOWS_PER_BAND": (1, 1)},
         cascade: {"FEWEST_STEPS": 1, "MOST_STEPS": 1, "WINDOWS_PER_TILE": 1, "WANTED_TASKS": ((64, 1),)},
         hops: {"WINDOWS_PER_TASK": 1},
@@ -52,7 +53,7 @@ def small_tiles(monkeypatch, tuned):
         separable_channels: {"COLUMNS_PER_TILE": 4, "PIXELS_PER_TILE": 24},
         channels: {"ELEMENTS_PER_TASK": 64, "STRETCH_BYTES": 1},
         pixels: {"CHANNELS_PER_BLOCK": 64},
-        runs: {"ELEMENTS_PER_TASK": 256},
+        contiguous_reduce: {"ELEMENTS_PER_TASK": 256},
         broadcast: {"ELEMENTS_PER_TASK": 40},
         outputs: {"OUTPUTS_PER_TASK": 50},
         scatter: {"TILE_ELEMENTS": 70, "LARGEST_STAGED_TILE": 150, "CHUNK": 256},
@@ -68,7 +69,7 @@ def small_tiles(monkeypatch, tuned):
 def test_small_tensors_share_general_kernels(seed, isa):
     problem = random_problem(random.Random(f"{isa.name} {seed}"), elements=1000)
     assert job.is_small(problem)
-    assert not any("strips" in kernel for kernel in check_operations(problem, seed))
+    assert not any("direct" in kernel for kernel in check_operations(problem, seed))
 
 
 @pytest.mark.parametrize("seed", quick_first(8, range(24)))
@@ -92,9 +93,9 @@ def test_scans_cross_tiles(window, reduction, layout, small_tiles):
 @pytest.mark.parametrize("seed", quick_first(2, range(6)))
 def test_positions_in_64_bits(seed, tuned, monkeypatch):
     for module in (job, windows):
-        monkeypatch.setattr(module, "position_dtype", lambda problem: torch.int64)
+        monkeypatch.setattr(module, "position_dtype", lambda problem: DType.int64)
     problem = random_problem(random.Random(f"wide {seed}"), "max" if seed % 3 else "mean")
-    assert job.make_job(problem, windows.Reducer(problem.dtype, problem.dtype)).position is torch.int64
+    assert job.make_job(problem, windows.Reducer(problem.dtype, problem.dtype)).position is DType.int64
     check_operations(problem, seed)
 
 
@@ -102,7 +103,7 @@ def test_positions_in_64_bits(seed, tuned, monkeypatch):
 def test_many_channels_from_main_memory_are_read_in_order(reduction, dtype, isa, tuned, monkeypatch):
     monkeypatch.setattr(job, "CACHE_BYTES", 0)
     problem = make_problem(reduction, (8, 301, 6, 7), (6, 7), layout="channels_last", dtype=dtype)
-    (step,) = windows.recipe(Operation.POOL, problem, isa).steps
+    (step,) = windows.recipe(Operation.POOL, problem, recipes.Variant(isa)).steps
     assert step.launch.arguments.stretch == 1
     for seed in (0, 1):
         assert check_operations(problem, seed, [Operation.POOL]) == {"channels"}
@@ -125,7 +126,7 @@ def test_a_gradient_whose_sources_are_further_apart_than_a_tile():
 def test_window_too_wide_for_scratch_memory(layout, dilation, tuned, monkeypatch):
     for module in (separable, separable_channels):
         monkeypatch.setattr(module, "SCRATCH_LIMIT", 200)
-    allowed = {"runs", "channels", "separable_channels", "scatter", "streaks"}
+    allowed = {"contiguous_reduce", "channels", "separable_channels", "scatter", "streaks"}
     for reduction in ("max", "mean"):
         problem = make_problem(reduction, (1, 4, 12, 60), (5, 21), (1, 2), (2, 9), dilation, layout=layout)
         assert check_operations(problem, 1, operations(problem)[:3]) <= allowed
@@ -144,8 +145,8 @@ def test_window_too_wide_for_scratch_memory(layout, dilation, tuned, monkeypatch
 def test_a_lone_nan_is_noticed_anywhere(shape, window, layout, tuned):
     """Kernels look for NaN in only some of their loads."""
     problem = make_problem("max", shape, *window, layout=layout)
-    plan, (source,), (result,) = cpu.plan(Operation.POOL, problem), *problem.slots(Operation.POOL)
-    assert plan.kernel == ("strips" if layout == "default" else "channels")
+    plan, (source,), (result,) = cpu.plan(Operation.POOL, problem), *Operation.POOL.slots(problem)
+    assert plan.kernel == ("direct" if layout == "default" else "channels")
     source, result = (torch.empty_strided(slot.shape, slot.strides) for slot in (source, result))
     for position in range(shape[2] * shape[3]):
         source.zero_()[0, 0].view(-1)[position] = torch.nan
@@ -160,7 +161,7 @@ def test_a_lone_nan_is_noticed_anywhere(shape, window, layout, tuned):
 def test_long_sums_stay_accurate(window, layout):
     problem = make_problem("mean", (1, 4, 512, 512), layout=layout, **window)
     (source,), (result,) = (
-        [torch.empty_strided(*slot[:2]) for slot in slots] for slots in problem.slots(Operation.POOL)
+        [torch.empty_strided(*slot[:2]) for slot in slots] for slots in Operation.POOL.slots(problem)
     )
     cpu.plan(Operation.POOL, problem).run(source.fill_(0.1), result)
     assert (result.double() / source[0, 0, 0, 0].double() - 1).abs().max() < 1e-5
@@ -169,6 +170,6 @@ def test_long_sums_stay_accurate(window, layout):
 def test_temporaries_do_not_grow_with_the_batch(monkeypatch):
     sizes, temporary = [], recipes._temporary
     monkeypatch.setattr(windows, "TEMPORARY_BYTES", 4000)
-    monkeypatch.setattr(recipes, "_temporary", lambda size: sizes.append(size) or temporary(size))
+    monkeypatch.setattr(recipes, "_temporary", lambda host, size: sizes.append(size) or temporary(host, size))
     check_operations(make_problem("norm", (7, 3, 16, 16), 2), 0, [Operation.BACKWARD])
     assert sizes == [3072, 3072, 3072, 1536]

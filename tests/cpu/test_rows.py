@@ -11,12 +11,12 @@ from support.marks import quick_first
 from support.problems import FLOATS, is_valid, make_problem, operations
 
 import flashpool
-from flashpool._backends import cpu
-from flashpool._backends.cpu import choosing, recipes, windows
-from flashpool._backends.cpu.shared.passes import SCRATCH_LIMIT
-from flashpool._backends.cpu.strategies import cascade, scans
 from flashpool._core.geometry import Kind
-from flashpool._core.operations import Operation
+from flashpool._core.windows.operations import Operation
+from flashpool._cpu import choosing, planner, recipes, windows
+from flashpool._cpu.shared.passes import SCRATCH_LIMIT
+from flashpool._cpu.strategies import cascade, scans
+from flashpool._torch import cpu
 
 
 def check_reductions(problem, seed):
@@ -111,7 +111,7 @@ def test_a_window_of_any_length_is_scanned(taps, stride, layout):
     """The other strategies read each window whole, which takes time in proportion to its length."""
     problem = make_problem("mean", (1, 2, 4 * taps), taps, stride, layout=layout)
     for operation in (Operation.POOL, Operation.BACKWARD):
-        (step,) = windows.recipe(operation, problem, recipes.chosen_set()).steps
+        (step,) = windows.recipe(operation, problem, recipes.Variant(planner.chosen_set())).steps
         assert step.strategy == "scans" or step.launch.arguments.across.scans
         assert sum(step.launch.scratch) <= SCRATCH_LIMIT
 
@@ -122,7 +122,7 @@ def test_a_tall_window_shares_its_scans_among_a_whole_group(taps, layout):
     """A band reads a window's worth of rows beyond its own, so a low one would take time in proportion."""
     problem = make_problem("mean", (1, 16, 4 * taps, 600), (taps, 2), 1, layout=layout)
     for operation in (Operation.POOL, Operation.BACKWARD):
-        (step,) = windows.recipe(operation, problem, recipes.chosen_set()).steps
+        (step,) = windows.recipe(operation, problem, recipes.Variant(planner.chosen_set())).steps
         assert step.launch.arguments.rows.size >= taps // 4
         assert sum(step.launch.scratch) <= SCRATCH_LIMIT
 

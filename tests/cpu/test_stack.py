@@ -11,7 +11,7 @@ from support.catalogue import CATALOGUE
 from support.isolation import isolated
 
 import flashpool
-from flashpool._backends.cpu.jit import compiler, instruction_sets, launch
+from flashpool._jit import compiler, instruction_sets, launch
 
 SMALL_STACK, LARGEST_FRAME = 64 * 1024, 16 * 1024
 # Unrolled windows spill registers, and the gradient of a large window's maximum keeps a long array.

@@ -5,22 +5,24 @@ import torch
 from support.catalogue.windows import ENTRIES
 from support.contract import check
 
-from flashpool._backends import aten, cpu, gpu
+from flashpool._core.call import Call
 from flashpool._core.contract import Declined
 from flashpool._core.geometry import Kind
-from flashpool._core.operations import Operation
-from flashpool._core.pooling import Pooling
-from flashpool._core.reductions import Reduction
-from flashpool._runtime import dispatch
-from flashpool._runtime.operators import apply
+from flashpool._core.reductions import Mean, Sum
+from flashpool._core.windows.groups import Windows
+from flashpool._core.windows.operations import Operation
+from flashpool._engine import dispatch
+from flashpool._torch import cpu, gpu
+from flashpool._torch import decompositions as aten
+from flashpool._torch.operators import apply
 
-MEANS = [entry for entry in ENTRIES if entry.problem(20, entry.dtype).reduction is Reduction.MEAN]
+MEANS = [entry for entry in ENTRIES if entry.problem(20, entry.dtype).reduction.name == "mean"]
 
 
 @pytest.mark.parametrize("entry", MEANS, ids=str)
 def test_a_strategy_takes_the_sum(entry, tuned):
-    mean = entry.problem(20, entry.dtype)._replace(divisor=1)
-    total = mean._replace(reduction=Reduction.SUM, divisor=None)
+    mean = entry.problem(20, entry.dtype)._replace(reduction=Mean(divisor=1))
+    total = mean._replace(reduction=Sum())
     plan = cpu.plan(entry.operation, total)
     assert plan.kernel == entry.kernel
     check(plan, entry.operation, mean, special=True)
@@ -29,17 +31,17 @@ def test_a_strategy_takes_the_sum(entry, tuned):
 
 
 def test_the_sum_has_derivatives_of_second_order():
-    pooling = Pooling("sum", Reduction.SUM, Kind.SLIDING, (3,), (2,), (1, 1), (1,), sizes=(7,))
+    call = Call("sum", Windows(Kind.SLIDING, (7,), (3,), (2,), (1, 1), (1,)), Sum())
     input = torch.randn(2, 7, dtype=torch.float64, requires_grad=True)
     with dispatch.recording() as ran:
         assert torch.autograd.gradgradcheck(
-            lambda x: apply(Operation.POOL, pooling, x).square(), input, check_fwd_over_rev=True
+            lambda x: apply(Operation.POOL, call, x).square(), input, check_fwd_over_rev=True
         )
     assert {choice.backend for choice in ran} == {"cpu"}
 
 
-def test_a_back_end_declines_a_reduction_that_it_does_not_know():
+def test_triton_declines_a_reduction_that_it_does_not_know():
     problem = MEANS[0].problem(20, torch.float32)
-    problem = problem._replace(reduction=Reduction.SUM, device=torch.device("cuda"))
+    problem = problem._replace(reduction=Sum(), device=torch.device("cuda"))
     with pytest.raises(Declined, match="reduction sum"):
         gpu.plan(Operation.POOL, problem)

@@ -12,11 +12,12 @@ from support.pages import guarded_memory
 from support.problems import make_problem, random_problem
 
 import flashpool
-from flashpool._backends import cpu
-from flashpool._core.operations import INPUT, Operation
-from flashpool._core.problem import Layout
+from flashpool._core.forms import Layout
+from flashpool._core.windows.operands import INPUT
+from flashpool._core.windows.operations import Operation
+from flashpool._torch import cpu
 
-FORWARD = Operation.POOL, Operation.POOL_WITH_MASK
+FORWARD = Operation.POOL, Operation.POOL_WITH_WINNERS
 
 
 def with_gaps(problem, rng):
@@ -100,4 +101,4 @@ def test_a_global_pool_skips_the_gaps_between_pixels(reduction, operation, layou
 def test_transposed_planes_are_copied_for_a_mask():
     problem, strides = make_problem("max", (2, 8, 20, 21), outputs=1), (3360, 420, 1, 20)
     assert cpu.plan(Operation.POOL, problem).restride(strides) is not None
-    assert cpu.plan(Operation.POOL_WITH_MASK, problem).restride(strides) is None
+    assert cpu.plan(Operation.POOL_WITH_WINNERS, problem).restride(strides) is None

@@ -10,7 +10,7 @@ import flashpool
 def own_kernels_only():
     """A call that falls back is an error here, unless its test asks for the warning."""
     torch.manual_seed(0)
-    flashpool._runtime.dispatch._warn_once.cache_clear()
+    flashpool._engine.dispatch._warn_once.cache_clear()
     with warnings.catch_warnings():
         warnings.simplefilter("error", flashpool.FallbackWarning)
         yield

@@ -16,11 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 import flashpool
 from flashpool import ops
-from flashpool._core.operations import Operation
-from flashpool._runtime.dispatch import recording
-from flashpool._runtime.groups import OPERATORS, SCHEMAS
-from flashpool._runtime.normalized import BatchNorm, normalized_pool
-from flashpool._runtime.segments.calls import sort_items
+from flashpool._core.windows.operations import Operation
+from flashpool._engine.dispatch import recording
+from flashpool._torch.derivatives.batch_norm_pool import BatchNorm, fused_pool
+from flashpool._torch.fronts.segments import sort_items
+from flashpool._torch.rules import OPERATORS, SCHEMAS
 
 SAMPLES = torch.tensor([[[0.1, 0.7], [0.9, 0.4]], [[0.5, 0.2], [0.3, 0.8]]], dtype=torch.float64)
 PLACES = torch.arange(2 * 2 * 5 * 4).view(2, 2, 5, 4) * 7 % 80
@@ -300,9 +300,9 @@ def test_opcheck_passes_for_every_operator():
         pooled = flashpool.roi_align(maps, boxes, 2) * flashpool.roi_pool(maps, boxes, 2)
         torch.autograd.grad(pooled.sum(), maps, create_graph=True)[0].sum().backward()
         norm = BatchNorm(None, None, training=True)
-        window = SCHEMAS[Operation.POOL_WITH_MASK].split(calls[OPERATORS[Operation.POOL_WITH_MASK]])[0]
-        normalized_pool(input, norm, True, window)
-        normalized_pool(maps, norm, True, window).sum().backward()
+        window = SCHEMAS[Operation.POOL_WITH_WINNERS].split(calls[OPERATORS[Operation.POOL_WITH_WINNERS]])[0]
+        fused_pool(input, norm, True, window)
+        fused_pool(maps, norm, True, window).sum().backward()
     assert set(calls) == set(OPERATORS.values())
     without_derivative = (
         torch.ops.flashpool.batch_moments.default,

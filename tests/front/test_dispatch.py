@@ -15,12 +15,18 @@ from support.problems import operations, random_problem
 from support.tensors import channels_last
 
 import flashpool
-from flashpool import FallbackWarning, explain
-from flashpool._backends import cpu as _cpu
-from flashpool._backends.aten import windows
+from flashpool import FallbackWarning, _cpu, explain
+from flashpool._core.call import Call
 from flashpool._core.contract import Declined, Plan
-from flashpool._core.operations import Operation
-from flashpool._runtime import dispatch
+from flashpool._core.dtypes import DType
+from flashpool._core.forms import Form
+from flashpool._core.geometry import Kind
+from flashpool._core.reductions import Max
+from flashpool._core.windows.groups import Windows
+from flashpool._core.windows.operations import Operation
+from flashpool._engine import dispatch
+from flashpool._torch.decompositions import windows
+from flashpool._torch.launcher import TensorLauncher
 
 
 @pytest.fixture
@@ -30,7 +36,7 @@ def image():
 
 @pytest.fixture
 def declining(monkeypatch):
-    def plan(operation, problem):
+    def plan(operation, problem, host):
         raise Declined(f"no {problem.dtype} today")
 
     monkeypatch.setattr(_cpu, "plan", plan)
@@ -39,11 +45,11 @@ def declining(monkeypatch):
     dispatch.forget()
 
 
-def test_the_fallback_keeps_the_contract_of_a_back_end():
+def test_the_fallback_keeps_the_contract_of_a_plan():
     for seed in range(150):
         problem = random_problem(random.Random(seed), elements=300)
         # The fallback sums a norm's powers in float64, which has no room to spare for float64's extremes.
-        special = seed % 2 == 0 and not (problem.reduction.value == "norm" and problem.dtype is torch.float64)
+        special = seed % 2 == 0 and not (problem.reduction.name == "norm" and problem.dtype is DType.float64)
         for operation in operations(problem):
             check(windows.plan(operation, problem), operation, problem, seed, special=special)
 
@@ -55,14 +61,14 @@ def test_one_warning_for_each_cause(declining, image):
                 pools = [getattr(module, name) for module in (flashpool, F)]
                 assert_same(*(differentiate(lambda x, pool=pool: pool(x, 2), input) for pool in pools))
     assert [warning.category for warning in caught] == [FallbackWarning] * 2
-    assert "cpu: no torch.float32 today" in str(caught[0].message) and "float64" in str(caught[1].message)
+    assert "cpu: no float32 today" in str(caught[0].message) and "float64" in str(caught[1].message)
     assert {warning.filename for warning in caught} == {__file__}
 
 
 def test_explain_gives_the_reasons_and_leaves_the_warning_for_the_real_call(declining, image):
     explanation = explain(flashpool.max_pool2d, image, 2)
     assert (explanation.backend, list(explanation.declined)) == ("torch", ["cpu", "triton"])
-    assert "cpu: no torch.float32 today" in str(explanation)
+    assert "cpu: no float32 today" in str(explanation)
     with pytest.warns(FallbackWarning):
         flashpool.max_pool2d(image, 2)
 
@@ -113,9 +119,9 @@ def test_a_device_that_lacks_an_operator_makes_a_round_trip(image, monkeypatch):
             return super().__torch_function__(function, types, arguments, keywords)
 
     monkeypatch.setenv("FLASHPOOL_BACKEND", "torch")
-    problem = flashpool._runtime.prepared.find("adaptive_max_pool2d", image, (4, False)).problem
-    launcher = flashpool._runtime.launcher.Launcher(
-        "pool", Operation.POOL, problem._replace(device=torch.device("xla"))
+    call = Call("pool", Windows(Kind.ADAPTIVE, image.shape[2:], outputs=(4, 4)), Max())
+    launcher = TensorLauncher(
+        Operation.POOL, call.on(Form(image.shape, DType.float32, torch.device("xla")), None, None)
     )
     result = torch.empty(2, 3, 4, 4)
     with pytest.warns(FallbackWarning, match="xla: it lacks an operator"):
@@ -124,7 +130,7 @@ def test_a_device_that_lacks_an_operator_makes_a_round_trip(image, monkeypatch):
 
 
 def test_the_caches_are_bounded(monkeypatch):
-    monkeypatch.setattr(_cpu, "plan", lambda operation, problem: Plan("idle", lambda *tensors: None))
+    monkeypatch.setattr(_cpu, "plan", lambda *_: Plan("idle", lambda *tensors: None))
     try:
         for length in range(2, dispatch.CACHE_ENTRIES + 50):
             flashpool.max_pool1d(torch.empty(1, length), 2)
@@ -155,7 +161,7 @@ def test_a_missing_private_interface_sends_calls_to_pytorch():
 
     for name in [name for name in sys.modules if name.startswith("flashpool")]:
         del sys.modules[name]
-    flashpool._runtime.operators._library._destroy()
+    flashpool._torch.operators._library._destroy()
     del torch._C._after_autograd_keyset
     fresh, input = importlib.import_module("flashpool"), torch.randn(2, 3, 6, 8)
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -14,8 +14,10 @@ from support.marks import quick_first
 
 import flashpool
 from flashpool import explain, pool
-from flashpool._core.statistics import PADDING_MODES, REDUCTIONS
-from flashpool._runtime import dispatch
+from flashpool._core.reductions import BY_NAME
+from flashpool._core.reductions.reading import STATISTICS
+from flashpool._core.windows.reading import PADDING_MODES
+from flashpool._engine import dispatch
 
 NAN = math.nan
 
@@ -51,7 +53,7 @@ def assert_close(found, expected, message=None):
     torch.testing.assert_close(found, expected, equal_nan=True, check_dtype=False, msg=message)
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("reduce", STATISTICS)
 @pytest.mark.parametrize("count", quick_first(1, [4, 30]))
 def test_values_and_gradients_follow_the_definition(reduce, count, backend):
     rng = random.Random(f"{reduce} {count}")
@@ -66,7 +68,7 @@ def test_values_and_gradients_follow_the_definition(reduce, count, backend):
         )
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("reduce", STATISTICS)
 @pytest.mark.parametrize("masked", [False, True])
 def test_derivatives_of_second_order_and_in_forward_mode(reduce, masked):
     input = torch.randn(2, 7, dtype=torch.float64, requires_grad=True)
@@ -93,7 +95,7 @@ SCIPY_FILTERS = {
 }
 
 
-@pytest.mark.parametrize("reduce", [name for name in SCIPY_FILTERS if name in REDUCTIONS])
+@pytest.mark.parametrize("reduce", [name for name in SCIPY_FILTERS if name in STATISTICS])
 @pytest.mark.parametrize("mode", PADDING_MODES)
 def test_agrees_with_scipys_filters(reduce, mode):
     image = torch.randn(17, 23, dtype=torch.float64)
@@ -112,7 +114,7 @@ def test_agrees_with_numpy_over_blocks(reduce):
     assert_close(pool(image, reduce, (4, 4), skip_nan=True), torch.from_numpy(expected))
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("reduce", STATISTICS)
 @pytest.mark.parametrize(
     "dtype", quick_first(2, [torch.uint16, torch.bool, torch.uint8, torch.int64, torch.bfloat16]), ids=str
 )
@@ -120,7 +122,7 @@ def test_dtypes(reduce, dtype, backend):
     largest = {torch.bool: 1, torch.uint16: 65535}.get(dtype, 255)
     input, mask = torch.randint(largest + 1, (2, 6, 9)).to(dtype), torch.rand(6, 9) < 0.4
     wanted = {"sum": torch.int64}.get(reduce, torch.float32)
-    wanted = dtype if dtype.is_floating_point or REDUCTIONS[reduce].selects else wanted
+    wanted = dtype if dtype.is_floating_point or BY_NAME[reduce].selects else wanted
     for options in {"padding_mode": "reflect"}, {"mask": mask, "empty": 1}:
         found = pool(input, reduce, (3, 2), 2, 1, **options)
         expected = statistics.pool(input, reduce, (3, 2), 2, 1, **options)
@@ -166,7 +168,7 @@ def test_variance_is_accurate_far_from_zero_and_exact_on_constants(backend):
     ]
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("reduce", STATISTICS)
 def test_no_gradient_flows_from_a_window_with_nothing_left(reduce):
     input = torch.tensor([NAN, math.inf, 1.0, 2.0], requires_grad=True)
     result = pool(input, reduce, (2,), mask=torch.tensor([False, False, True, True]))
@@ -240,7 +242,7 @@ IMAGE, BYTES = torch.ones(4, 6), torch.ones(4, 6, dtype=torch.uint8)
 @pytest.mark.parametrize(
     ("input", "arguments", "options", "error", "message"),
     [
-        (IMAGE, ("mode", (2, 2)), {}, ValueError, "reduce is 'mode', but it must be one of max, min"),
+        (IMAGE, ("mode", (2, 2)), {}, ValueError, "reduce is 'mode', but it must be one of .*max, min"),
         (IMAGE, (["max"], (2, 2)), {}, ValueError, "reduce is"),
         (IMAGE, ("max", 2), {}, TypeError, "kernel_size is 2, but it must be a sequence"),
         (IMAGE, ("max", ()), {}, ValueError, "last 1 to 3 axes"),
@@ -254,7 +256,7 @@ IMAGE, BYTES = torch.ones(4, 6), torch.ones(4, 6, dtype=torch.uint8)
             RuntimeError,
             "at most 3 along the height",
         ),
-        (IMAGE, ("max", (2, 2)), {"mask": BYTES}, TypeError, "mask has dtype torch.uint8"),
+        (IMAGE, ("max", (2, 2)), {"mask": BYTES}, TypeError, "mask has dtype uint8"),
         (IMAGE, ("max", (2, 2)), {"mask": [True]}, TypeError, "mask is"),
         (IMAGE, ("max", (2, 2)), {"mask": IMAGE[:2] > 0}, RuntimeError, r"mask has shape \(2, 6\)"),
         (IMAGE, ("max", (2, 2)), {"mask": IMAGE[None] > 0}, RuntimeError, "must broadcast"),
@@ -266,7 +268,7 @@ IMAGE, BYTES = torch.ones(4, 6), torch.ones(4, 6, dtype=torch.uint8)
         (IMAGE, ("var", (2, 2)), {"correction": -1}, ValueError, "at least 0"),
         (IMAGE, ("var", (2, 2)), {"skip_nan": 1}, TypeError, "skip_nan is 1"),
         (IMAGE.cfloat(), ("max", (2, 2)), {}, NotImplementedError, "complex64, but max takes only"),
-        (IMAGE.numpy(), ("max", (2, 2)), {}, TypeError, "must be a tensor"),
+        (IMAGE.tolist(), ("max", (2, 2)), {}, TypeError, "must be a tensor or a NumPy array"),
     ],
 )
 def test_bad_input(input, arguments, options, error, message):

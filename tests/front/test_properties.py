@@ -16,7 +16,7 @@ from support.tensors import FLOATS, INTEGERS
 
 import flashpool
 from flashpool._core.geometry import sliding
-from flashpool._core.validation import _has_empty_window
+from flashpool._core.windows.validation import _has_empty_window
 
 FAMILIES = ["max", "avg", "lp", "adaptive_max", "adaptive_avg", "fractional_max"]
 
@@ -91,7 +91,7 @@ def test_the_oracle_agrees_in_every_dtype(family, backend):
     count = 160 if backend == "torch" else max(2 * len(dtypes), 12)
     for call in valid_calls(family, dtypes, count, added=True):
         expected = differentiate(lambda input, call=call: call(reference, input), call.input)
-        with flashpool._runtime.dispatch.recording() as ran:
+        with flashpool._engine.dispatch.recording() as ran:
             actual = differentiate(lambda input, call=call: call(flashpool, input), call.input)
             plain = call(flashpool)
         assert {choice.backend for choice in ran} == {backend}

@@ -7,7 +7,7 @@ from support.comparing import assert_same, differentiate
 from torch.nn import functional
 
 import flashpool
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

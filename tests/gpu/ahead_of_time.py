@@ -16,12 +16,14 @@ from unittest import mock
 
 import torch
 import triton
+from support.problems import torch_slots
 from triton.backends.compiler import GPUTarget
 
 import flashpool
-from flashpool._backends.gpu import launch, planner
 from flashpool._bench.cases import WORKLOADS
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
+from flashpool._torch import choosing
+from flashpool._torch.gpu import launch, planner
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
@@ -56,7 +58,7 @@ def compiling(target):
 
 def compile_plan(target, operation, problem):
     problem = problem._replace(device=torch.device("meta"))
-    slots = itertools.chain(*problem.slots(operation))
+    slots = itertools.chain(*torch_slots(operation, problem))
     tensors = [
         torch.empty_strided(slot.shape, slot.strides, dtype=slot.dtype, device="meta") for slot in slots
     ]
@@ -87,7 +89,7 @@ def usage_of(kernel):
 def workload_kernels(name, dtype, layout):
     """The kernels of inference and training, at a batch that fills a GPU."""
     case = WORKLOADS[name]
-    with mock.patch.object(dispatch, "choose", wraps=dispatch.choose) as choose:
+    with mock.patch.object(choosing, "choose", wraps=choosing.choose) as choose:
         dispatch.forget()
         input = torch.zeros(1, *case.shape[1:], dtype=dtype)
         input = input if layout == "default" else input.movedim(1, -1).contiguous().movedim(-1, 1)

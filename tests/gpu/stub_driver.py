@@ -21,11 +21,11 @@ from support.isolation import ROOT
 from triton.backends.nvidia import driver as nvidia
 
 import flashpool
-from flashpool._backends import gpu
-from flashpool._backends.gpu import launch, planner
 from flashpool._bench.cases import WORKLOADS
 from flashpool._bench.timing import race
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
+from flashpool._torch import gpu
+from flashpool._torch.gpu import launch, planner
 
 
 class Record(NamedTuple):

@@ -12,10 +12,10 @@ from support.gpu import cases
 from support.isolation import isolated
 from support.problems import make_problem
 
-from flashpool._backends.gpu import kernels
-from flashpool._core.operations import Operation
+from flashpool._core.windows.operations import Operation
+from flashpool._torch.gpu import kernels
 
-POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD
+POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_WINNERS, Operation.BACKWARD
 LAST = {"layout": "channels_last"}
 
 # Between them these reach every kernel,
@@ -28,7 +28,7 @@ EVERY_KERNEL = [
 # and these the other branches that are decided at compile time.
 OTHER_BRANCHES = [
     (make_problem("max", (1, 2, 7, 7), outputs=1), [BACKWARD]),
-    (make_problem("min", (1, 2, 40, 40), 35, 1, 17), [MASK, BACKWARD, Operation.CHECK_MASK]),
+    (make_problem("min", (1, 2, 40, 40), 35, 1, 17), [MASK, BACKWARD, Operation.CHECK_WINNERS]),
     (make_problem("max", (1, 4, 9, 9), 2, outputs=5, result_layout="default", **LAST), [MASK, BACKWARD]),
     (make_problem("norm", (1, 2, 9), 2, power=-3.0), [BACKWARD]),
     (make_problem("norm", (1, 2, 900), 300, 1, dilation=2, **LAST), [BACKWARD]),

@@ -9,12 +9,12 @@ from support.contract import check
 from support.gpu import DEVICE, cases, on_triton
 from support.problems import make_problem, operations, random_problem
 
-from flashpool._backends import gpu as _gpu
-from flashpool._backends.gpu import launch
-from flashpool._core.operations import Operation
-from flashpool._core.reductions import Reduction
+from flashpool._core.dtypes import DType
+from flashpool._core.windows.operations import Operation
+from flashpool._torch import gpu as _gpu
+from flashpool._torch.gpu import launch
 
-POOLING = (Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD)
+POOLING = (Operation.POOL, Operation.POOL_WITH_WINNERS, Operation.BACKWARD)
 LAST = {"layout": "channels_last"}
 
 
@@ -102,8 +102,8 @@ STRATEGIES = {
 def verify(problem, chosen, seed=0, special=True, allocate=None):
     """Returns the strategy that ran each operation."""
     # The interpreter truncates to bfloat16, and a GPU's roots and exponentials flush subnormal numbers.
-    rough = problem.reduction is Reduction.NORM and problem.dtype is torch.float32
-    ulps = int(rough or problem.dtype is torch.bfloat16)
+    rough = problem.reduction.name == "norm" and problem.dtype is DType.float32
+    ulps = int(rough or problem.dtype is DType.bfloat16)
     strategies = {}
     with on_triton():
         for operation in chosen:

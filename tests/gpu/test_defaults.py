@@ -11,10 +11,10 @@ from support.problems import make_problem
 from torch.nn import functional
 
 import flashpool
-from flashpool._backends import gpu
-from flashpool._backends.gpu import direct
-from flashpool._core.operations import Operation
-from flashpool._runtime import dispatch, switch
+from flashpool._core.windows.operations import Operation
+from flashpool._engine import dispatch
+from flashpool._torch import choosing, gpu, switch
+from flashpool._torch.gpu import direct
 
 raises = TestCase().assertRaisesRegex
 
@@ -23,7 +23,7 @@ def choice_on(device, capability=None):
     # PyTorch knows the name "npu" only once Ascend's plug-in is loaded.
     problem = make_problem("max", (1, 1, 8), 2)._replace(device=mock.Mock(type=device, index=0))
     with mock.patch.object(gpu, "_capability", return_value=capability):
-        return dispatch.choose("max_pool1d", Operation.POOL, problem)[0]
+        return choosing.choose("max_pool1d", Operation.POOL, problem)[0]
 
 
 @mock.patch.object(gpu, "PROVEN_CAPABILITIES", ((9, 0),))
@@ -56,7 +56,7 @@ def test_both_ways_to_opt_in_still_mind_the_compute_capability():
 def unproven():
     """Without a GPU, the CPU stands in for one."""
     patch = (
-        mock.patch.object(dispatch, "is_left_to_pytorch", return_value=True)
+        mock.patch.object(choosing, "is_left_to_pytorch", return_value=True)
         if DEVICE == "cpu"
         else mock.patch.object(gpu, "PROVEN_CAPABILITIES", ())
     )
@@ -154,7 +154,7 @@ def test_a_kernel_that_does_not_compile_is_declined():
             with (
                 switch.held_at(("cuda",)),
                 mock.patch.object(gpu, "_takes_cpu_tensors", return_value=True),
-                mock.patch("flashpool._backends.cpu._obstacle", return_value="not here"),
+                mock.patch("flashpool._cpu._planner", return_value="not here"),
                 warnings.catch_warnings(record=True, action="always") as caught,
             ):
                 for _ in range(2):

@@ -18,10 +18,10 @@ from support.tensors import FLOATS, INTEGERS
 
 import flashpool
 from flashpool import ops
-from flashpool._backends import gpu as _gpu
-from flashpool._backends.gpu import direct
 from flashpool._core.contract import Declined
-from flashpool._core.operations import Operation
+from flashpool._core.windows.operations import Operation
+from flashpool._torch import gpu as _gpu
+from flashpool._torch.gpu import direct
 
 raises = TestCase().assertRaisesRegex
 
@@ -179,7 +179,7 @@ def plan_for(device, dtype=torch.float32):
 def test_ascend_takes_all_but_the_dtypes_that_it_lacks():
     assert plan_for("npu").kernel == "patches"
     for dtype in (torch.float64, torch.uint16):
-        with raises(Declined, str(dtype)):
+        with raises(Declined, str(dtype).removeprefix("torch.")):
             plan_for("npu", dtype)
 
 

@@ -8,10 +8,10 @@ import triton.language as tl
 from support.gpu import DEVICE, on_triton
 from support.problems import make_problem
 
-from flashpool._backends.gpu import launch
-from flashpool._backends.gpu.kernels.geometry import covering, divisor_factor, real_taps, reveal_axes, span
-from flashpool._backends.gpu.kernels.lanes import Divisor, divide, reveal
 from flashpool._core.geometry import adaptive, sliding
+from flashpool._torch.gpu import launch
+from flashpool._torch.gpu.kernels.geometry import covering, divisor_factor, real_taps, reveal_axes, span
+from flashpool._torch.gpu.kernels.lanes import Divisor, divide, reveal
 
 
 @triton.jit

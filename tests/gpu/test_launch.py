@@ -11,9 +11,9 @@ from support.isolation import isolated
 from support.problems import make_problem
 
 import flashpool
-from flashpool._backends import gpu
-from flashpool._backends.gpu import planner
-from flashpool._core.operations import Operation
+from flashpool._core.windows.operations import Operation
+from flashpool._torch import gpu
+from flashpool._torch.gpu import planner
 
 
 def without_a_gpu(test):
@@ -64,7 +64,7 @@ def assert_falls_back(cause):
 
     with (
         mock.patch.object(gpu, "plan", as_if_on_a_gpu),
-        mock.patch("flashpool._backends.cpu._obstacle", return_value="not here"),
+        mock.patch("flashpool._cpu._planner", return_value="not here"),
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
         assert flashpool.max_pool2d(input, 2).equal(torch.nn.functional.max_pool2d(input, 2))

@@ -13,7 +13,7 @@ from support.zoo import FRACTIONAL, PYTORCHS, Zoo, assert_right, draw_inputs, po
 from torch import nn
 
 import flashpool
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 
 pytestmark = pytest.mark.filterwarnings(
     "error::flashpool.FallbackWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"

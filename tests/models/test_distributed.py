@@ -13,7 +13,7 @@ from support.zoo import Cage, pool
 from torch import nn
 
 import flashpool
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 
 RANKS = 2
 # Two take the same input with different windows, which DTensor's cache has to tell apart.

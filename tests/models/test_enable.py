@@ -14,8 +14,8 @@ from torch.nn.functional import max_pool2d as imported_earlier
 from torch.utils.checkpoint import checkpoint
 
 import flashpool
-from flashpool._models import overrides, worth
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
+from flashpool._torch.models import overrides, profitability
 
 pytestmark = pytest.mark.filterwarnings("error::flashpool.FallbackWarning")
 
@@ -37,7 +37,7 @@ def disabled_afterwards():
 
 def large(*plane):
     """Large enough to gain in the default layout."""
-    channels = -(-8 * worth.FEWEST_ELEMENTS // (2 * math.prod(plane)))
+    channels = -(-8 * profitability.FEWEST_ELEMENTS // (2 * math.prod(plane)))
     return torch.randn(2, channels, *plane, generator=torch.Generator().manual_seed(0)).requires_grad_()
 
 
@@ -183,12 +183,12 @@ def test_a_global_mean_of_long_planes_is_taken_only_where_pytorch_is_slow():
 
 
 def test_endless_modest_shapes_are_left_to_pytorch(monkeypatch):
-    monkeypatch.setattr(worth, "MODEST_SHAPES", 2)
-    monkeypatch.setattr(worth, "_modest_shapes", set())
+    monkeypatch.setattr(profitability, "MODEST_SHAPES", 2)
+    monkeypatch.setattr(profitability, "_modest_shapes", set())
     flashpool.enable()
     taken = [bool(backends(pool, large(16, width))) for width in (16, 17, 18, 16, 18, 17)]
     assert taken == [True, True, False, True, False, True]
-    assert backends(pool, torch.ones(1, worth.REPAYS_ITS_PLAN // 256, 16, 16)) == {"cpu"}
+    assert backends(pool, torch.ones(1, profitability.REPAYS_ITS_PLAN // 256, 16, 16)) == {"cpu"}
 
 
 def test_a_declined_call_is_left_to_pytorch_in_silence(monkeypatch):

@@ -10,7 +10,7 @@ from support.isolation import run_python
 from support.zoo import ADDED, FRACTIONAL, INTEGRAL, PYTORCHS, Zoo, assert_right, draw_inputs, pool, run_onnx
 
 import flashpool
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 
 pytestmark = pytest.mark.filterwarnings(
     "error::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"

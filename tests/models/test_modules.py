@@ -9,7 +9,7 @@ from support.zoo import ADDED, FRACTIONAL, INTEGRAL, PYTORCHS, Zoo, assert_right
 from torch import nn
 
 import flashpool
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 
 pytestmark = pytest.mark.filterwarnings("error::flashpool.FallbackWarning")
 

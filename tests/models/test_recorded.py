@@ -205,7 +205,9 @@ def test_onnx_takes_an_input_without_a_batch():
 class Statistics(nn.Module):
     def __init__(self, reductions=("max", "min", "sum", "mean", "var", "std", "median")):
         super().__init__()
-        self.reductions = [name for name in reductions if name in flashpool._core.statistics.REDUCTIONS]
+        self.reductions = [
+            name for name in reductions if name in flashpool._core.reductions.reading.STATISTICS
+        ]
 
     def forward(self, input, mask):
         return [
@@ -304,7 +306,7 @@ def test_onnx_sums_large_integers_exactly(dynamo, tmp_path):
 def test_pool_compiles_whole_to_our_kernels():
     model = Statistics(["max", "mean", "std", "median"])
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-    with flashpool._runtime.dispatch.recording() as ran:
+    with flashpool._engine.dispatch.recording() as ran:
         compiled(*statistics_inputs(7, 9))
     assert {choice.backend for choice in ran} == {"cpu"}
     assert_same_statistics(model, compiled)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import flashpool
-from flashpool._core.operations import Operation
-from flashpool._runtime import dispatch
+from flashpool._core.windows.operations import Operation
+from flashpool._engine import dispatch
 
 STEPS = 50
 

@@ -43,7 +43,7 @@ def test_an_image_outside_the_batch_is_named_by_its_row(name, backend, image, mo
         (dict(boxes=BOXES.double()), RuntimeError, "boxes has dtype torch.float64"),
         (dict(boxes=BOXES.to("meta")), RuntimeError, "boxes is on meta"),
         (dict(boxes=BOXES.to_sparse()), NotImplementedError, "boxes is of torch.sparse_coo"),
-        (dict(input=MAP.long()), NotImplementedError, "input has dtype torch.int64"),
+        (dict(input=MAP.long()), NotImplementedError, "input has dtype int64"),
         (dict(input=MAP[0, 0]), RuntimeError, r"input has shape \(6, 6\)"),
         (dict(input=None), TypeError, "input is None"),
         (dict(output_size=-1), RuntimeError, "output_size is -1"),
@@ -83,8 +83,8 @@ def test_a_bad_way_to_sample_is_named(name, value):
 
 @each_function
 def test_a_lack_of_scratch_memory_is_named(name):
-    lack = mock.patch("flashpool._backends.cpu.jit.launch._Scratch.take", side_effect=MemoryError)
-    with lack, pytest.raises(RuntimeError, match=rf"{name}: the scratch memory for \(2, 3\) bins"):
+    lack = mock.patch("flashpool._jit.launch._Scratch.take", side_effect=MemoryError)
+    with lack, pytest.raises(RuntimeError, match=f"{name}: the call's scratch memory"):
         getattr(flashpool, name)(MAP, BOXES, (2, 3))
 
 

@@ -11,9 +11,9 @@ from support.fuzz.kinds.regions import block
 from support.tensors import FLOATS, channels_last
 
 import flashpool
-from flashpool._backends.cpu.jit import launch
-from flashpool._backends.cpu.regions import backward, forward
-from flashpool._runtime import dispatch
+from flashpool._cpu.regions import backward, forward
+from flashpool._engine import dispatch
+from flashpool._jit import launch
 
 FUNCTIONS = flashpool.roi_align, flashpool.roi_pool
 each_function = pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
@@ -188,7 +188,9 @@ def test_backward_keeps_only_the_boxes_and_the_winners():
     input = torch.ones(2, 5, 30, 30, requires_grad=True)
     boxes = boxes_for(input.shape, 6)
     aligned, pooled = (flashpool.explain(function, input, boxes, 3) for function in FUNCTIONS)
-    assert (aligned.backend, aligned.kernel) == (pooled.backend, pooled.kernel) == ("cpu", "survey+regions")
+    assert (
+        (aligned.backend, aligned.kernel) == (pooled.backend, pooled.kernel) == ("cpu", "sort_boxes+regions")
+    )
     assert (aligned.saved_bytes, pooled.saved_bytes) == (boxes.nbytes, boxes.nbytes + 6 * 5 * 3 * 3 * 4)
 
 

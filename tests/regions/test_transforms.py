@@ -10,7 +10,7 @@ from support.comparing import assert_same, differentiate
 from support.tensors import channels_last
 
 import flashpool
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 
 POOLS = {
     "fixed": flashpool.nn.RoIAlign((2, 3), 0.5, 2),
@@ -90,7 +90,7 @@ def test_one_compiled_graph_serves_every_number_of_boxes(pool, backend):
         input, boxes = draw(count, shape)
         with dispatch.recording() as ran, torch._dynamo.config.patch(error_on_recompile=True):
             results = differentiate(lambda x: compiled(x, boxes), channels_last(input))  # noqa: B023
-        assert [choice.kernel for choice in ran] == ["survey+regions", "survey+regions_backward"]
+        assert [choice.kernel for choice in ran] == ["sort_boxes+regions", "sort_boxes+regions_backward"]
         assert_same(results, differentiate(lambda x: head(x, boxes), input))  # noqa: B023
 
 

@@ -5,15 +5,15 @@ import random
 
 import pytest
 import torch
-from support import segments
+from support import segments, statistics
 from support.comparing import assert_same, differentiate
 from support.fuzz.kinds.segments import Call, block
 from support.marks import quick_first
 
 import flashpool
-from flashpool._backends.cpu.jit import launch
-from flashpool._models.reporting.steps import bytes_kept
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
+from flashpool._jit import launch
+from flashpool._torch.models.reporting.steps import bytes_kept
 
 SORTED, IN_ORDER = "tally+scan+place+lists+finish", "check_offsets+lists+finish"
 TABLES = "tables+merge"
@@ -187,3 +187,22 @@ def test_the_module_passes_on_every_argument():
             flashpool.segment_pool(input, index[:90], reduce, **options),
             exact=True,
         )
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("width", quick_first(1, [19, 3]))
+@pytest.mark.parametrize("reduce", segments.REDUCTIONS)
+def test_skip_nan_and_empty_mean_what_they_do_for_windows(reduce, width, backend, monkeypatch):
+    monkeypatch.setenv("FLASHPOOL_BACKEND", backend)
+    input = draw(rows=24, width=width)[0].double()
+    input[:4, 0], input[5::3, 1:] = math.nan, math.nan
+    index, options = torch.arange(24) // 4, {"skip_nan": True, "empty": -7.0}
+    with dispatch.recording() as ran:
+        found = differentiate(lambda x: flashpool.segment_pool(x, index, reduce, **options), input)
+    assert {choice.backend for choice in ran} == {backend}
+    expected = differentiate(
+        lambda x: statistics.pool(x.t(), reduce, (4,), **options).t().contiguous(), input
+    )
+    assert_same(found, expected)
+    without_items = flashpool.segment_pool(input, index, reduce, size=7, empty=-7.0)[6]
+    assert without_items.tolist() == [found[0][0, 0].item()] * width

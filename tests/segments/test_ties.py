@@ -7,9 +7,9 @@ import torch
 from support import segments
 from support.marks import quick_first
 
-from flashpool._core.segments import Ties
-from flashpool._runtime import dispatch
-from flashpool._runtime.segments.calls import pool_segments
+from flashpool._core.reductions import Ties
+from flashpool._engine import dispatch
+from flashpool._torch.fronts.segments import pool_with_ties
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
@@ -35,7 +35,7 @@ def test_shares_are_those_of_scatter_reduce(case, ties, backend, monkeypatch):
         0, index[:, None].expand_as(items), items, f"a{reduce}", include_self=False
     )
     with dispatch.recording() as ran:
-        pooled = pool_segments(input, index, reduce, size=200, gather=gather, ties=ties)
+        pooled = pool_with_ties(input, index, reduce, size=200, gather=gather, ties=ties)
         gradient = torch.autograd.grad(pooled, input, upstream)
     assert [choice.backend for choice in ran] == [backend] * 2
     torch.testing.assert_close(pooled, expected.masked_fill(expected == 0.5, 0), equal_nan=True)

@@ -7,9 +7,9 @@ from support.comparing import assert_same, differentiate
 from support.marks import quick_first
 
 import flashpool
-from flashpool._core.segments import Ties
-from flashpool._runtime import dispatch
-from flashpool._runtime.segments.calls import pool_segments, sort_items
+from flashpool._core.reductions import Ties
+from flashpool._engine import dispatch
+from flashpool._torch.fronts.segments import pool_with_ties, sort_items
 
 
 def draw(items=30, rows=7, dtype=torch.float32, width=19):
@@ -52,7 +52,7 @@ def test_derivatives_of_every_mode_and_of_second_order(reduce, backend, monkeypa
 @pytest.mark.slow
 def test_shared_ties_have_derivatives_of_every_mode():
     input, index, gather = draw(dtype=torch.float64, width=5)
-    check_derivatives(lambda x: pool_segments(x, index, "max", gather=gather, ties=Ties.SHARED) ** 2, input)
+    check_derivatives(lambda x: pool_with_ties(x, index, "max", gather=gather, ties=Ties.SHARED) ** 2, input)
 
 
 def test_a_model_of_forces_trains_on_its_own_gradient():

@@ -1,4 +1,4 @@
-"""Checks a back end's `Plan` against the contract in `flashpool._core.contract`.
+"""Checks a `Plan` against the contract in `flashpool._core.contract`.
 
 from support.contract import check
 from support.problems import make_problem, operations, random_problem
@@ -8,7 +8,7 @@ problem = make_problem("mean", (1, 3, 65, 65), outputs=6)                   # ad
 problem = make_problem("max", (1, 3, 20, 20), kernel=2, outputs=(13, 9))    # fractional
 problem = random_problem(random.Random(seed), "norm", dtype=torch.float32)
 for operation in operations(problem):
-    check(backend.plan(operation, problem), operation, problem, seed, special=True)
+    check(kernels.plan(operation, problem), operation, problem, seed, special=True)
 """
 
 import math
@@ -17,6 +17,7 @@ import torch
 
 from flashpool._core.contract import Role
 from support.oracle import Oracle, garbage
+from support.problems import torch_slots
 
 MARGIN = 256
 
@@ -38,7 +39,7 @@ def check(plan, operation, problem, seed=0, allocate=None, special=False, ulps=0
     """
     oracle = oracle(problem, torch.Generator().manual_seed(seed), special)
     operands, expected = oracle.case(operation)
-    operand_slots, result_slots = problem.slots(operation)
+    operand_slots, result_slots = torch_slots(operation, problem)
     fenced = []
     allocate = allocate or (lambda slot: _between_margins(slot, problem.device, fenced))
     tensors = [allocate(slot) for slot in operand_slots]

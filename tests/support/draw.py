@@ -39,7 +39,7 @@ FAULTS = {
     "divisor_override": (0, 1.5, 2**64),
     "norm_type": (0, "2"),
     "output_size": (-1, 2.0, 2**62),
-    "dtype": ("uint16", "float8_e4m3fn"),
+    "dtype": ("uint32", "float8_e4m3fn"),
     "indices": (-1, 2**31, 2**40, -(2**63)),
 }
 

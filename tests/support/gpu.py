@@ -11,7 +11,7 @@ from unittest import SkipTest, mock
 
 import torch
 
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from flashpool._core.geometry import Kind
-from flashpool._core.operations import Operation
-from flashpool._core.reductions import Reduction
+from flashpool._core.windows.operations import Operation
+from flashpool._torch.tensors import TORCH_DTYPES
 from support.problems import spans
 
 
@@ -73,10 +73,12 @@ class Windows:
 class Oracle:
     def __init__(self, problem, generator, special):
         self.problem, self.generator, self.special = problem, generator, special
+        dtypes = problem.dtype, problem.index_dtype, problem.winners.dtype
+        self.dtype, self.index_dtype, self.entry_dtype = map(TORCH_DTYPES.get, dtypes)
         planes = problem.batch * problem.channels
         self.large = (planes, *(axis.size for axis in problem.axes))
         self.small = (planes, *(axis.outputs for axis in problem.axes))
-        self.precision = 1e-12 if problem.dtype is torch.float64 else 1e-5
+        self.precision = 1e-12 if self.dtype is torch.float64 else 1e-5
         starts = [self._draw_starts(axis, planes if problem.fractional else 1) for axis in problem.axes]
         self.starts = [torch.cat(starts, 1)] if problem.fractional else []
         self.windows = [Windows(*pair) for pair in zip(problem.axes, starts, strict=True)]
@@ -86,9 +88,9 @@ class Oracle:
         problem = self.problem
         if operation in (Operation.UNPOOL, Operation.TAKE):
             return self._unpool() if operation is Operation.UNPOOL else self._take()
-        if problem.reduction is Reduction.NORM:
+        if problem.reduction.name == "norm":
             return self._norm(operation)
-        if problem.reduction is Reduction.MEAN:
+        if problem.reduction.name == "mean":
             return self._mean(operation)
         data = self._data(self.large)
         indices = self._winners(data)
@@ -96,7 +98,7 @@ class Oracle:
         match operation:
             case Operation.POOL:
                 return [data, *self.starts], [self._selected(data, indices)]
-            case Operation.POOL_WITH_MASK:
+            case Operation.POOL_WITH_WINNERS:
                 return [data, *self.starts], [self._selected(data, indices), Expected(mask)]
             case Operation.BACKWARD:
                 gradient = self._gradient()
@@ -104,18 +106,18 @@ class Oracle:
                 return [gradient, mask, *self.starts], [self._sum(total, size)]
             case Operation.LOCATE:
                 return [mask, *self.starts], [Expected(indices)]
-            case Operation.CHECK_MASK:
+            case Operation.CHECK_WINNERS:
                 return [mask], []
             case Operation.ENCODE:
                 return [indices], [Expected(mask)]
 
     def objectionable(self, operation, operands):
         """Copies of the operands, each with one bad entry."""
-        if operation not in (Operation.CHECK_MASK, Operation.ENCODE, Operation.UNPOOL):
+        if operation not in (Operation.CHECK_WINNERS, Operation.ENCODE, Operation.UNPOOL):
             return
-        problem, plane = self.problem, self.problem.input_plane
-        is_mask = operation is Operation.CHECK_MASK
-        dtype = problem.mask.dtype if is_mask else problem.index_dtype
+        plane = self.problem.input_plane
+        is_mask = operation is Operation.CHECK_WINNERS
+        dtype = self.entry_dtype if is_mask else self.index_dtype
         entries = operands[-1].view(dtype).squeeze(-1) if is_mask else operands[-1]
         for corner in ([0] * 4, [size - 1 for size in self.small], [self._below(n) for n in self.small]):
             rows = [w.positions[0, at] for w, at in zip(self.windows, corner[1:], strict=True)]
@@ -172,7 +174,7 @@ class Oracle:
 
     def _data(self, shape):
         """Some planes have few distinct values, and so many ties."""
-        dtype, planes = self.problem.dtype, (shape[0], 1, 1, 1)
+        dtype, planes = self.dtype, (shape[0], 1, 1, 1)
         if dtype is torch.bool:
             return self._chance(torch.rand(planes, generator=self.generator) ** 3, shape) ^ self._chance(
                 0.5, planes
@@ -197,10 +199,10 @@ class Oracle:
 
     def _gradient(self):
         gradient = torch.randn(self.small, generator=self.generator, dtype=torch.float64)
-        if self.special and self.problem.reduction is not Reduction.NORM:
+        if self.special and self.problem.reduction.name != "norm":
             for value in (math.nan, math.inf):
                 gradient.view(-1)[self._below(gradient.numel())] = value
-        return gradient.to(self.problem.dtype)
+        return gradient.to(self.dtype)
 
     # Windows
 
@@ -241,7 +243,7 @@ class Oracle:
         nan = data != data
         wide = data.double().masked_fill(nan, 0) if data.is_floating_point() else data.long()
         distinct, rank = wide.unique(return_inverse=True)
-        rank = rank if self.problem.reduction is Reduction.MAX else len(distinct) - 1 - rank
+        rank = rank if self.problem.reduction.name == "max" else len(distinct) - 1 - rank
         keys = torch.where(nan, len(distinct) * plane + index, rank * plane + plane - 1 - index)
         best = self._reduce(keys, torch.amax, -1)
         return torch.where(best // plane == len(distinct), best % plane, plane - 1 - best % plane)
@@ -254,7 +256,7 @@ class Oracle:
         return Expected(values, None, *(self._reduce(zero.long()) > 0 for zero in zeros))
 
     def _mask(self, indices):
-        dtype, entries = self.problem.mask.dtype, indices
+        dtype, entries = self.entry_dtype, indices
         if dtype is torch.uint8:
             depth, height, width = (windows.start for windows in self.windows)
             starts = depth[:, :, None, None], height[:, None, :, None], width[:, None, None, :]
@@ -278,7 +280,7 @@ class Oracle:
     def _take(self):
         data, indices = self._data(self.large), self._integers(0, self.problem.input_plane, self.small)
         indices = indices.where(self._chance(0.9, self.small), garbage(indices, self.generator))
-        indices = indices.to(self.problem.index_dtype).long()
+        indices = indices.to(self.index_dtype).long()
         return [data, indices], [self._taken(data, indices.flatten(1), self.small)]
 
     @staticmethod
@@ -295,7 +297,11 @@ class Oracle:
 
     def _mean(self, operation):
         problem = self.problem
-        divisor = torch.tensor(problem.divisor) if problem.divisor else self._counts(problem.count_padding)
+        divisor = (
+            torch.tensor(problem.reduction.divisor)
+            if problem.reduction.divisor
+            else self._counts(problem.reduction.count_padding)
+        )
         if operation is Operation.BACKWARD:
             gradient = self._gradient()
             share = gradient.double() / divisor
@@ -315,24 +321,24 @@ class Oracle:
         problem, planes = self.problem, (self.large[0], 1, 1, 1)
         data = self._integers(1, 64, self.large).double() / 16
         data = data.where(self._chance(0.7, planes), data.ceil())
-        if problem.power.is_integer():
+        if problem.reduction.power.is_integer():
             data = data.where(self._chance(0.7, self.large), -data)
-        if problem.power >= 1 or self.special:
+        if problem.reduction.power >= 1 or self.special:
             data = self._sprinkle(data, (0.0, 0.0))
         scale = torch.ones(planes, dtype=torch.float64)
         if self.special:
             data = self._sprinkle(data, (math.nan, math.inf, -1.0, -0.0))
-            reach = int(0.6 * math.log2(torch.finfo(problem.dtype).max))
+            reach = int(0.6 * math.log2(torch.finfo(self.dtype).max))
             scale = torch.ldexp(scale, reach * self._integers(-1, 2, planes))
             # Within a plane too, so that no one scale serves all of its windows.
             half = data.view(len(data), -1)[:, : problem.input_plane // 2]
             half *= torch.ldexp(torch.ones_like(scale), -min(reach, 80) * scale.log2().sign().long()).flatten(
                 1
             )
-        return (data * scale).to(problem.dtype), scale
+        return (data * scale).to(self.dtype), scale
 
     def _norm(self, operation):
-        power = self.problem.power
+        power = self.problem.reduction.power
         data, scale = self._norm_data()
         unit = data.double() / scale
         inflation = self.problem.taps / self._counts(padded=False).double()

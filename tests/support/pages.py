@@ -9,8 +9,8 @@ from unittest import mock
 
 import torch
 
-from flashpool._backends.cpu import recipes
-from flashpool._backends.cpu.jit import launch
+from flashpool._cpu import recipes
+from flashpool._jit import launch
 
 
 def protect(address, size):
@@ -48,8 +48,14 @@ def guarded_memory(at_end):
         memory = take((reach + 1) * slot.dtype.itemsize if math.prod(slot.shape) else 0)
         return memory.view(slot.dtype).as_strided(slot.shape, slot.strides)
 
-    def scratch(_, count):
+    def scratch(_, count, workers):
         return (ctypes.c_char * count).from_address(take(count).data_ptr())
 
-    with mock.patch.object(launch._Scratch, "take", scratch), mock.patch.object(recipes, "_temporary", take):
+    def temporary(_, count):
+        return take(count)
+
+    with (
+        mock.patch.object(launch._Scratch, "take", scratch),
+        mock.patch.object(recipes, "_temporary", temporary),
+    ):
         yield allocate

@@ -1,14 +1,17 @@
-"""Problems for tests of back ends, written tersely or drawn at random. `contract` checks plans for them."""
+"""Problems for tests of kernels, written tersely or drawn at random. `contract` checks plans for them."""
 
+import dataclasses
 import math
 
 import torch
 
 from flashpool._core import geometry
+from flashpool._core.forms import Layout
 from flashpool._core.geometry import UNIT, Axis, Kind
-from flashpool._core.operations import Operation
-from flashpool._core.problem import Layout, Problem
-from flashpool._core.reductions import Reduction
+from flashpool._core.reductions import BY_NAME
+from flashpool._core.windows.operations import Operation
+from flashpool._core.windows.problem import WindowProblem
+from flashpool._torch.tensors import DTYPES, TORCH_DTYPES
 from support import draw, reference
 from support.tensors import FLOATS
 
@@ -31,13 +34,14 @@ def make_problem(
     result_layout=None,
     device="cpu",
     batched=True,
+    index_dtype=torch.int64,
     **fields,
 ):
     """A problem on `shape`, which is (batch, channels, *sizes) even when it is not `batched`.
 
     `kernel` alone gives sliding windows, `outputs` alone adaptive ones, and both fractional ones. Each is an
     int or has an entry for each axis; an entry of `padding` may be a (before, after) pair. `result_layout`
-    defaults to `layout`. `fields` are Problem's own: count_padding, divisor, power and index_dtype.
+    defaults to `layout`. `fields` are the reduction's, which ignores those that it lacks.
     """
     batch, channels, *sizes = shape
 
@@ -57,18 +61,22 @@ def make_problem(
         )
 
     axes = (UNIT,) * (3 - len(sizes)) + tuple(make_axis(*pair) for pair in enumerate(sizes))
-    return Problem(
-        *(
-            Reduction(reduction),
-            axes,
-            len(sizes),
-            (batch, channels) if batched else (channels,),
-            dtype,
-            torch.device(device),
-        ),
-        *(Layout(layout), Layout(result_layout or layout)),
-        **fields,
+    kind = BY_NAME[reduction]
+    own = {field.name for field in dataclasses.fields(kind)}
+    fields = {name: value for name, value in ({"count_padding": True} | fields).items() if name in own}
+    planes = (batch, channels) if batched else (channels,)
+    return WindowProblem(
+        *(kind(**fields), axes, len(sizes), planes, DTYPES[dtype], torch.device(device)),
+        *(Layout(layout), Layout(result_layout or layout), DTYPES[index_dtype]),
     )
+
+
+def torch_slots(operation, problem):
+    """The slots of the operands and of the results, with PyTorch's dtypes."""
+    return [
+        [slot._replace(dtype=TORCH_DTYPES[slot.dtype]) for slot in slots]
+        for slots in operation.slots(problem)
+    ]
 
 
 def spans(axis):
@@ -125,10 +133,10 @@ def _windows_of(sizes, keywords):
 
 
 def operations(problem):
-    """The operations that a back end may be asked for on a problem."""
+    """The operations that a set of kernels may be asked for on a problem."""
     chosen = [Operation.POOL, Operation.BACKWARD] if problem.dtype.is_floating_point else [Operation.POOL]
     if problem.reduction.selects:
-        chosen += [Operation.POOL_WITH_MASK, Operation.LOCATE]
+        chosen += [Operation.POOL_WITH_WINNERS, Operation.LOCATE]
         if not problem.fractional:
-            chosen += [Operation.CHECK_MASK, Operation.ENCODE, Operation.UNPOOL, Operation.TAKE]
+            chosen += [Operation.CHECK_WINNERS, Operation.ENCODE, Operation.UNPOOL, Operation.TAKE]
     return chosen

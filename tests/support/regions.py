@@ -10,8 +10,10 @@ import random
 import numpy
 import torch
 
-from flashpool._core.reductions import Reduction
-from flashpool._core.regions import RegionOperation, RegionPooling, RegionProblem, coordinate_dtype
+from flashpool._core.reductions import BY_NAME
+from flashpool._core.regions import RegionOperation, RegionProblem, Regions
+from flashpool._torch.fronts.regions import coordinate_dtype
+from flashpool._torch.tensors import DTYPES, TORCH_DTYPES
 from support.oracle import Expected
 from support.tensors import values
 
@@ -162,9 +164,8 @@ def assert_summed(actual, linear, tensor):
 
 
 def make_problem(reduce, shape, boxes, bins, dtype, ratio=2, channels_last=False):
-    function = "roi_pool" if reduce == "max" else "roi_align"
-    pooling = RegionPooling(function, Reduction(reduce), bins, 0.5, ratio, ratio == 0, shape, channels_last)
-    return RegionProblem(pooling, boxes, dtype, torch.device("cpu"))
+    regions = Regions(bins, 0.5, ratio, ratio == 0, shape, channels_last)
+    return RegionProblem(regions, BY_NAME[reduce](), boxes, DTYPES[dtype], torch.device("cpu"))
 
 
 class RegionOracle:
@@ -175,18 +176,21 @@ class RegionOracle:
         self.rng = random.Random(generator.initial_seed())
 
     def _tensor(self, shape):
-        return values(math.prod(shape), self.problem.dtype, self.fill, self.rng, extremes=False).view(shape)
+        return values(
+            math.prod(shape), TORCH_DTYPES[self.problem.dtype], self.fill, self.rng, extremes=False
+        ).view(shape)
 
     def case(self, operation):
-        pooling, count, dtype, _ = self.problem
-        shape, bins, scale = pooling.shape, pooling.bins, pooling.scale
+        regions, reduction, count, *_ = self.problem
+        dtype = TORCH_DTYPES[self.problem.dtype]
+        shape, bins, scale = regions.shape, regions.bins, regions.scale
         boxes = draw_boxes(self.rng, count, shape, scale, dtype=coordinate_dtype(dtype))
         # The first and last boxes reach the two ends of the map's memory.
         everything = torch.tensor([0] * len(bins) + [size / scale for size in reversed(shape[2:])])
         boxes[0, 0], boxes[-1, 0], boxes[0, 1:], boxes[-1, 1:] = 0, shape[0] - 1, everything, everything
         input, gradient = self._tensor(shape), self._tensor((count, shape[1], *bins))
-        if not pooling.reduction.selects:
-            sampling = Sampling(shape, boxes, bins, scale, pooling.samples, pooling.aligned)
+        if not reduction.selects:
+            sampling = Sampling(shape, boxes, bins, scale, regions.samples, regions.aligned)
             if operation is RegionOperation.POOL:
                 return [input, boxes], [summed(sampling.forward, input)]
             return [gradient, boxes], [summed(sampling.backward, gradient)]
@@ -202,7 +206,7 @@ class RegionOracle:
         ]
 
     def objectionable(self, operation, operands):
-        for image in (-1, self.problem.pooling.shape[0], 1e30, math.nan):
+        for image in (-1, self.problem.regions.shape[0], 1e30, math.nan):
             boxes = operands[1].clone()
             boxes[-1, 0] = image
             yield [operands[0], boxes, *operands[2:]]

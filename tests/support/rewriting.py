@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from flashpool._models.compiling import watching
+from flashpool._torch.models.compiling import watching
 
 
 class Model(nn.Module):

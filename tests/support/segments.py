@@ -2,6 +2,7 @@
 
 import torch
 
+from flashpool._torch.tensors import TORCH_DTYPES
 from support.oracle import Expected
 
 REDUCTIONS = ("sum", "mean", "max", "min", "var", "std")
@@ -72,7 +73,11 @@ class SegmentOracle:
 
     def _tensor(self, *shape):
         numbers = torch.randn(shape, generator=self.generator, dtype=torch.float64) * 4
-        return (numbers.round() if self.fill == "ties" else numbers).to(self.problem.dtype).double()
+        return (
+            (numbers.round() if self.fill == "ties" else numbers)
+            .to(TORCH_DTYPES[self.problem.dtype])
+            .double()
+        )
 
     def case(self, operation):
         problem, generator = self.problem, self.generator
@@ -86,7 +91,7 @@ class SegmentOracle:
         weights = self._tensor(problem.items).requires_grad_() if problem.weighted else None
         gradient = self._tensor(problem.segments, problem.width)
         pooled, winners = segment_pool(
-            input, index, problem.reduction.value, problem.segments, gather, weights
+            input, index, problem.reduction.name, problem.segments, gather, weights
         )
         slopes = torch.autograd.grad(pooled, [input, weights][: 1 + problem.weighted], gradient)
         tensors = {
@@ -105,12 +110,12 @@ class SegmentOracle:
             "weights_gradient": slopes[-1],
         }
         operands, results = (
-            [tensors[slot.operand.name].detach() for slot in slots] for slots in problem.slots(operation)
+            [tensors[slot.operand.name].detach() for slot in slots] for slots in operation.slots(problem)
         )
         return operands, [Expected(each, 1e-5 * each.abs().max().expand_as(each)) for each in results]
 
     def objectionable(self, operation, operands):
-        for number, slot in enumerate(self.problem.slots(operation)[0]):
+        for number, slot in enumerate(operation.slots(self.problem)[0]):
             if slot.operand.name in ("index", "offsets", "gather"):
                 for place, entry in ((0, -1), (-1, 2**31 - 1)):
                     wrong = operands[number].clone()

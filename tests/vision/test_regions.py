@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flashpool
 from benchmarks.detector import PROPOSALS, detector
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 
 # torchvision has no result for a wild corner, nor for a reversed box whose samples follow its size.
 KINDS = tuple(kind for kind in regions.KINDS if kind not in ("wild", "reversed"))
@@ -23,7 +23,7 @@ POOLS = {
     "max": torchvision.ops.RoIPool((2, 3), 0.5),
 }
 each_pool = pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
-BOTH_WAYS = ["survey+regions", "survey+regions_backward"]
+BOTH_WAYS = ["sort_boxes+regions", "sort_boxes+regions_backward"]
 
 
 def draw(shape=(2, 21, 9, 11), count=12):

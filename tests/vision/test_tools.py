@@ -9,7 +9,7 @@ from torch import nn
 from torchvision.models import feature_extraction, resnet18
 
 import flashpool
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 
 pytestmark = pytest.mark.filterwarnings("error::flashpool.FallbackWarning", "ignore:Setting .*hooks")
 

@@ -1,4 +1,4 @@
-"""The versions, processor and back ends that a figure depends on."""
+"""The versions, processor and sets of kernels that a figure depends on."""
 
 import platform
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from flashpool._runtime import dispatch
+from flashpool._torch.choosing import KERNEL_SETS
 
 PACKAGES = (
     "flashpool",
@@ -31,7 +31,7 @@ def describe() -> dict[str, dict[str, str]]:
     }
     if torch.cuda.is_available():
         machine["gpu"] = torch.cuda.get_device_name()
-    described = {f"back end: {name}": backend.describe() for name, backend in dispatch.BACKENDS.items()}
+    described = {f"back end: {name}": backend.describe() for name, backend in KERNEL_SETS.items()}
     return {"versions": versions, "machine": machine, **described}
 
 

@@ -117,7 +117,7 @@ def time_first_calls() -> dict[str, float]:
 
 
 def count_compiles() -> int:
-    from flashpool._backends.cpu.jit import launch
+    from flashpool._jit import launch
 
     rng = random.Random(0)
     with mock.patch.object(launch, "Code", wraps=launch.Code) as compiled:  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from functools import partial
 from flashpool._bench import timing
 from flashpool._bench.results import FLOOR, OURS, PYTORCH, Row
 from flashpool._bench.trial import Engine, Trial, seeded
-from flashpool._models.reporting.steps import bytes_kept
+from flashpool._torch.models.reporting.steps import bytes_kept
 
 PAUSE_BETWEEN_ENGINES = 0.04
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import flashpool
 from flashpool._bench.notation import WrittenCall
 from flashpool._bench.results import Setting
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 
 Engine: TypeAlias = Callable[..., Any]
 """One way to compute a case, as a function of its tensors alone."""

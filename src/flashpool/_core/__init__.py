@@ -1,1 +1,4 @@
-"""What pooling means: functions, reductions, geometry and the checks on a call. Nothing here pools."""
+"""What pooling means, for any array library: dtypes, forms, groups, reductions and the checks on a call.
+
+torch.compile traces most of this package, and sizes may then be symbols.
+"""

@@ -1,25 +1,17 @@
-"""Reads single arguments, and refuses those that are wrong for any input.
-
-torch.compile traces this module, and its integers may then be symbols.
-"""
+"""Reads single arguments, and refuses those that are wrong for any input."""
 
 import operator
 import reprlib
 from collections.abc import Sequence
 from typing import Any, SupportsFloat, SupportsIndex
 
-import torch
-
-from flashpool._core.geometry import same_padding
+from flashpool._core.geometry import same_padding, statically_true
 
 LARGEST_ARGUMENT = 2**31 - 1
+LONGEST_LISTING = 8
+"""More entries than any argument may have, and enough to show in an error."""
 AXIS_NAMES = ("depth", "height", "width")
 PADDING_NAMES = ("valid", "same", "same_lower")
-
-
-def surely(condition: Any) -> bool:
-    """False for a condition on symbols, which is checked when the graph runs rather than guarded on."""
-    return condition is True
 
 
 def axis_name(axis: int, rank: int) -> str:
@@ -33,6 +25,17 @@ def describe(value: Any) -> str:
     return reprlib.repr(value) if isinstance(value, (tuple, list)) else repr(value)
 
 
+def listed(value: Any, least: int = 2) -> Any:
+    """A range, or an array of at least so many numbers, as a list.
+
+    One that is too long to be right is cut short, to be refused at once.
+    """
+    if isinstance(value, range):
+        return list(value[:LONGEST_LISTING])
+    is_array = hasattr(type(value), "tolist")
+    return value[:LONGEST_LISTING].tolist() if is_array and value.ndim == 1 and len(value) >= least else value
+
+
 class Reader:
     """Reads the arguments of one call on planes of the given sizes."""
 
@@ -43,13 +46,14 @@ class Reader:
         return f"{self.function}: {name} is {describe(value)}, but {rule}"
 
     def flag(self, name: str, value: Any) -> bool:
-        if not isinstance(value, bool):
+        # NumPy's own bool is no subclass of Python's.
+        if not isinstance(value, bool) and type(value).__name__ not in ("bool", "bool_"):
             raise TypeError(self.complaint(name, value, "it must be True or False"))
-        return value
+        return bool(value)
 
     def integer(self, name: str, whole: Any, value: Any) -> Any:
         """Reads `value`, which is the argument `whole` or one of its entries."""
-        if type(value) is int or isinstance(value, torch.SymInt):
+        if type(value) is int or type(value).__name__ == "SymInt":
             return value
         if isinstance(value, SupportsIndex) and not isinstance(value, bool):
             try:
@@ -81,7 +85,7 @@ class Reader:
 
     def bounded(self, name: str, whole: Any, value: Any, axis: int, least: int) -> Any:
         number = self.integer(name, whole, value)
-        if surely(number < least) or surely(number > LARGEST_ARGUMENT):
+        if statically_true(number < least) or statically_true(number > LARGEST_ARGUMENT):
             rule = f"along the {axis_name(axis, self.rank)} it must be from {least} to {LARGEST_ARGUMENT}"
             raise RuntimeError(self.complaint(name, whole, rule))
         return number
@@ -93,7 +97,7 @@ class Reader:
 
     def counts(self, value: Any, entries: Sequence[Any]) -> tuple[int, ...]:
         counts = tuple(self.integer("output_size", value, entry) for entry in entries)
-        if any(surely(count < 0) for count in counts):
+        if any(statically_true(count < 0) for count in counts):
             raise RuntimeError(self.complaint("output_size", value, "a size cannot be negative"))
         return counts
 
@@ -132,7 +136,7 @@ class Reader:
                 raise RuntimeError(self.complaint("padding", value, f"{along} it must be (before, after)"))
             pair = entry if paired else (entry, entry)
             padding += tuple(self.bounded("padding", value, amount, axis, 0) for amount in pair)
-            if not paired and extents is not None and surely(padding[-1] > extents[axis] // 2):
+            if not paired and extents is not None and statically_true(padding[-1] > extents[axis] // 2):
                 rule = f"{along} it may reach half the dilated kernel, {extents[axis] // 2}"
                 raise RuntimeError(self.complaint("padding", value, f"{rule}; a pair may go further"))
         return padding

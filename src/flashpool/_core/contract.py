@@ -1,29 +1,31 @@
-"""What the runtime and a back end agree on, whatever is being pooled.
+"""What the engine and a set of kernels agree on, whatever is being pooled.
 
-The runtime hands a back end an operation and a problem. The back end answers with a `Plan`, or raises
-`Declined`. An operation names its tensors, and the problem gives each name a shape, strides and a dtype.
-Operator schemas, derivatives, allocation and sharding are all worked out from those two.
+An operation names its arrays, and resolves a call into a problem, which gives each name a shape, strides and
+a dtype. Allocation, derivatives and sharding are all worked out from those two. A set of kernels is handed
+both, and answers with a `Plan` or raises `Declined`.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
-import torch
-
-from flashpool._core.border import Border
+from flashpool._core.call import Call
+from flashpool._core.dtypes import DType
+from flashpool._core.forms import Device
+from flashpool._core.reductions import Reduction
 
 
 class Role(Enum):
-    """What a tensor's numbers mean."""
+    """What an array's numbers mean."""
 
     DATA = "data"  # values or gradients. Only these have derivatives
-    MASK = "mask"  # the winner of each window: see `MaskFormat`
+    WINNERS = "winners"  # the winner of each window: see `WinnerFormat`
     GUIDE = "guide"  # where to look: indices, the starts of windows, boxes. A kernel never trusts them
 
 
 class Operand(NamedTuple):
-    """A tensor that an operation takes or returns. The name is the one in the operator's schema."""
+    """An array that an operation takes or returns. The name is the one in the operator's schema."""
 
     name: str
     role: Role
@@ -38,88 +40,96 @@ class Purpose(Enum):
     AUXILIARY = "auxiliary"
 
 
-class AnyOperation(Enum):
-    """The base of each kind of group's list of operations. A member's value is its operator's name."""
-
-    purpose: Purpose
-    operands: tuple[Operand, ...]
-    results: tuple[Operand, ...]
-
-    def __new__(
-        cls, name: str, purpose: Purpose, operands: tuple[Operand, ...], results: tuple[Operand, ...]
-    ) -> Self:
-        member = object.__new__(cls)
-        member._value_, member.purpose, member.operands, member.results = name, purpose, operands, results
-        return member
-
-
 class Slot(NamedTuple):
-    """The form in which a kernel takes one tensor."""
+    """The form in which a kernel takes one array."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    dtype: torch.dtype
+    dtype: DType
     operand: Operand
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 Slots: TypeAlias = tuple[tuple[Slot, ...], tuple[Slot, ...]]
 """Those of the operands, then those of the results."""
 
 
-def fill_slots(operation: AnyOperation, slot_of: Callable[[Operand], Slot | None]) -> Slots:
-    """An operation's slots in its own order. `slot_of` gives None for a tensor that a problem lacks."""
-    operands = [slot_of(operand) for operand in operation.operands]
-    results = [slot_of(result) for result in operation.results]
-    return (
-        tuple([slot for slot in operands if slot is not None]),
-        tuple([slot for slot in results if slot is not None]),
-    )
+class AnyOperation(Enum):
+    """The base of each kind of group's list of operations. A member's value is its operator's name."""
+
+    def __new__(cls, name: str, *_: object) -> Self:
+        member = object.__new__(cls)
+        member._value_ = name
+        return member
+
+    def __init__(self, _: str, purpose: Purpose, operands: Sequence[Operand], results: Sequence[Operand]):
+        self.purpose, self.operands, self.results = purpose, operands, results  # type: ignore[misc]
+
+    def resolve(self, call: Call) -> "AnyProblem":
+        """Validates a call on this operation's operands. While a graph is compiled, sizes may be symbols."""
+        raise NotImplementedError
+
+    def slots(self, problem: "AnyProblem") -> Slots:
+        """In the operation's own order, without the arrays that the problem lacks."""
+        operands = [problem.slot(operand) for operand in self.operands]
+        results = [problem.slot(result) for result in self.results]
+        return (
+            tuple([slot for slot in operands if slot is not None]),
+            tuple([slot for slot in results if slot is not None]),
+        )
 
 
 class AnyProblem(Protocol):
-    """A validated call with all its sizes. It is hashable, and holds no tensor."""
+    """A validated call with all its sizes worked out. It is hashable, and holds no array."""
 
     @property
-    def groups(self) -> str:
-        """What is pooled, such as "windows". A back end plans it in its module of that name."""
+    def kind(self) -> str:
+        """Such as "windows". A set of kernels has a module of that name."""
 
     @property
-    def dtype(self) -> torch.dtype: ...
+    def reduction(self) -> Reduction: ...
 
     @property
-    def device(self) -> torch.device: ...
+    def dtype(self) -> DType: ...
 
-    def slots(self, operation: AnyOperation) -> Slots: ...
+    @property
+    def device(self) -> Device: ...
+
+    def slot(self, operand: Operand) -> Slot | None:
+        """None for an optional array that this problem lacks."""
 
     def filler(self, result: Slot) -> float:
-        """What a result holds if an operand has no elements, in which case no back end is asked."""
+        """What a result holds if an operand has no elements, in which case no kernel is asked."""
 
 
 Run: TypeAlias = Callable[..., bool | None]
 
 
 class Plan(NamedTuple):
-    """A back end's answer to a problem that it accepts.
+    """A set of kernels' answer to a problem that it accepts.
 
     `run` takes the operands and then the results, each in the form of its slot and none empty. It writes
-    every element of the results, and returns True if it objects to an index or a mask entry. Whatever the
-    operands hold, it touches no memory outside them.
+    every element of the results, and returns True if it has found a wrong index. Whatever the operands hold,
+    it touches no memory outside them.
 
     `restride` is asked before a first operand with other strides is copied. It returns a `run` that reads
     such an operand where it lies, or None.
 
-    `unpadded` is asked before a first operand is made by padding a dense tensor. It returns a `run` that
-    takes that tensor in its place, or None.
+    `unpadded` is asked, with a `Border`, before a first operand is made by padding a dense array. It returns
+    a `run` that takes that array in its place, or None.
     """
 
     kernel: str
     run: Run
     restride: Callable[[tuple[int, ...]], Run | None] | None = None
-    unpadded: Callable[[Border], Run | None] | None = None
+    unpadded: Callable[[Any], Run | None] | None = None
 
 
 class Declined(Exception):
-    """Raised by a back end's `plan(operation, problem)` for a valid problem that it does not take.
+    """Raised by `plan(operation, problem)` for a valid problem that those kernels do not take.
 
     A plan whose kernel is compiled as it first runs raises this too, if that fails.
     """

@@ -7,26 +7,33 @@ definition serves Python integers, tensors of positions, and the values of a ker
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
 
-import torch
-
 Index: TypeAlias = Any
 """An int, or anything that has an int's arithmetic and a tensor's `clamp`."""
 
 
+# A size in a graph that is being compiled is a symbol. Dynamo presents it as an int. Elsewhere it is an
+# object without a `clamp`, whose own maximum adds no guard to the graph.
+
+
 def larger(left: Index, right: Index) -> Index:
-    if isinstance(left, int) and isinstance(right, int):
-        return max(left, right)
-    if not isinstance(left, (int, torch.SymInt)):
+    if isinstance(left, int):
+        return max(left, right) if isinstance(right, int) else larger(right, left)
+    if hasattr(left, "clamp"):
         return left.clamp(min=right)
-    return torch.sym_max(left, right) if isinstance(right, (int, torch.SymInt)) else right.clamp(min=left)
+    return right.clamp(min=left) if hasattr(right, "clamp") else left.__sym_max__(right)
 
 
 def smaller(left: Index, right: Index) -> Index:
-    if isinstance(left, int) and isinstance(right, int):
-        return min(left, right)
-    if not isinstance(left, (int, torch.SymInt)):
+    if isinstance(left, int):
+        return min(left, right) if isinstance(right, int) else smaller(right, left)
+    if hasattr(left, "clamp"):
         return left.clamp(max=right)
-    return torch.sym_min(left, right) if isinstance(right, (int, torch.SymInt)) else right.clamp(max=left)
+    return right.clamp(max=left) if hasattr(right, "clamp") else left.__sym_min__(right)
+
+
+def statically_true(condition: Any) -> bool:
+    """False for a condition on symbols, which is checked when the graph runs rather than guarded on."""
+    return condition is True
 
 
 def ceil_divide(numerator: Index, denominator: Index) -> Index:
@@ -131,8 +138,7 @@ def adaptive(size: int, outputs: int) -> Axis:
     """
     count = larger(outputs, 1)
     whole, remainder = size // count, size % count
-    known = not torch.compiler.is_dynamo_compiling() and isinstance(size, int) and isinstance(outputs, int)
-    if known and size and outputs and not remainder:
+    if statically_true(size > 0) and statically_true(outputs > 0) and statically_true(remainder == 0):
         return Axis(Kind.SLIDING, size, outputs, kernel=whole, stride=whole)
     # A window straddles two boundaries only if both its ends can be fractional.
     straddles = smaller(count % larger(remainder, 1), 1)

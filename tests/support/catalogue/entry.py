@@ -1,14 +1,15 @@
 """One line of the catalogue."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from flashpool._backends import cpu
 from flashpool._core.contract import AnyOperation
+from flashpool._cpu import planner
+from flashpool._cpu.recipes import Variant
+from flashpool._torch import cpu
 from support import contract
 from support.oracle import Oracle
 
@@ -33,8 +34,7 @@ class Entry(NamedTuple):
     def steps(self, isa):
         """The launches of a large problem, for any instruction set."""
         problem = self.problem(max(self.sizes or [300]), self.dtype)
-        planner = importlib.import_module(f"{cpu.__name__}.{problem.groups}")
-        return planner.recipe(self.operation, problem, isa).steps
+        return planner.module_of(problem.kind).recipe(self.operation, problem, Variant(isa, threads=2)).steps
 
     def checker(self, size):
         """Plans the problem of this size, and returns a function that takes `contract.check`'s options."""

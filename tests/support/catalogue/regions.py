@@ -15,8 +15,8 @@ def entry(operation, name, reduce, depth, bins, dtype=torch.float32, sizes=(3, 1
         return make_problem(reduce, shape, 6, bins, dtype, **options)
 
     kernel = KERNELS.get(operation, "regions")
-    scalar = ("survey", "take_winners")
-    return Entry(f"survey+{kernel}", operation, name, problem, dtype, RegionOracle, sizes, scalar)
+    scalar = ("sort_boxes", "take_winners")
+    return Entry(f"sort_boxes+{kernel}", operation, name, problem, dtype, RegionOracle, sizes, scalar)
 
 
 POOL, BACKWARD = RegionOperation.POOL, RegionOperation.BACKWARD

@@ -2,15 +2,18 @@
 
 import torch
 
-from flashpool._core.reductions import Reduction
-from flashpool._core.segments import SegmentOperation, SegmentProblem
+from flashpool._core.dtypes import DType
+from flashpool._core.reductions import BY_NAME
+from flashpool._core.segments.operations import SegmentOperation
+from flashpool._core.segments.problem import SegmentProblem
+from flashpool._torch.tensors import DTYPES
 from support.catalogue.entry import Entry
 from support.segments import SegmentOracle
 
 POOL, SELECT, BACKWARD, DOT, SORT = SegmentOperation
 SORTED = "tally+scan+place+lists+finish"
 SCALAR_STEPS = "check_offsets", "expand", "tally", "scan", "place", "tables", "merge"
-GATHER, OFFSETS = {"gather_dtype": torch.int64}, {"index_dtype": None, "offsets_dtype": torch.int32}
+GATHER, OFFSETS = {"gather_dtype": DType.int64}, {"index_dtype": None, "offsets_dtype": DType.int32}
 
 
 def entry(kernel, operation, reduce, sizes, dtype=torch.float32, **options):
@@ -18,7 +21,7 @@ def entry(kernel, operation, reduce, sizes, dtype=torch.float32, **options):
         # The counts are round, so that the temporaries have no slack to hide a stray access in.
         rows = 40 if "gather_dtype" in options else 448
         return SegmentProblem(
-            Reduction(reduce), rows, 448, 14, (width,), dtype, torch.device("cpu"), **options
+            BY_NAME[reduce](empty=0.0), rows, 448, 14, (width,), DTYPES[dtype], torch.device("cpu"), **options
         )
 
     return Entry(kernel, operation, f"segment-{reduce}", problem, dtype, SegmentOracle, sizes, SCALAR_STEPS)

@@ -1,17 +1,20 @@
 """The variance, and masks of each form, under every strategy."""
 
+import dataclasses
 import math
 
 import torch
 
-from flashpool._backends import aten
-from flashpool._core.operations import INPUT, VALID, Operation
+from flashpool._core.dtypes import DType
+from flashpool._core.windows.operands import INPUT, VALID
+from flashpool._core.windows.operations import Operation
+from flashpool._torch import decompositions as aten
 from support.catalogue.entry import Entry
 from support.catalogue.windows import last, rows, stack
 from support.oracle import Expected
-from support.problems import make_problem
+from support.problems import make_problem, torch_slots
 
-POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD
+POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_WINNERS, Operation.BACKWARD
 
 
 class Composed:
@@ -30,8 +33,8 @@ class Composed:
         return values.double()
 
     def case(self, operation):
-        wide = self.problem._replace(dtype=torch.float64, result_dtype=None)
-        operand_slots, result_slots = wide.slots(operation)
+        wide = self.problem._replace(dtype=DType.float64)
+        operand_slots, result_slots = torch_slots(operation, wide)
         self.special &= operation is not BACKWARD
         operands = list(map(self._draw, operand_slots))
         results = [torch.empty(slot.shape, dtype=slot.dtype) for slot in result_slots]
@@ -48,7 +51,9 @@ def omitting(make, broadcast=None, skip_nan=False):
     """`broadcast` lists the dimensions along which the mask has size 1. None means that there is no mask."""
 
     def problem(size, dtype):
-        plain = make(size, dtype)._replace(omits=True, skip_nan=skip_nan, empty=-3.0)
+        plain = make(size, dtype)
+        options = {"masked": broadcast is not None, "skip_nan": skip_nan, "empty": -3.0}
+        plain = plain._replace(reduction=dataclasses.replace(plain.reduction, **options))
         if broadcast is None:
             return plain
         shape = plain.form(INPUT).shape
@@ -72,14 +77,14 @@ def entry(kernel, operation, name, problem, dtype=torch.float32, **options):
 
 
 ENTRIES = [
-    entry("strips", POOL, "variance", rows("var", 3, 1, 1, correction=1.0)),
+    entry("direct", POOL, "variance", rows("var", 3, 1, 1, correction=1.0)),
     entry(
         "separable", POOL, "deviation", rows("std", (3, 20), 1, (1, 10), height=9, extra=20), torch.bfloat16
     ),
     entry("channels+channels", BACKWARD, "deviation", last("std", (5, 6), 3, 2, 1)),
     entry("planes", POOL, "variance", omitting(stack("var", 9, 1, 4), (), skip_nan=True)),
-    entry("strips", POOL, "masked_rows", omitting(rows("mean", 3, 2, 1), (1, 2), skip_nan=True)),
-    entry("strips", MASK, "masked_columns", omitting(rows("max", 3, 1, 1), (3,)), torch.float16),
+    entry("direct", POOL, "masked_rows", omitting(rows("mean", 3, 2, 1), (1, 2), skip_nan=True)),
+    entry("direct", MASK, "masked_columns", omitting(rows("max", 3, 1, 1), (3,)), torch.float16),
     entry("separable", MASK, "masked", omitting(rows("min", 16, (1, 2), 8, height=18), (1,))),
     entry("doubling", MASK, "masked", omitting(rows("min", 9, 1, 4, height=11), (1,)), torch.float16),
     entry("channels", POOL, "masked_pixels", omitting(last("max", (5, 7), 2, 2), (1,)), torch.bfloat16),
@@ -97,6 +102,12 @@ ENTRIES = [
     entry("rolling", POOL, "deviation", signals("std", 20, 1, correction=1.0)),
     entry("rolling", POOL, "masked", omitting(signals("var", 40, 1, 17), (1,), skip_nan=True), torch.float16),
     entry("rolling+rolling", BACKWARD, "variance", signals("var", 35, 1, 9), torch.float64),
-    entry("runs", POOL, "masked", omitting(whole("mean", (3, 7), 70), (1,))),
-    entry("runs+runs", POOL, "masked", omitting(whole("std", (1, 2), 2**18), (1,)), sizes=(1,)),
+    entry("contiguous_reduce", POOL, "masked", omitting(whole("mean", (3, 7), 70), (1,))),
+    entry(
+        "contiguous_reduce+contiguous_reduce",
+        POOL,
+        "masked",
+        omitting(whole("std", (1, 2), 2**18), (1,)),
+        sizes=(1,),
+    ),
 ]

@@ -2,11 +2,11 @@
 
 import torch
 
-from flashpool._core.operations import Operation
+from flashpool._core.windows.operations import Operation
 from support.catalogue.entry import Entry
 from support.problems import make_problem
 
-POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_MASK, Operation.BACKWARD
+POOL, MASK, BACKWARD = Operation.POOL, Operation.POOL_WITH_WINNERS, Operation.BACKWARD
 
 
 def rows(reduction, *window, height=5, extra=0, **options):
@@ -64,17 +64,17 @@ LARGE_WINDOW = rows("max", 17, (1, 2), 8, height=20)
 PLANAR = {"result_layout": "default"}
 
 ENTRIES = [
-    Entry("strips", POOL, "stem", STEM),
-    Entry("strips", POOL, "bytes", rows("min", 3, 1, 1), torch.uint8),
-    Entry("strips", POOL, "keys", STEM, torch.bfloat16),
-    Entry("strips", POOL, "mean", rows("mean", 3, 1, 1, count_padding=False), torch.float16),
-    Entry("strips", POOL, "norm", rows("norm", 2, 3, 0, 1, True, extra=2)),
-    Entry("strips", MASK, "stem", STEM),
-    Entry("strips", MASK, "volume", volume("min", 2, (2, 1, 1), 1, (1, 1, 2)), torch.float64),
-    Entry("strips_backward", BACKWARD, "stem", STEM),
-    Entry("strips_backward", BACKWARD, "volume", volume("max", 2, (1, 2, 3), 1), torch.bfloat16),
-    Entry("strips_backward", BACKWARD, "mean", rows("mean", 3, 1, 1, count_padding=False)),
-    Entry("strips+strips_backward", BACKWARD, "norm", rows("norm", 2, 2, extra=3), torch.float64),
+    Entry("direct", POOL, "stem", STEM),
+    Entry("direct", POOL, "bytes", rows("min", 3, 1, 1), torch.uint8),
+    Entry("direct", POOL, "keys", STEM, torch.bfloat16),
+    Entry("direct", POOL, "mean", rows("mean", 3, 1, 1, count_padding=False), torch.float16),
+    Entry("direct", POOL, "norm", rows("norm", 2, 3, 0, 1, True, extra=2)),
+    Entry("direct", MASK, "stem", STEM),
+    Entry("direct", MASK, "volume", volume("min", 2, (2, 1, 1), 1, (1, 1, 2)), torch.float64),
+    Entry("direct_backward", BACKWARD, "stem", STEM),
+    Entry("direct_backward", BACKWARD, "volume", volume("max", 2, (1, 2, 3), 1), torch.bfloat16),
+    Entry("direct_backward", BACKWARD, "mean", rows("mean", 3, 1, 1, count_padding=False)),
+    Entry("direct+direct_backward", BACKWARD, "norm", rows("norm", 2, 2, extra=3), torch.float64),
     Entry("separable", POOL, "adaptive", rows("mean", outputs=(9, 7), height=11, extra=7)),
     Entry("separable", POOL, "bytes", LARGE_WINDOW, torch.int8),
     Entry("separable", MASK, "scanned", LARGE_WINDOW),
@@ -101,11 +101,11 @@ ENTRIES = [
     Entry("planes", POOL, "adaptive", stack("mean", outputs=(2, 3))),
     Entry("planes", MASK, "scanned", stack("max", 9, (1, 2), 4), torch.bfloat16),
     Entry("planes", BACKWARD, "adaptive", stack("mean", outputs=(2, 3))),
-    Entry("runs", POOL, "mean", long_runs("mean")),
-    Entry("runs", POOL, "bytes", long_runs("max", 3), torch.uint8),
-    Entry("runs", MASK, "long", long_runs("max", 5)),
+    Entry("contiguous_reduce", POOL, "mean", long_runs("mean")),
+    Entry("contiguous_reduce", POOL, "bytes", long_runs("max", 3), torch.uint8),
+    Entry("contiguous_reduce", MASK, "long", long_runs("max", 5)),
     Entry(
-        "runs+runs",
+        "contiguous_reduce+contiguous_reduce",
         MASK,
         "one_plane",
         lambda size, dtype: make_problem("max", (1, 1, 2**21 + size), outputs=1),
@@ -135,8 +135,8 @@ ENTRIES = [
     Entry("gather", MASK, "gaps", signal("max", 2, 16, 1)),
     Entry("gather", BACKWARD, "adaptive", signal("mean", outputs=701, scale=1, shortest=1403)),
     Entry("plateaus", BACKWARD, "mean", signal("mean", 100, 41, 9)),
-    Entry("runs", POOL, "colours", colours("mean", 3)),
-    Entry("runs", MASK, "pairs", colours("max", 2), torch.float16),
+    Entry("contiguous_reduce", POOL, "colours", colours("mean", 3)),
+    Entry("contiguous_reduce", MASK, "pairs", colours("max", 2), torch.float16),
     Entry("channels", POOL, "long", last("mean", (9, 31), outputs=1, extra=8)),
     Entry("channels", MASK, "single", last("max", (1, 1), 1)),
     Entry("scatter", BACKWARD, "crowded", rows("max", (1, 17), 1, (0, 8))),
@@ -148,7 +148,7 @@ ENTRIES = [
     Entry("unpool", Operation.UNPOOL, "planar", last("max", (4, 5), 2, **PLANAR), torch.int16),
     Entry("locate", Operation.LOCATE, "stem", STEM),
     Entry("locate", Operation.LOCATE, "planar", last("max", (5, 7), outputs=(2, 3), **PLANAR)),
-    Entry("check_mask", Operation.CHECK_MASK, "stem", STEM),
+    Entry("check_mask", Operation.CHECK_WINNERS, "stem", STEM),
     Entry("encode", Operation.ENCODE, "stem", STEM),
     Entry("take", Operation.TAKE, "planar", last("max", (4, 5), 2, **PLANAR)),
     Entry("take", Operation.TAKE, "stem", STEM, torch.float64),

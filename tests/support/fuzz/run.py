@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
-from flashpool._runtime import dispatch
+from flashpool._engine import dispatch
 from support.fuzz import blocks
 
 ENVIRONMENT = {

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import flashpool
-from flashpool._core import private
-from flashpool._models.compiling import watching
+from flashpool._torch import private
+from flashpool._torch.models.compiling import watching
 from support.programs import patterns
 from support.programs.writing import PREAMBLE
 from support.rewriting import failures, strides_of

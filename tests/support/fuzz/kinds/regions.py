@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import flashpool
-from flashpool._core.regions import coordinate_dtype
+from flashpool._torch.fronts.regions import coordinate_dtype
 from support import regions
 from support.comparing import refusal
 from support.tensors import FILLS, VIEWS, memory_of, strided, values

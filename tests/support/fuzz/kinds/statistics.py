@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import flashpool
-from flashpool._core.statistics import PADDING_MODES
+from flashpool._core.windows.reading import PADDING_MODES
 from support import draw, reference, statistics
 from support.comparing import compare, refusal
 from support.tensors import FILLS, VIEWS, memory_of, strided, values

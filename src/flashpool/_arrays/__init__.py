@@ -1,0 +1,1 @@
+"""NumPy's side of the engine."""

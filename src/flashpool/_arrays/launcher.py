@@ -1,0 +1,72 @@
+"""The CPU kernels on NumPy arrays."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy
+
+from flashpool import _cpu
+from flashpool._core.contract import Declined, Plan, Slot
+from flashpool._core.dtypes import DType
+from flashpool._core.forms import Array
+from flashpool._core.segments.operations import index_error
+from flashpool._cpu.host import Host
+from flashpool._engine.dispatch import Choice
+from flashpool._engine.launcher import Launcher
+from flashpool._jit.threads import THIS_THREAD
+
+
+def strides_of(array: Array) -> tuple[int, ...] | None:
+    """In elements. None if one is negative, as in a flipped array, or a fraction, as in a record's field."""
+    size = array.itemsize
+    if any(stride < 0 or stride % size for stride in array.strides):
+        return None
+    return tuple([stride // size for stride in array.strides])
+
+
+def _allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
+    # With strides and no buffer, this allocates as much as the shape needs, and the strides leave no gaps.
+    make: Callable[..., Array] = numpy.ndarray
+    return functools.partial(make, shape, dtype.name, strides=[each * dtype.itemsize for each in strides])
+
+
+def _address(array: Array) -> int:
+    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
+
+
+HOST = Host(_address, _allocator, THIS_THREAD)
+
+
+class ArrayLauncher(Launcher):
+    def choose(self) -> tuple[Choice, Plan]:
+        try:
+            plan = _cpu.plan(self.operation, self.problem, HOST)
+        except Declined as reason:
+            raise RuntimeError(
+                f"{self.function}: no kernel can run this call on an array: {reason}"
+            ) from None
+        return Choice(self.function, self.operation, "cpu", plan.kernel, {}), plan
+
+    def allocator(self, slot: Slot) -> Callable[[], Array]:
+        return _allocator(*slot[:3])
+
+    def copy(self, array: Array, slot: Slot) -> Array:
+        dense = self.allocator(slot)()
+        dense[...] = array
+        return dense
+
+    def checked_strides(self, array: Array, slot: Slot) -> tuple[int, ...] | None:
+        if array.shape != slot.shape or array.dtype != slot.dtype.name:
+            raise RuntimeError(
+                f"{self.function}: an operand is {array.dtype} of shape {array.shape}, "
+                f"but it must be {slot.dtype} of shape {slot.shape}"
+            )
+        return strides_of(array)
+
+    def index_error(self, operands: Sequence[Array]) -> Exception:
+        """Of the calls that arrays can make, only those on segments have indices."""
+        named = {slot.operand.name: array for slot, array in zip(self.operand_slots, operands, strict=True)}
+        error = index_error(self.function, self.problem, *map(named.get, ("index", "offsets", "gather")))  # type: ignore[arg-type]
+        return error or RuntimeError(
+            f"{self.function}: another thread changed the indices while they were being read"
+        )

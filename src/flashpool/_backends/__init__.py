@@ -1,1 +1,0 @@
-"""Each back end is a package with `plan(operation, problem)` and `describe()`. See `_core.contract`."""

@@ -1,0 +1,23 @@
+"""The reductions, each with its meaning and its derivative. Defining one enters it in `BY_NAME`."""
+
+from flashpool._core.reductions.base import BY_NAME, Reduction, Saves, Ties
+from flashpool._core.reductions.norms import Norm
+from flashpool._core.reductions.selections import Extreme, Max, Median, Min
+from flashpool._core.reductions.sums import Mean, Sum
+from flashpool._core.reductions.variances import Deviation, Variance
+
+__all__ = [
+    "BY_NAME",
+    "Deviation",
+    "Extreme",
+    "Max",
+    "Mean",
+    "Median",
+    "Min",
+    "Norm",
+    "Reduction",
+    "Saves",
+    "Sum",
+    "Ties",
+    "Variance",
+]

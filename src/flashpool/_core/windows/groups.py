@@ -1,0 +1,28 @@
+"""Windows as a value."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flashpool._core.dtypes import DType
+from flashpool._core.geometry import Kind
+
+
+class Windows(NamedTuple):
+    """Nothing here depends on the batch or the channels, so vmap may add to them and DTensor shard them."""
+
+    kind: Kind
+    sizes: Sequence[int]  # of a plane before pooling, or after unpooling
+    kernel: Sequence[int] = ()
+    stride: Sequence[int] = ()
+    padding: Sequence[int] = ()  # before and after the first axis, then the second...
+    dilation: Sequence[int] = ()
+    outputs: Sequence[int] = ()  # unless the windows slide
+    ceil_mode: bool = False
+    channels_last: bool = False
+    index_dtype: DType = DType.int64
+    # PyTorch's habits hold: which layout a result has, which dimensions may be empty.
+    as_pytorch: bool = True
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)

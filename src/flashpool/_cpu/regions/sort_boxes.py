@@ -1,0 +1,96 @@
+"""The first step of every operation: checks the boxes, measures them and sorts them by where they lie.
+
+It leaves a box table, and later steps never look at the caller's boxes again. In the box table's order, boxes
+that follow each other read the same rows of the map, and a pixel's gradient is added up in that order too.
+"""
+
+from flashpool._core.dtypes import DType
+from flashpool._cpu.regions.bins import bins_for
+from flashpool._cpu.regions.job import Box, Footprint, RegionJob, Side
+from flashpool._jit.control import Variable, loop
+from flashpool._jit.launch import Launch, Worker
+from flashpool._jit.memory import Buffer
+from flashpool._jit.values import Operand, Value, constant, typed, where
+
+WORDS_PER_AXIS = 5
+
+
+def _words_per_box(job: RegionJob) -> int:
+    return 2 + WORDS_PER_AXIS * len(job.sizes)
+
+
+def box_table_bytes(job: RegionJob) -> int:
+    return int(8 * (job.boxes * (1 + _words_per_box(job)) + job.images * job.bands + 1))
+
+
+class BoxTable:
+    """A record for each box, the boxes' sorted order, and where each band starts in that order."""
+
+    def __init__(self, job: RegionJob, pointer: str) -> None:
+        self._job, self._records = job, Buffer(pointer, DType.int64)
+        self.order = self._records.at(job.boxes * _words_per_box(job))
+        self.starts = self.order.at(job.boxes)
+
+    def write(self, box: Box, band: Value) -> None:
+        words = [band, box.image]
+        for side, low, high in zip(box.sides, *box.footprint, strict=True):
+            reals = (real.to(DType.float64).view(DType.int64) for real in (side.start, side.bin_length))
+            words += [*reals, side.samples, low, high]
+        for number, word in enumerate(words):
+            self._records.store(box.row * len(words) + number, word)
+
+    def band_of(self, row: Value) -> Value:
+        return self._records.load(row * _words_per_box(self._job))
+
+    def box(self, place: Value) -> Box:
+        """The box at a place in the sorted order."""
+        job, row = self._job, self.order.load(place)
+        record = self._records.at(row * _words_per_box(job))
+        image, *words = (record.load(number) for number in range(1, _words_per_box(job)))
+        starts, lengths, samples, low, high = (words[at::WORDS_PER_AXIS] for at in range(WORDS_PER_AXIS))
+        starts, lengths = ([word.view(DType.float64).to(job.lane) for word in it] for it in (starts, lengths))
+        return Box(row, image, tuple(map(Side, starts, lengths, samples)), Footprint(tuple(low), tuple(high)))
+
+    def places_of(self, image: Operand) -> tuple[Value, Value]:
+        return self.starts.load(image * self._job.bands), self.starts.load((image + 1) * self._job.bands)
+
+
+def launch(job: RegionJob) -> Launch:
+    """Its tensors are the boxes and the box table."""
+    return Launch(kernel, job, 2, 1, 0)
+
+
+def kernel(job: RegionJob, worker: Worker) -> Value:
+    """Reports a box whose image is not in the batch, and enters it as an empty box of the first image."""
+    rank, bins, box_table = len(job.sizes), bins_for(job), BoxTable(job, worker.tensors[1])
+    bands, objects = job.images * job.bands, Variable(constant(0, DType.bool))
+    box_table.starts.fill(bands + 1, typed(0))
+    for row in loop(0, job.boxes):
+        given = Buffer(worker.tensors[0], job.lane).at(row * (1 + 2 * rank))
+        number = given.load(0).to(DType.float64)
+        exists = (number >= 0.0) & (number < job.images.to(DType.float64))
+        objects.value |= ~exists
+        # A row has its last axis first.
+        sides = [
+            bins.side(axis, given.load(rank - axis), given.load(2 * rank - axis)) for axis in range(rank)
+        ]
+        footprint = Footprint(*zip(*map(bins.reach, range(rank), sides), strict=True))
+        covers = exists & (footprint.area > 0)
+        box = Box(
+            row,
+            where(exists, number, 0.0).to(DType.int64),
+            tuple(side._replace(samples=where(covers, side.samples, 0)) for side in sides),
+            footprint.unless(~covers, Footprint(*[(typed(0),) * rank] * 2)),
+        )
+        band = box.image * job.bands + box.footprint.low[0] * job.bands // job.sizes[0]
+        box_table.write(box, band)
+        box_table.starts.store(band, box_table.starts.load(band) + 1)
+    # A counting sort. Each band's count becomes its end, which steps back to its start as the band is filled.
+    for band in loop(0, bands):
+        box_table.starts.store(band + 1, box_table.starts.load(band + 1) + box_table.starts.load(band))
+    for row in loop(job.boxes - 1, -1, -1):
+        band = box_table.band_of(row)
+        place = box_table.starts.load(band) - 1
+        box_table.starts.store(band, place)
+        box_table.order.store(place, row)
+    return typed(objects.value, DType.bool)

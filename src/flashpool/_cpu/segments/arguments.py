@@ -1,0 +1,148 @@
+"""The arguments of the kernels for segments: tensors and counts by name, and lists that are not trusted.
+
+The planner builds a kernel's arguments with `Memory` and `Count` among their leaves. The kernel sees a
+`Buffer` and a `Value` in their places. Counts are read from memory, and are no part of a launch, because
+mini-batches change them at every call: one prepared launch then serves every count of about the same size.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
+
+from flashpool._core.dtypes import DType
+from flashpool._core.geometry import ceil_divide
+from flashpool._cpu.recipes import Step
+from flashpool._jit.control import Variable, as_long_as, both, loop, when
+from flashpool._jit.function import current
+from flashpool._jit.launch import Fixed, Launch, Worker
+from flashpool._jit.memory import Buffer
+from flashpool._jit.shuffles import pick
+from flashpool._jit.trees import map_leaves
+from flashpool._jit.values import Operand, Value, Width, constant, where
+
+Stored: TypeAlias = Any
+"""A `Memory` to the planner, and a `Buffer` to the kernel."""
+RUN = 16
+"""Equal entries are looked for in blocks of this many."""
+
+
+class Count(Enum):
+    """A member's value is its place in the tensor of counts."""
+
+    ROWS = 0
+    ITEMS = 1
+    SEGMENTS = 2
+
+
+class Memory:
+    """One of a recipe's tensors."""
+
+    def __init__(self, number: int, dtype: DType) -> None:
+        self.number, self.dtype = number, dtype
+
+
+class _IndexError:
+    """Stands for the flag that a kernel raises if an entry is wrong."""
+
+
+class Numbers(NamedTuple):
+    """A list whose entries should be from 0 up to `limit`. It may be one field of a list of records."""
+
+    memory: Stored
+    limit: Operand
+    fields: int = Fixed(1)
+    field: int = Fixed(0)
+    index_error: Any = _IndexError
+
+    def unchecked(self, position: Operand) -> Value:
+        entry: Value = self.memory.load(position * self.fields + self.field)
+        return entry.to(DType.int64)
+
+    def read(self, position: Operand) -> Value:
+        """A wrong entry is objected to and reads as 0, so that what follows stays inside its tensors."""
+        entry = self.unchecked(position)
+        is_right = entry.within(self.limit)
+        self.index_error.value &= is_right
+        return where(is_right, entry, 0)
+
+    def _repeats(self, entry: Value, position: Value, end: Value) -> Value:
+        """Whether a whole block lies from `position` on, and holds nothing but that entry."""
+        lanes, repeats = current().isa.lanes(self.memory.dtype), Variable(constant(False, DType.bool))
+        with when(position + RUN <= end):
+            repeats.value = ~(self.memory.load(position, Width(lanes, RUN // lanes)) != entry).any()
+        verdict: Value = repeats.value
+        return verdict
+
+    def runs(self, first: Value, end: Value) -> Iterator[tuple[Value | None, Value, Value]]:
+        """Loops over spans of a list of one field. Yields the entry that all of a span hold, or else None.
+
+        A kernel that updates a table for each of many equal entries would wait for its own last store.
+        """
+        stop, stride = Variable(first), Variable(0)
+        for start in loop(first, end, stride):
+            entry, stop.value = self.read(start), start
+            for _ in as_long_as(lambda: self._repeats(entry, stop.value, end)):  # noqa: B023
+                stop.value += RUN
+            for is_run in both(stop.value > start):
+                stop.value = stop.value if is_run else (start + RUN).clamp(max=end)
+                yield entry if is_run else None, start, stop.value
+            stride.value = stop.value - start
+
+
+class Tasks(NamedTuple):
+    """A thread's share of the tasks. How much a task covers is settled only when the counts are read."""
+
+    first: Value
+    end: Value
+    number: Operand
+
+    def share_of(self, total: Operand) -> tuple[Value, Value]:
+        size = ceil_divide(total, self.number)
+        return (self.first * size).clamp(max=total), (self.end * size).clamp(max=total)
+
+
+Kernel: TypeAlias = Callable[[Any, Tasks], Value | None]
+"""It may return whether all was right, besides what its `Numbers` find."""
+
+
+@functools.cache
+def _unnumbered(dtype: DType) -> Memory:
+    """Which of a recipe's tensors a kernel is given is no part of its text."""
+    return Memory(-1, dtype)
+
+
+def _bound(arguments: tuple[Kernel, Any, Operand], worker: Worker) -> Value:
+    kernel, tree, tasks = arguments
+    pointers, is_right = iter(worker.tensors), Variable(constant(True, DType.bool))
+    counts = Buffer(next(pointers), DType.int64)
+
+    def bind(leaf: Any) -> Any:
+        if isinstance(leaf, Memory):
+            return Buffer(next(pointers), leaf.dtype)
+        if isinstance(leaf, Count):
+            return counts.load(leaf.value)
+        return is_right if leaf is _IndexError else leaf
+
+    verdict = kernel(map_leaves(bind, tree), Tasks(worker.first, worker.end, tasks))
+    return ~(is_right.value if verdict is None else is_right.value & verdict)
+
+
+def step(name: str, kernel: Kernel, arguments: Any, counts: Memory, tasks: int, work: int) -> Step:
+    numbers = [counts.number]
+
+    def note(leaf: Any) -> Any:
+        if not isinstance(leaf, Memory):
+            return leaf
+        numbers.append(leaf.number)
+        return _unnumbered(leaf.dtype)
+
+    tree = map_leaves(note, arguments)
+    return Step(name, Launch(_bound, (kernel, tree, tasks), len(numbers), tasks, work), numbers)
+
+
+def sum_of_lanes(vector: Value) -> Value:
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = pick(vector, range(half)) + pick(vector, range(half, vector.lanes))
+    return vector

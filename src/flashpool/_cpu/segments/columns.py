@@ -1,0 +1,82 @@
+"""How the columns of a row are laid over the lanes of vectors."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from flashpool._core.geometry import ceil_divide
+from flashpool._cpu.reducers import Reducer
+from flashpool._cpu.segments.arguments import Stored
+from flashpool._jit.control import loop
+from flashpool._jit.floats import convert
+from flashpool._jit.instruction_sets import InstructionSet
+from flashpool._jit.launch import Fixed
+from flashpool._jit.memory import CACHE_LINE
+from flashpool._jit.values import Operand, Value, Width, side_by_side
+
+NARROW = 4
+"""A row of up to so many columns cannot fill a vector, and costs less to reduce than to sort."""
+
+
+class Columns(NamedTuple):
+    """How a row is cut into tiles, each of which fills the registers once.
+
+    A tile's last vector, and a row's last tile, start early enough to end with the row. A few columns are
+    then computed twice, but no load or store needs a mask, and none leaves its row.
+    """
+
+    width: Operand  # compiled in if the row is narrow
+    vectors: Width
+    span: Operand  # the columns of a tile
+    is_single: bool
+    straddles: bool  # a tile need not start where a cache line does
+
+    @classmethod
+    def of(cls, width: int, reducer: Reducer, isa: InstructionSet) -> "Columns":
+        lanes = min(isa.lanes(reducer.lane), 1 << (width.bit_length() - 1))
+        needed = ceil_divide(width, lanes)
+        if width <= NARROW:
+            return cls(Fixed(width), Width(lanes, needed), Fixed(width), True, False)
+        most = max(isa.registers // 2 // len(reducer.members) // (2 if reducer.is_costly else 1), 1)
+        tiles = ceil_divide(needed, most)
+        vectors = Width(lanes, ceil_divide(needed, tiles))
+        straddles = width * reducer.dtype.itemsize % CACHE_LINE != 0
+        return cls(width, vectors, min(width, vectors.total), tiles == 1, straddles)
+
+    @property
+    def is_narrow(self) -> bool:
+        return isinstance(self.width, int) and self.width <= NARROW
+
+    def tiles(self) -> Iterator[Operand]:
+        if self.is_single:
+            yield 0
+        else:
+            for column in loop(0, self.width, self.span):
+                yield column.clamp(max=self.width - self.span)
+
+    def _starts(self) -> list[Operand]:
+        lanes = self.vectors.lanes
+        last = self.span - lanes if self.is_single else self.vectors.total - lanes
+        return [*range(0, self.vectors.total - lanes, lanes), last]
+
+    def load(
+        self, tensors: Sequence[Stored], row: Operand, column: Operand, vectors: slice = slice(None)
+    ) -> tuple[Value, ...]:
+        tiles, vector = [each.at(row * self.width + column) for each in tensors], Width(self.vectors.lanes)
+        return tuple(
+            side_by_side([tile.load(start, vector) for start in self._starts()[vectors]]) for tile in tiles
+        )
+
+    def store(
+        self, tensors: Sequence[Stored], row: Operand, column: Operand, values: Sequence[Value]
+    ) -> None:
+        for tensor, value in zip(tensors, values, strict=True):
+            tile, registers = tensor.at(row * self.width + column), convert(value, tensor.dtype).registers
+            for start, register in zip(self._starts(), registers, strict=True):
+                tile.store(start, register)
+
+    def prefetch(self, tensors: Sequence[Stored], row: Operand, column: Operand) -> None:
+        for tensor in tensors:
+            tile = tensor.at(row * self.width + column)
+            tile.prefetch(0, self.vectors.total)
+            if self.straddles:
+                tile.prefetch(self.span - 1, 1)

@@ -1,0 +1,128 @@
+"""One pass of a reduction over rows, and the steps of it that do not depend on how the rows are grouped.
+
+Each *entry* names a *source* row and belongs to a *target*. Forward, the targets are the segments and the
+sources are the input's rows. Backward they change places, so no thread adds to a row that another may write.
+"""
+
+from typing import NamedTuple
+
+from flashpool._cpu.reducers import Place, Reducer, State
+from flashpool._cpu.reducers.base import Masked
+from flashpool._cpu.segments.arguments import Numbers, Stored
+from flashpool._cpu.segments.columns import Columns
+from flashpool._cpu.segments.sorting import Bounds
+from flashpool._jit.control import Variable, loop
+from flashpool._jit.floats import convert
+from flashpool._jit.function import current
+from flashpool._jit.memory import Buffer, NanWatch
+from flashpool._jit.values import (
+    Operand,
+    Value,
+    Width,
+    constant,
+    integer_like,
+    lane_numbers,
+    side_by_side,
+    typed,
+    where,
+)
+
+ABREAST = 8
+"""So many narrow rows share the lanes. It is the same on every instruction set, as is the order of a sum."""
+
+
+class Entries(NamedTuple):
+    """A list of numbers that is None is 0, 1, 2 and so on."""
+
+    total: Operand
+    sources: Numbers | None  # each entry's row
+    items: Numbers | None  # each entry's item
+
+    def source(self, entry: Value) -> Value:
+        return entry if self.sources is None else self.sources.read(entry)
+
+    def item(self, entry: Value) -> Value:
+        return entry if self.items is None else self.items.read(entry)
+
+
+class RowJob(NamedTuple):
+    reducer: Reducer
+    columns: Columns
+    entries: Entries
+    backward: bool
+    sources: tuple[Stored, ...]
+    companions: tuple[Stored, ...]
+    results: tuple[Stored, ...]
+    weights: Stored | None
+    divisors: Bounds | None  # in the gradient of a mean, the segments' bounds
+    empty: Operand  # the value of a target without entries
+
+    def absorb(self, total: State, entry: Value, column: Operand, watch: NanWatch | None = None) -> State:
+        """A tile's state with one more entry."""
+        reducer, source = self.reducer, self.entries.source(entry)
+        item, share = Place(tag=self.entries.item(entry) if reducer.needs.tag else 0), Place()
+        if self.divisors is not None:
+            share = Place(divisor=1.0 / self.divisors.length(source).to(reducer.lane))
+        places = (share, item) if self.backward else (item, share)
+        weight = None if self.weights is None else self.weights.load(self.entries.item(entry))
+        pairs = []
+        # Two vectors at a time, or LLVM would load the whole tile first and run out of registers.
+        for first in range(0, self.columns.vectors.registers, 2):
+            pair = slice(first, first + 2)
+            state = reducer.lift(*self.columns.load(self.sources, source, column, pair))
+            if watch is not None:
+                watch.note(state[0].registers[0], state[0].registers[-1])
+            if weight is not None:
+                state = (state[0] * convert(weight, reducer.lane), *state[1:])
+            before = tuple(side_by_side(member.registers[pair]) for member in total)
+            pairs.append(reducer.absorb(before, state, *places))
+        return tuple(map(side_by_side, zip(*pairs, strict=True)))
+
+    @property
+    def goes_abreast(self) -> bool:
+        """Whether the rows of neighbouring entries are narrow, and are neighbours in memory too."""
+        return self.columns.is_narrow and self.entries.sources is None and self.weights is None
+
+    def abreast(self, first: Value, end: Value) -> State:
+        """The state of a multiple of `ABREAST` entries. Whole vectors are loaded, whatever a row's width."""
+        reducer, width, (source,) = self.reducer, self.columns.width, self.sources
+        lanes = min(current().isa.lanes(reducer.lane), ABREAST)
+        vectors = Width(lanes, ABREAST * width // lanes)
+        totals = Variable(reducer.identity(vectors))
+        for entry in loop(first, end, ABREAST):
+            tag = (
+                lane_numbers(vectors, integer_like(reducer.lane)) // width + entry if reducer.needs.tag else 0
+            )
+            state = reducer.lift(source.load(entry * width, vectors))
+            totals.value = reducer.absorb(totals.value, state, Place(tag=tag), Place())
+        # In memory the lanes are narrow rows again, which are then combined one by one.
+        rows = [Buffer.on_stack(member, vectors.total) for member in reducer.members]
+        for buffer, member in zip(rows, totals.value, strict=True):
+            buffer.store(0, member)
+        total = Variable(self.columns.load(rows, 0, 0))
+        for row in loop(1, ABREAST):
+            total.value = reducer.combine(total.value, self.columns.load(rows, row, 0), ordered=False)
+        folded: State = total.value
+        return folded
+
+    def write(self, target: Value, column: Operand, state: State, place: Place) -> None:
+        companions = self.columns.load(self.companions, target, column)
+        values = self.reducer.finalize(state, place, *companions)
+        if isinstance(self.reducer, Masked) and self.reducer.needs.tag:
+            # A segment with nothing left has no winner, like one without items.
+            values = values[0], where(values[1] < 0, self.entries.total, values[1])
+        self.columns.store(self.results, target, column, values)
+
+    def write_empty(self, target: Value, column: Operand) -> None:
+        """A winner is the number of items."""
+        vectors, (values, *others) = self.columns.vectors, self.results
+        fill = self.entries.total if self.reducer.needs.tag else 0
+        is_constant = not isinstance(self.empty, Value)
+        value = (
+            constant(0, values.dtype, vectors)
+            if is_constant
+            else convert(self.empty, values.dtype).broadcast(vectors)
+        )
+        self.columns.store(
+            self.results, target, column, [value, *(typed(fill, each.dtype, vectors) for each in others)]
+        )

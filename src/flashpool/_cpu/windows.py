@@ -1,0 +1,187 @@
+"""The recipe of an operation on windows: which reducer, under which strategy, in how many steps."""
+
+from dataclasses import replace
+
+from flashpool._core.dtypes import DType
+from flashpool._core.geometry import Kind, ceil_divide, sliding
+from flashpool._core.windows.operations import Operation
+from flashpool._core.windows.problem import WindowProblem
+from flashpool._cpu import medians
+from flashpool._cpu.choosing import choose, choose_routing, suits_streaks
+from flashpool._cpu.recipes import Recipe, Slices, Step, Variant
+from flashpool._cpu.reducers import Reducer, Request, reducers_for
+from flashpool._cpu.reducers.stages import Stage
+from flashpool._cpu.shared.job import Job, is_small, make_job, position_dtype
+from flashpool._cpu.shared.views import View, ways_to_read
+from flashpool._cpu.strategies import indices, scatter, streaks
+from flashpool._jit.instruction_sets import InstructionSet
+from flashpool._jit.launch import Fixed
+from flashpool._jit.values import integer_like
+
+LONGEST_FLOAT32_SUM = 160
+"""So many float32 additions in a chain err by under 1e-5 of the terms' magnitudes. More need float64."""
+FEWEST_PIECES = 16
+CHANNELS_PER_PIECE = 256
+PART_ELEMENTS = 32 * 1024
+MOST_PARTS = 128
+TEMPORARY_BYTES = 8 * 2**20
+
+_FORWARD = Operation.POOL, Operation.POOL_WITH_WINNERS
+_INDEX_KERNELS = {
+    Operation.LOCATE: indices.locate,
+    Operation.CHECK_WINNERS: indices.check_winners,
+    Operation.ENCODE: indices.encode,
+    Operation.TAKE: indices.take,
+}
+
+
+def _reduction(job: Job, isa: InstructionSet) -> Recipe:
+    """A few large planes that each have one window are cut into parts for the threads, and finished apart.
+
+    The cuts depend on the problem alone, so the result does not depend on the number of threads.
+    """
+    joined, reducer = job.with_rows_joined(), job.reducer
+    depth, height, width = joined.axes
+    is_global = (
+        depth.is_unit
+        and height.is_unit
+        and width.slides
+        and width.whole
+        and width.axis.kernel == width.axis.size
+    )
+    pieces = job.images * ceil_divide(job.channels, CHANNELS_PER_PIECE)
+    part = max(ceil_divide(PART_ELEMENTS, job.channels), ceil_divide(width.sources, MOST_PARTS))
+    if job.backward or not is_global or width.by_tap or pieces >= FEWEST_PIECES or width.sources < 4 * part:
+        return Recipe((choose(job, isa),))
+
+    def stage(is_first: bool, **changes: object) -> Step:
+        windows = width._replace(**changes).fixing("dilation")  # type: ignore[arg-type]
+        staged = Stage(reducer.dtype, reducer.lane, reducer, is_first)
+        part = joined._replace(reducer=staged, axes=(depth, height, windows))
+        return choose(part if is_first else part._replace(broadcasting=None, view=None), isa)
+
+    parts = sliding(width.sources, part, part, 0, 0, 1, ceil_mode=True)
+    first = stage(True, axis=parts, whole=False, divisor=Fixed(1))
+    second = stage(False, axis=sliding(parts.outputs, parts.outputs, 1, 0, 0, 1, ceil_mode=False))
+    sources, results = (
+        range(len(reducer.signature.sources)),
+        range(len(reducer.signature.sources), job.tensors),
+    )
+    states = range(job.tensors, job.tensors + len(reducer.members))
+    sizes = tuple(job.images * job.channels * parts.outputs * member.itemsize for member in reducer.members)
+    return Recipe((first.on(*sources, *states), second.on(*states, *results)), sizes)
+
+
+def _two_passes(problem: WindowProblem, weigh: Reducer, spread: Reducer, isa: InstructionSet) -> Recipe:
+    """The gradient of a reduction that saves its input. A state for each window waits between the passes."""
+    members = weigh.signature.results
+    gradient, source, result, *states = range(3 + len(members))
+    first = choose(make_job(problem, weigh), isa).on(source, gradient, *states)
+    second = choose(make_job(problem, spread, backward=True), isa).on(*states, source, result)
+    outputs = problem.batch * problem.channels * problem.output_plane
+    return Recipe((first, second), tuple(outputs * member.itemsize for member in members))
+
+
+def _routing(problem: WindowProblem, route: Reducer, variant: Variant) -> Step:
+    """The gradient of a reduction that selects."""
+    isa = variant.isa
+    job = make_job(problem, Reducer(route.dtype, route.lane))
+    has_streaks = suits_streaks(job, isa)
+    gathers = position_dtype(problem) is DType.int32 and not has_streaks
+    if gathers and (step := choose_routing(make_job(problem, route, backward=True), isa)):
+        return step
+    # Even without streaks, that strategy shares the geometry that `scatter` works out for every channel.
+    if has_streaks or (job.channels > 1 and streaks.takes(job, isa)):
+        return Step("streaks", streaks.launch(job, isa, variant.threads, problem.winners.dtype))
+    return Step("scatter", scatter.launch(job, isa, variant.threads, problem.winners.dtype, unpools=False))
+
+
+def _by_index(operation: Operation, problem: WindowProblem, planar: bool, variant: Variant) -> Step:
+    """These only move bits, so one kernel serves every dtype of a size."""
+    bits = integer_like(problem.dtype) if operation in (Operation.UNPOOL, Operation.TAKE) else DType.int32
+    job = make_job(problem, Reducer(bits, bits))
+    job = job._replace(planar=planar and job.channels > 1)
+    if operation is Operation.UNPOOL:
+        return Step(
+            "unpool", scatter.launch(job, variant.isa, variant.threads, problem.index_dtype, unpools=True)
+        )
+    tensors, kernel = sum(map(len, operation.slots(problem))), _INDEX_KERNELS[operation]
+    dtypes = problem.winners.dtype, problem.index_dtype
+    return Step(operation.value, indices.launch(kernel, job, variant.isa, tensors, *dtypes))
+
+
+def _request(operation: Operation, problem: WindowProblem, exact: bool) -> Request:
+    has_winners = problem.reduction.selects and operation is not Operation.POOL
+    overlaps = any(axis.kind is Kind.SLIDING and axis.kernel > axis.stride for axis in problem.axes)
+    return Request(
+        replace(problem.reduction, masked=problem.valid is not None),
+        problem.dtype,
+        backward=operation is Operation.BACKWARD,
+        wide=has_winners and position_dtype(problem) is DType.int64,
+        exact=exact,
+        winners=problem.winners.dtype if has_winners else None,
+        overlapping=overlaps and not is_small(problem),
+        taps=problem.taps,
+    )
+
+
+def whole_batch(
+    operation: Operation, problem: WindowProblem, variant: Variant, view: View | None = None
+) -> Recipe:
+    """The recipe that takes all the samples at once. `view` is the input's."""
+    isa, backward = variant.isa, operation is Operation.BACKWARD
+    planar = problem.result_layout is not problem.layout and not backward
+    if operation not in (*_FORWARD, Operation.BACKWARD):
+        return Recipe((_by_index(operation, problem, planar, variant),))
+    if not backward and not problem.reduction.is_associative:
+        return medians.recipe(operation, problem, isa)
+
+    def steps(*reducers: Reducer) -> Recipe:
+        if len(reducers) == 2:
+            return _two_passes(problem, *reducers, isa)
+        if backward and problem.reduction.selects:
+            return Recipe((_routing(problem, reducers[0], variant),))
+        job = make_job(problem, reducers[0], backward=backward, planar=planar)
+        return _reduction(job._replace(view=view), isa)
+
+    # Arm's own maximum keeps NaN, so there it is never worth a second run.
+    keeps_nan = isa.is_arm and operation is Operation.POOL and problem.reduction.selects
+    request = _request(operation, problem, variant.exact or keeps_nan)
+    reducers = reducers_for(request)
+    found = steps(*reducers)
+    chains = (step.launch.arguments.longest_chain for step in found.steps)
+    if reducers[0].rounds and sum(chains) > LONGEST_FLOAT32_SUM:
+        found = steps(*reducers_for(request._replace(wide=True)))
+    return found._replace(has_exact_variant=True)
+
+
+def _in_place(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
+    """Reads an input with the variant's strides where it lies, if a kernel can."""
+    has_reducer = operation in _FORWARD and problem.reduction.is_associative
+    # A small array is copied faster than a kernel for its view would ever repay. A caller's mask is read at
+    # the input's offsets, so the two must lie alike.
+    if not has_reducer or is_small(problem) or problem.valid is not None:
+        return None
+    ways = ways_to_read(problem, variant.strides or (), in_order=operation is Operation.POOL_WITH_WINNERS)
+    return next((whole_batch(operation, restated, variant, view) for restated, view in ways), None)
+
+
+def recipe(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
+    problem = problem.in_simplest_layout()
+    if problem.dtype is DType.bool and problem.reduction.selects:  # It only moves the bytes.
+        problem = problem._replace(dtype=DType.uint8)
+    if variant.border is not None:
+        pads_as_it_reads = operation is Operation.POOL and not problem.reduction.is_associative
+        return medians.unpadded(problem, variant.isa, variant.border) if pads_as_it_reads else None
+    if variant.strides is not None:
+        return _in_place(operation, problem, variant)
+    whole, batch = whole_batch(operation, problem, variant), problem.batch
+    length = max(batch * TEMPORARY_BYTES // (sum(whole.temporaries) or 1), 1)
+    if length >= batch or problem.valid is not None:
+        return whole
+    recipes = {
+        samples: whole_batch(operation, problem._replace(planes=(samples, problem.channels)), variant)
+        for samples in {length, batch % length} - {0}
+    }
+    sample_bytes = [slot.nbytes // batch for slots in operation.slots(problem) for slot in slots]
+    return whole._replace(slices=Slices(batch, length, sample_bytes, recipes))

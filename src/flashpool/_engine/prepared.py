@@ -1,0 +1,87 @@
+"""The fast path: a call is read and planned once, and found again by one look-up."""
+
+import marshal
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from flashpool._core.call import Call, Reading
+from flashpool._core.contract import AnyOperation
+from flashpool._core.forms import Array, Form, Layout, dense_strides, same_places
+from flashpool._engine import dispatch
+from flashpool._engine.launcher import Launcher
+
+Found = TypeVar("Found")
+
+
+def key_of(arguments: tuple[Any, ...]) -> bytes | None:
+    """Arguments as a cache's key, or None if one is not of a built-in type.
+
+    They are marshalled because, as keys, True equals 1 and a list has no hash.
+    """
+    try:
+        return marshal.dumps(arguments, 2)
+    except ValueError:
+        # A shape of PyTorch's is a tuple of another type.
+        plain = tuple([tuple(each) if isinstance(each, tuple) else each for each in arguments])
+    return key_of(plain) if list(map(type, plain)) != list(map(type, arguments)) else None
+
+
+@dispatch.cached
+def look_up(prepare: Callable[..., Found], subject: object, key: bytes, *signature: object) -> Found | None:
+    """The one cache of calls. `signature` is a library's own description of the arrays and the settings."""
+    arguments = marshal.loads(key)
+    return None if _holds_bytes(arguments) else prepare(subject, arguments, *signature)
+
+
+def _holds_bytes(value: Any) -> bool:
+    """Marshalling turns a NumPy value into its bytes, so such a key cannot be read back."""
+    return any(map(_holds_bytes, value)) if isinstance(value, (tuple, list)) else isinstance(value, bytes)
+
+
+class planned(Generic[Found]):
+    """An attribute that is worked out on first use. `cached_property` would compile under a lock."""
+
+    def __init__(self, method: Callable[[Any], Found]) -> None:
+        self._method = method
+
+    def __get__(self, prepared: "Prepared", owner: type) -> Found:
+        vars(prepared)[self._method.__name__] = found = self._method(prepared)
+        return found
+
+
+class Prepared:
+    """A validated call on arrays of one form. Each of its operations is planned when it is first needed."""
+
+    def __init__(self, reading: Reading, launcher_of: Callable[[AnyOperation, Call], Launcher]) -> None:
+        self.reading, self.call, self._launcher_of = reading, reading.call, launcher_of
+        self.problem = reading.operation.resolve(reading.call)
+        self.input: Form = reading.call.forms[0]  # type: ignore[assignment]
+
+    def launcher(self, operation: AnyOperation) -> Launcher:
+        slots = map(self.problem.slot, operation.operands)
+        forms = [slot and Form(slot.shape, slot.dtype, self.problem.device) for slot in slots]
+        return self._launcher_of(operation, self.call.on(*forms))
+
+    def for_input(self, operation: AnyOperation) -> Launcher:
+        """If the input is its only operand, the launcher's shortcuts take that as it lies."""
+        launcher = self.launcher(operation)
+        return launcher.reading(tuple(self.input.strides)) if len(launcher.operand_slots) == 1 else launcher
+
+    @planned
+    def forward(self) -> Launcher:
+        return self.for_input(self.reading.operation)
+
+    @planned
+    def unpadded(self) -> Launcher | None:
+        """A launcher that makes up the border as it reads the input, if a kernel can."""
+        windows, (shape, _, _, strides) = self.call.groups, self.input
+        layout = Layout.CHANNELS_LAST if windows.channels_last else Layout.DEFAULT
+        is_dense = same_places(shape, strides, dense_strides(shape, layout, windows.rank))
+        return self.launcher(self.reading.operation).unpadded(self.reading.border) if is_dense else None
+
+    def run(self, input: Array, others: tuple[Array, ...] = ()) -> Any:
+        """`others` are the further operands that the call has, in order."""
+        if not others:
+            return self.forward.one(input)
+        results = self.forward(input, *others)
+        return results[0] if len(results) == 1 else tuple(results)

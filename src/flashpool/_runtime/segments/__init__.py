@@ -1,1 +1,0 @@
-"""Segment pooling between its public function and the back ends."""

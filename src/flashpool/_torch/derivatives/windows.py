@@ -1,0 +1,161 @@
+"""The operations on windows as operators, with their derivatives of every order.
+
+Each operation is linear in its first operand, once the winners are chosen. The exception is a reduction that
+saves its input, whose Jacobian is stated in terms of linear operations.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashpool._core.call import Call
+from flashpool._core.contract import Role
+from flashpool._core.dtypes import DType
+from flashpool._core.geometry import Kind
+from flashpool._core.reductions import Reduction, Saves, Sum
+from flashpool._core.windows.operands import VALID
+from flashpool._core.windows.operations import Operation
+from flashpool._torch.decompositions.geometry import window_of
+from flashpool._torch.decompositions.pairs import WindowPairs
+from flashpool._torch.derivatives.jacobians import Linearization
+from flashpool._torch.operators import apply, define
+from flashpool._torch.rules import Operands, Rules, invoke
+
+
+def pool(call: Call, input: Tensor, starts: Tensor | None, with_indices: bool) -> Any:
+    if not with_indices:
+        return apply(Operation.POOL, call, input, starts)
+    values, winners = apply(Operation.POOL_WITH_WINNERS, call, input, starts)
+    return values, apply(Operation.LOCATE, call, winners, starts)
+
+
+class WindowLinearization(Linearization):
+    @property
+    def size(self) -> float:
+        return math.prod(self.call.groups.kernel, start=1.0)
+
+    def reduce(self, reduction: Reduction, elements: Tensor, mask: Tensor | None = None) -> Any:
+        return apply(Operation.POOL, self.call.of(reduction), elements, None, mask)
+
+    def spread(self, reduction: Reduction, groups: Tensor, input: Tensor | None = None) -> Any:
+        return apply(Operation.BACKWARD, self.call.of(reduction), groups, input)
+
+    def pairs(self) -> WindowPairs:
+        return WindowPairs(self.input, window_of(self.call.groups))
+
+    def count(self) -> Any:
+        sizes = self.call.groups.sizes
+        valid = self.input.new_ones([1] * len(sizes), dtype=torch.bool) if self.valid is None else self.valid
+        counting = self.call.of(Sum(result_dtype=DType.int64)).over(channels_last=False)
+        return apply(Operation.POOL, counting, valid.expand(*valid.shape[: -len(sizes)], *sizes)).to(
+            self.dtype
+        )
+
+
+class WindowRules(Rules):
+    operations = Operation
+
+    def independent_dimensions(self, operation: Operation, call: Call, operands: Operands) -> int:
+        # A record of winners has one more dimension, for the bytes of an entry.
+        return int(operands[0].ndim - call.groups.rank) - (operation.operands[0].role is Role.WINNERS)
+
+    def batch(self, operation: Operation, call: Call, operands: Operands, mapped: Sequence[bool]) -> Any:
+        """A problem takes any number of dimensions before its planes, so the mapped one is just another."""
+        pairs = list(zip(operands, mapped, strict=True))
+        count = next(operand.shape[0] for operand, has in pairs if has)
+        expanded = [
+            each
+            if has or each is None
+            else each[None]
+            if operand == VALID
+            else each.expand(count, *each.shape)
+            for operand, (each, has) in zip(operation.operands, pairs, strict=True)
+        ]
+        return invoke(operation, call, expanded)
+
+    def composed(self, operation: Operation, call: Call, operands: Operands) -> Any:
+        if operation is Operation.BACKWARD and call.reduction.saves is Saves.INPUT:
+            gradient, input, _ = operands
+            return WindowLinearization(call, input, None, gradient).pull_back(gradient)
+        return None
+
+    def recorded(self, operation: Operation, call: Call) -> Operation:
+        return (
+            Operation.POOL_WITH_WINNERS
+            if operation is Operation.POOL and call.reduction.selects
+            else operation
+        )
+
+    def saves(self, operation: Operation, call: Call, operands: Operands, results: Sequence[Any]) -> Operands:
+        first, *others = operands
+        if operation not in (Operation.POOL, Operation.POOL_WITH_WINNERS):
+            return others
+        reduction, (starts, valid) = call.reduction, others
+        if reduction.selects:
+            return results[1], starts, None
+        # The input also says where the NaNs are.
+        return first if reduction.saves is Saves.INPUT or reduction.skip_nan else None, starts, valid
+
+    def transpose(
+        self,
+        operation: Operation,
+        call: Call,
+        saved: Operands,
+        gradient: Tensor,
+        wanted: Sequence[bool],
+    ) -> Operands:
+        match operation:
+            case Operation.POOL | Operation.POOL_WITH_WINNERS:
+                return [_backward(call, gradient, *saved)]
+            case Operation.BACKWARD if call.reduction.selects:
+                return [_at_winners(call, gradient, *saved)]
+            case Operation.BACKWARD:
+                return [apply(Operation.POOL, call, gradient)]
+            case Operation.UNPOOL:
+                return [apply(Operation.TAKE, call, gradient, *saved)]
+        return [_added_at(call, gradient, *saved)]
+
+    def tangent(self, operation: Operation, call: Call, saved: Operands, tangents: Operands) -> Any:
+        if operation not in (Operation.POOL, Operation.POOL_WITH_WINNERS):
+            return apply(operation, call, tangents[0], *saved)
+        kept, starts, valid = saved
+        if call.reduction.selects:
+            return _unless_empty(call, _at_winners(call, tangents[0], kept, starts), kept)
+        if call.reduction.is_linear and not call.reduction.omits:
+            return apply(operation, call, tangents[0])
+        return WindowLinearization(call, kept, valid, tangents[0]).push_forward(tangents[0])
+
+
+def _backward(call: Call, gradient: Tensor, kept: Any, starts: Any, valid: Any) -> Any:
+    if call.reduction.selects:
+        gradient = _unless_empty(call, gradient, kept)
+    elif call.reduction.omits:
+        return WindowLinearization(call, kept, valid, gradient).pull_back(gradient)
+    return apply(Operation.BACKWARD, call, gradient, kept, starts)
+
+
+def _unless_empty(call: Call, small: Tensor, winners: Tensor) -> Tensor:
+    """Zero for each window without a winner. Kernels then add that zero somewhere harmless, or nowhere."""
+    # Every byte of `WinnerFormat.nothing` is 255.
+    return small.masked_fill((winners == 255).all(-1), 0) if call.reduction.omits else small
+
+
+def _at_winners(call: Call, large: Tensor, winners: Tensor, starts: Tensor | None) -> Any:
+    indices = apply(Operation.LOCATE, call, winners, starts)
+    by_index = call.over(kind=Kind.INDEXED, outputs=tuple(indices.shape[-call.groups.rank :]))
+    return apply(Operation.TAKE, by_index, large, indices) if indices.numel() else indices.to(large.dtype)
+
+
+def _added_at(call: Call, values: Tensor, indices: Tensor) -> Tensor:
+    """The transpose of TAKE. Its indices may repeat and lie anywhere, so no kernel for windows serves."""
+    planes = values.shape[: -call.groups.rank]
+    zeros = values.new_zeros(*planes, math.prod(call.groups.sizes))
+    flat = *planes, math.prod(values.shape[-call.groups.rank :])
+    total = zeros.scatter_add(-1, indices.reshape(flat).long(), values.reshape(flat))
+    return total.view(*planes, *call.groups.sizes)
+
+
+define(WindowRules())

@@ -1,0 +1,117 @@
+"""A prepared call on plain tensors, with its training step."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from flashpool._core.call import Reading
+from flashpool._core.contract import Role
+from flashpool._core.forms import Form
+from flashpool._core.windows.operations import Operation
+from flashpool._engine.launcher import Launcher
+from flashpool._engine.prepared import Prepared, planned
+from flashpool._torch.autograd import Step, recorder
+from flashpool._torch.launcher import launcher_of
+from flashpool._torch.operators import apply
+from flashpool._torch.rules import RULES
+from flashpool._torch.switch import accelerators
+from flashpool._torch.tensors import check_storage, dtype_of, span
+
+Signature = tuple[Any, ...]
+"""A tensor's shape, strides, dtype and `place`, as PyTorch gives them: quicker to get than its `Form`."""
+
+_CPU = torch.device("cpu")
+
+
+def place(tensor: Tensor) -> tuple[torch.device, tuple[str, ...]]:
+    """Where a tensor is, unless `tensor.is_cpu` stands for this, and what decides its kernels there."""
+    return tensor.device, accelerators()
+
+
+def form_from(function: str, signature: Signature) -> Form:
+    shape, strides, dtype, where = signature
+    return Form(shape, dtype_of(function, dtype), _CPU if where is True else where[0], strides)
+
+
+class PreparedTensors(Prepared):
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading, launcher_of)
+        self.rules, self.with_indices = RULES[reading.operation], reading.with_indices
+        self._bytes = span(self.input.shape, self.input.strides) * self.input.dtype.itemsize
+        self._record = recorder(self.call.function)
+        present = [each for each in reading.operation.operands if self.problem.slot(each)]
+        self._has_weights = any(each.role is Role.DATA for each in present[1:])
+        self._is_single = len(reading.operation.results) == 1 and not self.with_indices
+
+    def run(self, input: Tensor, others: tuple[Tensor, ...] = ()) -> Any:
+        if input.storage_offset() or input.untyped_storage().nbytes() < self._bytes:
+            check_storage(self.call.function, "input", input)
+        if others and self._has_weights:  # They may want a gradient too.
+            operation = self.reading.operation
+            return apply(operation, self.call, *self._in_places(operation, (input, *others)))
+        if input.requires_grad and is_grad_enabled():
+            return self._record(self._step, input, *others)
+        if self._is_single:
+            return self.forward(input, *others)[0] if others else self.forward.one(input)
+        return self._both(self.forward(input, *others) if others else self.forward.two(input), others)
+
+    def uses_own_kernels(self, training: bool) -> bool:
+        """Whether flashpool's kernels take every operation of the call. Asking compiles them."""
+        needed = [self._recorded, self._backward] if training else [self.forward]
+        needed += [self._locate] if self.with_indices else []
+        return all(launcher.choice.backend != "torch" for launcher in needed)
+
+    def _both(self, results: Sequence[Tensor], others: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return results[0], self._locate.one(results[1], *others) if self.with_indices else results[1]
+
+    def _in_places(self, operation: Any, present: Sequence[Any]) -> list[Any]:
+        """The operands that the call has, with None for the operation's others."""
+        remaining = iter(present)
+        return [next(remaining) if self.problem.slot(operand) else None for operand in operation.operands]
+
+    @planned
+    def _locate(self) -> Launcher:
+        return self.launcher(Operation.LOCATE)
+
+    @planned
+    def _recorded(self) -> Launcher:
+        return self.for_input(self.rules.recorded(self.reading.operation, self.call))
+
+    @planned
+    def _backward(self) -> Launcher:
+        operations: Any = self.rules.operations
+        return self.launcher(
+            Operation.TAKE if self.reading.operation is Operation.UNPOOL else operations.BACKWARD
+        )
+
+    @planned
+    def _step(self) -> Step:
+        launcher, operation = self._recorded, self._recorded.operation
+        count, is_single = len(launcher.operand_slots), self._is_single
+        # `saves` only picks among its arguments, so given their numbers it says once which ones to keep.
+        places = self.rules.saves(
+            operation, self.call, self._in_places(operation, range(count)), (count, count + 1)
+        )
+        kept = [at for at in places if at is not None]
+        launch: Any = launcher.two if count == 1 and len(operation.results) == 2 else launcher
+
+        def compute(*operands: Tensor) -> tuple[Any, Iterable[Tensor]]:
+            if count == 1 and not kept:
+                return launcher.one(*operands), ()
+            results = launch(*operands)
+            saved = map((*operands, *results).__getitem__, kept)
+            return results[0] if is_single else self._both(results, operands[1:]), saved
+
+        def gradient_of_input(*operands: Tensor) -> Any:
+            backward = self._backward
+            return (
+                backward.one(*operands)
+                if count == 1 and backward.are_ready(operands)
+                else backward(*operands)[0]
+            )
+
+        # The gradient of a call that leaves elements out takes more than one operation.
+        shortcut = None if self.call.reduction.omits else gradient_of_input
+        return Step(operation, self.call, compute, [at is not None for at in places], shortcut)
