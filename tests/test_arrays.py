@@ -22,6 +22,8 @@ DEFINITIONS = {
     "mean": np.mean,
     "var": np.var,
     "std": np.std,
+    "prod": np.prod,
+    "logsumexp": lambda elements, axis: np.log(np.exp(elements).sum(axis)),
     "median": lambda elements, axis: np.quantile(elements, 0.5, axis, method="lower"),
 }
 SEGMENT_REDUCTIONS = [name for name in DEFINITIONS if name != "median"]

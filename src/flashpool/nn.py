@@ -511,7 +511,7 @@ class Pool(nn.Module):
     against it. The result has the same leading axes, and an element for each window.
 
     Args:
-        reduce: `"max"`, `"min"`, `"sum"`, `"mean"`, `"var"`, `"std"` or `"median"`.
+        reduce: `"max"`, `"min"`, `"sum"`, `"mean"`, `"var"`, `"std"`, `"prod"`, `"logsumexp"` or `"median"`.
         kernel_size: the size of a window, with an entry for each pooled axis. None is the whole axis.
         stride: the step from one window to the next. The default is `kernel_size`.
         padding: integers, a (before, after) pair for each axis, `"valid"`, `"same"` or `"same_lower"`.
@@ -519,7 +519,8 @@ class Pool(nn.Module):
         ceil_mode: whether to keep a last window that hangs over the end.
         padding_mode: `"reflect"`, `"replicate"`, `"circular"` or `"symmetric"`. With None it never counts.
         skip_nan: whether to leave NaN out.
-        empty: the result of a window in which nothing counts. A sum gives 0.
+        empty: the result of a window in which nothing counts. A sum gives 0, a product 1 and
+            logsumexp -inf.
         correction: what a variance takes off its count.
 
     Example:
@@ -628,9 +629,10 @@ class SegmentPool(nn.Module):
     and `weights`. The result has shape `(size, ...)`.
 
     Args:
-        reduce: `"sum"`, `"mean"`, `"max"`, `"min"`, `"var"` or `"std"`.
+        reduce: `"sum"`, `"mean"`, `"max"`, `"min"`, `"var"`, `"std"`, `"prod"` or `"logsumexp"`.
         skip_nan: whether to leave out each element that is NaN.
-        empty: the result of a segment in which nothing counts. A sum gives 0.
+        empty: the result of a segment in which nothing counts. A sum gives 0, a product 1 and
+            logsumexp -inf.
         correction: what a variance takes off its count.
         return_indices: whether to return the item that won each maximum or minimum too.
 

@@ -75,7 +75,7 @@ def test_derivatives_of_second_order_and_in_forward_mode(reduce, masked):
     options = {"mask": torch.tensor([1, 0, 0, 0, 1, 1, 1]).bool(), "empty": 0.0} if masked else {}
 
     def function(x):
-        return pool(x, reduce, (3,), 2, 1, **options).square()
+        return pool(x, reduce, (3,), 2, 1, **options).clamp(min=-99).square()
 
     assert torch.autograd.gradcheck(function, input, check_forward_ad=True, check_batched_grad=False)
     assert torch.autograd.gradgradcheck(function, input, check_fwd_over_rev=True, fast_mode=True)
@@ -119,9 +119,9 @@ def test_agrees_with_numpy_over_blocks(reduce):
     "dtype", quick_first(2, [torch.uint16, torch.bool, torch.uint8, torch.int64, torch.bfloat16]), ids=str
 )
 def test_dtypes(reduce, dtype, backend):
-    largest = {torch.bool: 1, torch.uint16: 65535}.get(dtype, 255)
+    largest = {torch.bool: 1, torch.uint16: 255 if reduce == "prod" else 65535}.get(dtype, 255)
     input, mask = torch.randint(largest + 1, (2, 6, 9)).to(dtype), torch.rand(6, 9) < 0.4
-    wanted = {"sum": torch.int64}.get(reduce, torch.float32)
+    wanted = torch.int64 if reduce in ("sum", "prod") else torch.float32
     wanted = dtype if dtype.is_floating_point or BY_NAME[reduce].selects else wanted
     for options in {"padding_mode": "reflect"}, {"mask": mask, "empty": 1}:
         found = pool(input, reduce, (3, 2), 2, 1, **options)
@@ -172,7 +172,7 @@ def test_variance_is_accurate_far_from_zero_and_exact_on_constants(backend):
 def test_no_gradient_flows_from_a_window_with_nothing_left(reduce):
     input = torch.tensor([NAN, math.inf, 1.0, 2.0], requires_grad=True)
     result = pool(input, reduce, (2,), mask=torch.tensor([False, False, True, True]))
-    assert result[0] == 0 if reduce == "sum" else result[0].isnan()
+    assert_close(result[0], torch.tensor(statistics.NEUTRAL.get(reduce, NAN)))
     (gradient,) = torch.autograd.grad(result, input, torch.tensor([NAN, 1.0]))
     assert gradient[:2].tolist() == [0, 0] and gradient.isfinite().all()
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import flashpool
+from flashpool._core.reductions.reading import STATISTICS
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning"
@@ -203,11 +204,9 @@ def test_onnx_takes_an_input_without_a_batch():
 
 
 class Statistics(nn.Module):
-    def __init__(self, reductions=("max", "min", "sum", "mean", "var", "std", "median")):
+    def __init__(self, reductions=STATISTICS):
         super().__init__()
-        self.reductions = [
-            name for name in reductions if name in flashpool._core.reductions.reading.STATISTICS
-        ]
+        self.reductions = reductions
 
     def forward(self, input, mask):
         return [
@@ -230,7 +229,7 @@ def assert_same_statistics(model, recorded):
     for inputs in statistics_inputs(7, 9), statistics_inputs(8, 12):
         found, wanted = recorded(*inputs), model(*inputs)
         torch.testing.assert_close(found, wanted)
-        totals = (sum(each.square().sum() for each in side) for side in (found, wanted))
+        totals = (sum(each.clamp(min=-99).square().sum() for each in side) for side in (found, wanted))
         torch.testing.assert_close(
             *(torch.autograd.grad(total, inputs[0]) for total in totals), rtol=1e-4, atol=1e-4
         )

@@ -71,12 +71,12 @@ def test_the_first_item_wins_a_tie_and_nan_wins_all(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("reduce", segments.REDUCTIONS)
-def test_without_items_or_columns_the_result_is_zeros(reduce):
+def test_without_items_or_columns_the_result_is_that_of_nothing(reduce):
     nothing = torch.zeros(0, dtype=torch.int64)
     pooled, gradient = differentiate(
         lambda x: flashpool.segment_pool(x, nothing, reduce, size=2, gather=nothing), torch.ones(4, 3)
     )
-    assert pooled.equal(torch.zeros(2, 3)) and gradient.equal(torch.zeros(4, 3))
+    assert (pooled == statistics.NEUTRAL.get(reduce, 0)).all() and gradient.equal(torch.zeros(4, 3))
     assert flashpool.segment_pool(torch.ones(0, 3), nothing, reduce).shape == (0, 3)
     assert flashpool.segment_pool(torch.ones(2, 0), torch.tensor([0, 4]), reduce).shape == (5, 0)
 

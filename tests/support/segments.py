@@ -4,8 +4,9 @@ import torch
 
 from flashpool._torch.tensors import TORCH_DTYPES
 from support.oracle import Expected
+from support.statistics import NEUTRAL
 
-REDUCTIONS = ("sum", "mean", "max", "min", "var", "std")
+REDUCTIONS = ("sum", "mean", "max", "min", "var", "std", "prod", "logsumexp")
 SHAPES = ("even", "hub", "few", "runs")
 
 
@@ -34,7 +35,7 @@ def segment_pool(input, index, reduce, size, gather=None, weights=None, correcti
     members = [[] for _ in range(size)]
     for item, segment in enumerate(index.tolist()):
         members[segment].append(item)
-    pooled = [items[:0].sum(0).to(items.dtype)] * size
+    pooled = [items[:0].sum(0).to(items.dtype) + NEUTRAL.get(reduce, 0)] * size
     winners = torch.full((size, *input.shape[1:]), len(index))
     for segment, numbers in enumerate(members):
         if not numbers:
@@ -46,7 +47,7 @@ def segment_pool(input, index, reduce, size, gather=None, weights=None, correcti
         elif reduce in ("var", "std"):
             pooled[segment] = _spread(own, correction, reduce == "std")
         else:
-            pooled[segment] = own.sum(0) if reduce == "sum" else own.mean(0)
+            pooled[segment] = getattr(own, reduce)(0)
     return torch.stack(pooled) if size else items[:0], winners
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap", "symmetric": "symmetric"}
+NEUTRAL = {"sum": 0, "prod": 1, "logsumexp": -math.inf}
 
 
 def axis_windows(size, kernel, stride, padding, dilation, ceil_mode, mode):
@@ -29,8 +30,8 @@ def axis_windows(size, kernel, stride, padding, dilation, ceil_mode, mode):
 
 
 def _reduce(reduce, elements, empty, correction):
-    if reduce == "sum":
-        return elements.sum()
+    if reduce in NEUTRAL:
+        return getattr(elements, reduce)(0)
     if len(elements) <= correction:
         return elements.sum() * 0 + empty if elements.isfinite().all() else elements.new_tensor(empty)
     if reduce == "mean":

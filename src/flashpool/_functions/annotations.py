@@ -16,5 +16,5 @@ OutputSize: TypeAlias = int | Axes
 Margins: TypeAlias = int | Sequence[int | Sequence[int]]
 Padding: TypeAlias = Margins | Literal["valid", "same", "same_lower"]
 PaddingMode: TypeAlias = Literal["reflect", "replicate", "circular", "symmetric"]
-Statistic: TypeAlias = Literal["max", "min", "sum", "mean", "var", "std", "median"]
-SegmentStatistic: TypeAlias = Literal["max", "min", "sum", "mean", "var", "std"]
+Statistic: TypeAlias = Literal["max", "min", "sum", "mean", "var", "std", "prod", "logsumexp", "median"]
+SegmentStatistic: TypeAlias = Literal["max", "min", "sum", "mean", "var", "std", "prod", "logsumexp"]

@@ -49,7 +49,7 @@ def segment_pool(
     Args:
         input: a tensor or a NumPy array, of shape `(rows, ...)`.
         index: the segment of each item, in any order. Like `offsets` and `gather`, it is int32 or int64.
-        reduce: `"sum"`, `"mean"`, `"max"`, `"min"`, `"var"` or `"std"`.
+        reduce: `"sum"`, `"mean"`, `"max"`, `"min"`, `"var"`, `"std"`, `"prod"` or `"logsumexp"`.
         offsets: in place of `index`, for items that are in order: where each segment starts, and last the
             number of items.
         size: the number of segments. The default is the largest index plus one, or one fewer than `offsets`.
@@ -57,7 +57,8 @@ def segment_pool(
         weights: a factor for each item of a sum or a mean, in the input's dtype. A mean still divides by the
             number of items.
         skip_nan: whether to leave out each element that is NaN. Otherwise a NaN is its segment's result.
-        empty: the result of a segment in which nothing counts. A sum gives 0.
+        empty: the result of a segment in which nothing counts. A sum gives 0, a product 1 and
+            logsumexp -inf.
         correction: what a variance takes off its count: 0 for a population, 1 for a sample.
         return_indices: whether to return the item that won each maximum or minimum too. A tie goes to the
             first item, and a NaN wins.

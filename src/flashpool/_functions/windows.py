@@ -28,7 +28,8 @@ def pool(
 
     Args:
         input: a tensor or a NumPy array, with any number of axes before the pooled ones, or none.
-        reduce: `"max"`, `"min"`, `"sum"`, `"mean"`, `"var"`, `"std"` or `"median"` (the lower middle).
+        reduce: `"max"`, `"min"`, `"sum"`, `"mean"`, `"var"`, `"std"`, `"prod"`, `"logsumexp"` or
+            `"median"` (the lower middle).
         kernel_size: the size of a window, with an entry for each pooled axis. None is the whole axis.
         stride: the step from one window to the next. The default is `kernel_size`, so a filter needs 1.
         padding: an amount for both sides of every axis, or one for each axis; a (before, after) pair for each
@@ -41,7 +42,8 @@ def pool(
         mask: bools that broadcast against the input. Only elements where it is True count. Those that a
             NumPy masked array masks do not count either.
         skip_nan: whether to leave NaN out. Otherwise a window with a NaN gives NaN.
-        empty: the result of a window in which nothing counts. A sum gives 0.
+        empty: the result of a window in which nothing counts. A sum gives 0, a product 1 and
+            logsumexp -inf.
         correction: what a variance takes off its count: 0 for a population, 1 for a sample.
 
     Returns:

@@ -1,4 +1,4 @@
-"""The variance, and masks of each form, under every strategy."""
+"""The variance, the product and logsumexp, and masks of each form."""
 
 import dataclasses
 import math
@@ -102,6 +102,10 @@ ENTRIES = [
     entry("rolling", POOL, "deviation", signals("std", 20, 1, correction=1.0)),
     entry("rolling", POOL, "masked", omitting(signals("var", 40, 1, 17), (1,), skip_nan=True), torch.float16),
     entry("rolling+rolling", BACKWARD, "variance", signals("var", 35, 1, 9), torch.float64),
+    entry("direct", POOL, "product", rows("prod", 3, 1, 1)),
+    entry("channels+channels", BACKWARD, "product", last("prod", (5, 6), 2, 1, 1)),
+    entry("channels", POOL, "logsumexp", omitting(last("logsumexp", (5, 6), 3, 2, 1), (1,))),
+    entry("channels+channels", BACKWARD, "logsumexp", last("logsumexp", (5, 6), 3, 2, 1)),
     entry("contiguous_reduce", POOL, "masked", omitting(whole("mean", (3, 7), 70), (1,))),
     entry(
         "contiguous_reduce+contiguous_reduce",

@@ -1,7 +1,9 @@
 """The reductions, each with its meaning and its derivative. Defining one enters it in `BY_NAME`."""
 
 from flashpool._core.reductions.base import BY_NAME, Reduction, Saves, Ties
+from flashpool._core.reductions.logsumexp import LogSumExp
 from flashpool._core.reductions.norms import Norm
+from flashpool._core.reductions.product import Product
 from flashpool._core.reductions.selections import Extreme, Max, Median, Min
 from flashpool._core.reductions.sums import Mean, Sum
 from flashpool._core.reductions.variances import Deviation, Variance
@@ -10,11 +12,13 @@ __all__ = [
     "BY_NAME",
     "Deviation",
     "Extreme",
+    "LogSumExp",
     "Max",
     "Mean",
     "Median",
     "Min",
     "Norm",
+    "Product",
     "Reduction",
     "Saves",
     "Sum",

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from flashpool._core import reductions
 from flashpool._core.reductions import Reduction
 from flashpool._torch.decompositions import geometry
 from flashpool._torch.decompositions.geometry import Window
@@ -91,3 +92,15 @@ class WindowPairs:
 
     def largest(self, pairs: Tensor) -> Tensor:
         return pairs.amax(-1)
+
+
+@decomposes(reductions.Product)
+def _product(pairs: Pairs, elements: Tensor) -> Tensor:
+    return pairs.product(elements)
+
+
+@decomposes(reductions.LogSumExp)
+def _logsumexp(pairs: Pairs, elements: Tensor) -> Tensor:
+    shift = pairs.largest(elements.detach())
+    shift = torch.where(shift.abs() < torch.inf, shift, 0)
+    return pairs.total((elements - pairs.of_groups(shift)).exp()).log() + shift

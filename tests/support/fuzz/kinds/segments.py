@@ -34,6 +34,8 @@ class Call(NamedTuple):
         if not dtype.is_floating_point:
             return torch.randint(-100 * dtype.is_signed, 100, shape, generator=generator).to(dtype)
         numbers = torch.randn(shape, generator=generator, dtype=torch.float64)
+        if self.reduce == "prod":  # A long product must stay in range. Ties then hold zeros too.
+            numbers = numbers.clamp(-1, 1) if self.fill == "ties" else numbers.sign() * (numbers / 64).exp()
         if self.fill == "special":
             for special in (math.nan, math.inf, -math.inf):
                 numbers[torch.rand(shape, generator=generator) < 0.03] = special
@@ -112,7 +114,7 @@ class Call(NamedTuple):
 
 def _draw(rng, dtype):
     floats = getattr(torch, dtype).is_floating_point
-    reduce = rng.choice(segments.REDUCTIONS if floats else ("sum", "max", "min"))
+    reduce = rng.choice(segments.REDUCTIONS if floats else ("sum", "prod", "max", "min"))
     return Call(
         dtype,
         reduce,

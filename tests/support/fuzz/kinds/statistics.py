@@ -17,7 +17,10 @@ from support.tensors import FILLS, VIEWS, memory_of, strided, values
 
 WHOLE = (*draw.INTEGERS, "uint16")
 FAMILIES = {"pool_median": WHOLE, "pool": WHOLE}
-REDUCTIONS = {"pool_median": ("median",), "pool": ("max", "min", "sum", "mean", "var", "std")}
+REDUCTIONS = {
+    "pool_median": ("median",),
+    "pool": ("max", "min", "sum", "mean", "var", "std", "prod", "logsumexp"),
+}
 CALLS_FOR_EACH_WINDOW = 50
 FAULTS = {
     "reduce": ("mode", None, 2),
@@ -62,6 +65,20 @@ def _added(reduce, taps, counted, correction):
     count, terms = counted.sum(-1, keepdim=True), taps.masked_fill(~counted, 0)
     if reduce == "sum":
         return terms.sum(-1, keepdim=True), counted, terms.abs().sum(-1, keepdim=True)
+    if reduce == "prod":
+        factors = taps.masked_fill(~counted, 1)
+        ones = torch.ones_like(factors[..., :1])
+        before, after = (
+            torch.cat([ones, each[..., :-1]], -1).cumprod(-1) for each in (factors, factors.flip(-1))
+        )
+        product = factors.prod(-1, keepdim=True)
+        return product, before * after.flip(-1), product.abs()
+    if reduce == "logsumexp":
+        exponents = taps.double().masked_fill(~counted, -math.inf)
+        total, largest = exponents.logsumexp(-1, keepdim=True), exponents.amax(-1, keepdim=True)
+        shifted = exponents - largest
+        shares = (shifted - shifted.nan_to_num(0, 0, -math.inf).logsumexp(-1, keepdim=True)).exp()
+        return total, shares, 1 + total.abs()
     terms, count = terms.double(), count.double()
     if reduce == "mean":
         return terms.sum(-1, keepdim=True) / count, 1 / count, terms.abs().sum(-1, keepdim=True) / count
@@ -74,6 +91,12 @@ def _added(reduce, taps, counted, correction):
         return variance, 2 * distances / (count - correction), variance
     slopes = (distances / (count - correction) / variance.sqrt()).masked_fill(variance == 0, 0)
     return variance.sqrt(), slopes, variance.sqrt()
+
+
+def _near_one(numbers):
+    """Zeros and signs stay."""
+    numbers = numbers.nan_to_num(0, 1, -1)
+    return numbers.sign() * (numbers.double().sin() / 64).exp().to(numbers.dtype)
 
 
 class Call(NamedTuple):
@@ -91,6 +114,9 @@ class Call(NamedTuple):
         selects = keywords["reduce"] in ("max", "min", "median")
         fill = partial(values, dtype=dtype, fill=self.fill, rng=rng, extremes=selects)
         input, mask = strided(self.shape, self.view, rng, fill), None
+        if keywords["reduce"] == "prod" and dtype.is_floating_point:
+            # Whether a product leaves the range of floats on its way depends on the order of its factors.
+            input = strided(self.shape, self.view, rng, lambda count: _near_one(fill(count)))
         if self.mask is not None:
             flags = partial(values, dtype=torch.bool, fill="normal", rng=rng)
             mask = strided(self.mask, rng.choice(VIEWS), rng, flags)
@@ -114,10 +140,12 @@ class Call(NamedTuple):
         reduce = _selected if selects else partial(_added, correction=keywords["correction"])
         expected, shares, size = reduce(keywords["reduce"], taps, counted)
         is_empty = counted.sum(-1, keepdim=True) <= keywords["correction"]
-        expected = expected.masked_fill(is_empty, 0 if keywords["reduce"] == "sum" else keywords["empty"])
+        expected = expected.masked_fill(
+            is_empty, statistics.NEUTRAL.get(keywords["reduce"], keywords["empty"])
+        )
 
         shape = (*self.shape[:-rank], *counts)
-        of_integers = torch.int64 if keywords["reduce"] == "sum" else torch.float32
+        of_integers = torch.int64 if keywords["reduce"] in ("sum", "prod") else torch.float32
         dtype = leaf.dtype if selects or leaf.is_floating_point() else of_integers
         error = 1e-11 if dtype == torch.float64 else 1e-5
         slack = error * size.reshape(shape) if dtype.is_floating_point and not selects else 0
