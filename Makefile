@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
 # Environments outside the checkout, kept between runs because each holds gigabytes.
 ENVIRONMENTS ?= /tmp/flashpool-environments
@@ -15,6 +15,9 @@ VISION := $(ENVIRONMENTS)/vision
 
 # Test processes share the cores, so their idle threads must sleep rather than spin.
 SHARED := OMP_WAIT_POLICY=passive
+
+# Tests start many interpreters, which would each compile all that they import. So pip need compile nothing.
+unexport PYTHONDONTWRITEBYTECODE
 
 CASES ?= 100000
 SEED ?= 0
@@ -98,13 +101,13 @@ $(BIN)/python:
 
 $(ENVIRONMENTS)/%/has-packages: pyproject.toml Makefile
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet $($*_PACKAGES) --editable '.[test]'
+	$(@D)/bin/python -m pip install --quiet --no-compile $($*_PACKAGES) --editable '.[test]'
 	touch $@
 
 $(VISION)/has-packages: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv $(VISION)
 	grep -v '^torch==' constraints.txt > $(VISION)/constraints.txt
-	$(VISION)/bin/python -m pip install --quiet --constraint $(VISION)/constraints.txt \
+	$(VISION)/bin/python -m pip install --quiet --no-compile --constraint $(VISION)/constraints.txt \
 		$(vision_PACKAGES) --editable '.[vision]'
 	touch $@
 

@@ -14,7 +14,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-GIT_URL = f"git+{ROOT.as_uri()}"
+GIT_URL = f"git+file://localhost{ROOT}"
 
 
 def run(*command, folder):

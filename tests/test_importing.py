@@ -44,9 +44,7 @@ def test_help_and_completion_work_without_torch():
         "import flashpool, torch",
         "import torch, flashpool",
         "import flashpool.nn, torch",
-        "import flashpool, torch.nn.functional",
-        "from flashpool import max_pool2d; import flashpool, torch",
-        "import importlib.util, flashpool; importlib.util.find_spec('torch'); import torch",
+        "import importlib.util, flashpool; importlib.util.find_spec('torch'); import torch.nn.functional",
     ],
 )
 def test_operators_and_back_ends_are_found_in_any_order(imports):

@@ -280,6 +280,13 @@ def test_integers_need_no_value_for_empty_while_the_mask_leaves_something():
     assert pool(BYTES, "max", (2, 2), mask=torch.tensor([True, False] * 3)).equal(BYTES[:2, :3])
 
 
+def test_a_call_with_default_arguments_is_traced_whole():
+    def pools(x):
+        return pool(x, "max", (2,)), flashpool.segment_pool(x, torch.tensor([1, 0, 1, 1]), size=2)
+
+    assert_close(torch.compile(pools, backend="eager", fullgraph=True)(IMAGE), pools(IMAGE))
+
+
 def test_the_module_is_the_function():
     module = flashpool.nn.Pool("var", (3,), 1, skip_nan=True, correction=1)
     assert repr(module) == "Pool(reduce='var', kernel_size=(3,), stride=1, skip_nan=True, correction=1)"

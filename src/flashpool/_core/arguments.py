@@ -32,7 +32,9 @@ def listed(value: Any, least: int = 2) -> Any:
     """
     if isinstance(value, range):
         return list(value[:LONGEST_LISTING])
-    is_array = hasattr(type(value), "tolist")
+    # In torch 2.11, Dynamo cannot ask a built-in type for an attribute.
+    is_builtin = value is None or isinstance(value, (int, float, str, tuple, list))
+    is_array = not is_builtin and hasattr(type(value), "tolist")
     return value[:LONGEST_LISTING].tolist() if is_array and value.ndim == 1 and len(value) >= least else value
 
 

@@ -48,7 +48,7 @@ def plan(operation: Operation, problem: WindowProblem) -> Plan:
 def record(operation: Operation, call: Call, input: Tensor, _: None, valid: Tensor | None) -> Tensor:
     """A call of `pool`, which may have any number of dimensions before its planes."""
     if not torch.jit.is_tracing():  # type: ignore[attr-defined]
-        operation.resolve(call)
+        Operation.resolve(operation, call)  # As a bound method, Dynamo could not call it in torch 2.11.
     rank, result_dtype = call.groups.rank, call.reduction.result_dtype
     shape = [-1, 1, *geometry.sizes_of(input, rank)]
     valid = None if valid is None else valid.expand_as(input).reshape(shape)

@@ -84,7 +84,8 @@ def adaptive_of(function: str, rank: int, input: Tensor, gradient: Tensor, is_me
 
 
 def _problem(operation: Operation, call: Call, input: Tensor) -> WindowProblem:
-    return operation.resolve(on_operands(call, (input, None, None)))
+    # In torch 2.11, Dynamo can call an enumeration's method only through its class.
+    return Operation.resolve(operation, on_operands(call, (input, None, None)))
 
 
 def with_indices(call: Call, input: Tensor, index_dtype: torch.dtype | None, out: Any) -> Any:
@@ -129,13 +130,14 @@ def with_mask(call: Call, input: Tensor, out: Any) -> Any:
     if out is None:
         return apply(operation, call, input, None)
     targets = _out.unpack(call.function, out, 2)
-    _out.check(call.function, targets, operation.slots(_problem(operation, call, input))[1], input=input)
+    _, slots = Operation.slots(operation, _problem(operation, call, input))
+    _out.check(call.function, targets, slots, input=input)
     return tuple(_out.apply_into(targets, operation, call, input, None))
 
 
 def backward(call: Call, gradient: Tensor, input: Tensor, indices: Any, out: Tensor | None) -> Any:
     function, problem = call.function, _problem(Operation.BACKWARD, call, input)
-    (small, *_), slots = Operation.BACKWARD.slots(problem)
+    (small, *_), slots = Operation.slots(Operation.BACKWARD, problem)
     check_dense(function, "grad_output", gradient)
     check_operand(
         function, "grad_output", gradient, small.shape, [TORCH_DTYPES[small.dtype]], gradient.device
