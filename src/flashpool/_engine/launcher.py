@@ -55,7 +55,7 @@ class Launcher(ABC):
         return Choice(self.function, self.operation, "none", "empty", {}), Plan("empty", fill)
 
     def __call__(self, *operands: Array) -> list[Array]:
-        return self.write(operands, list(map(make, self.allocators)))
+        return self.write(operands, [*map(make, self.allocators)])
 
     def write(self, operands: Sequence[Array], results: list[Array]) -> list[Array]:
         """Takes operands with any strides. The results must fit their slots."""

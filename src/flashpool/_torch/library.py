@@ -17,7 +17,14 @@ from flashpool._torch import choosing, decompositions, edges, private
 from flashpool._torch.operators import apply, on_operands
 from flashpool._torch.prepared import PreparedTensors, Signature, form_from, place
 from flashpool._torch.private import is_plain
-from flashpool._torch.tensors import DTYPES, TORCH_DTYPES, check_dense, check_storage, dtype_of, form_of
+from flashpool._torch.tensors import (
+    DTYPES,
+    TORCH_DTYPES,
+    check_dense,
+    check_plain_storage,
+    dtype_of,
+    form_of,
+)
 
 _NAMES = {theirs: ours.name for theirs, ours in DTYPES.items()}
 
@@ -31,9 +38,11 @@ class TensorLibrary(Library):
     array_type = Tensor
 
     def accept(self, function: str, name: str, value: Any) -> Tensor:
-        check_dense(function, name, value)
-        dtype_of(function, value.dtype)
-        check_storage(function, name, value)
+        if is_plain(value) and value.dtype in DTYPES:
+            check_plain_storage(function, name, value)
+        else:
+            check_dense(function, name, value)
+            dtype_of(function, value.dtype)
         return value  # type: ignore[no-any-return]
 
     def form(self, array: Tensor) -> Form:

@@ -46,9 +46,10 @@ class PreparedTensors(Prepared):
         self._is_single = len(reading.operation.results) == 1 and not self.with_indices
 
     def run(self, input: Tensor, others: tuple[Tensor, ...] = ()) -> Any:
-        if input.storage_offset() or input.untyped_storage().nbytes() < self._bytes:
-            check_storage(self.call.function, "input", input)
-        if others and self._has_weights:  # They may want a gradient too.
+        if not others:  # With others, the launcher checks every operand.
+            if input.storage_offset() or input.untyped_storage().nbytes() < self._bytes:
+                check_storage(self.call.function, "input", input)
+        elif self._has_weights:  # They may want a gradient too.
             operation = self.reading.operation
             return apply(operation, self.call, *self._in_places(operation, (input, *others)))
         if input.requires_grad and is_grad_enabled():

@@ -51,8 +51,11 @@ def is_dense(tensor: Tensor) -> bool:
 
 def check_storage(function: str, name: str, tensor: Tensor) -> None:
     """A storage can be shrunk or freed under its tensors, as sharded training does between uses."""
-    if not is_plain(tensor):
-        return
+    if is_plain(tensor):
+        check_plain_storage(function, name, tensor)
+
+
+def check_plain_storage(function: str, name: str, tensor: Tensor) -> None:
     needed, held = tensor.nbytes, tensor.untyped_storage().nbytes()
     if needed and not tensor.is_contiguous():
         needed = span(tensor.shape, tensor.stride()) * tensor.itemsize

@@ -40,7 +40,7 @@ def call(name: str, input: Tensor, arguments: tuple[Any, ...], operand: Any = No
     if is_plain(input) and (operand is None or (is_plain(operand) and input.dim() > FUNCTIONS[name].rank)):
         prepared = find(name, input, arguments)
         if prepared and not (prepared.autocasts and torch.is_autocast_enabled(input.device.type)):
-            return prepared.run(input, () if operand is None else (operand,))
+            return prepared.run(input) if operand is None else prepared.run(input, (operand,))
     function = FUNCTIONS[name]
     return _call_afresh(function, input, function.name_arguments(arguments), operand)
 

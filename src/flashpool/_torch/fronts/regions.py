@@ -19,7 +19,7 @@ from flashpool._torch.tensors import HALVES, check_dense, check_storage, form_of
 
 def call(function: str, input: Tensor, boxes: Any, arguments: tuple[Any, ...]) -> Any:
     """`arguments` are the output size, the scale, the sampling ratio and whether corners are aligned."""
-    is_pair = isinstance(input, Tensor) and isinstance(boxes, Tensor)
+    is_pair = input is not None and boxes is not None
     if is_pair and (prepared := TENSORS.find(_read_rows, (function, *arguments), input, boxes)):
         return prepared.run(input, (boxes.detach() if boxes.requires_grad else boxes,))
     return TENSORS.compute(
