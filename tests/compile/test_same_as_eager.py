@@ -247,3 +247,15 @@ def test_an_activation_with_a_gradient_of_its_own_stays(function):
 def test_the_rules_go_on_after_what_they_cannot_see_into(function):
     rules = rules_fired(lambda x: F.max_pool2d(function(x).relu(), 2), draw(2, 3, 4, 4))
     assert rules == ["activation_after_maximum", "pool_on_kernel"]
+
+
+def test_a_write_through_a_view_of_a_pooled_view_leaves_its_gradient_as_it_was():
+    def program(x):
+        pooled = torch.nn.functional.avg_pool1d(x, 2)
+        return pooled[:, :].mul_(2), pooled
+
+    def gradient(function):
+        doubled, pooled = function(torch.ones(2, 3, 8, requires_grad=True))
+        return torch.autograd.grad(doubled.sum() + pooled.sum(), pooled)
+
+    torch.testing.assert_close(gradient(torch.compile(program, backend="flashpool")), gradient(program))

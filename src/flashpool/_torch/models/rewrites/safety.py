@@ -7,6 +7,8 @@ results and writes never come to be.
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import product
 
+from torch import Tensor
+
 from flashpool._torch.models.rewrites import forms, private
 from flashpool._torch.models.rewrites.matching import Match
 from flashpool._torch.models.rewrites.program import Program
@@ -105,6 +107,22 @@ def check_result(match: Match, operands: set[Step], result: Step, added: Sequenc
     given = program.memory_of(operands) - _dropped_writes(program, match.steps, added)
     if program.memory_of([result]) & given != program.memory_of([root]) & given:
         raise Unsafe("only one of the results shares memory with an operand")
+    if (
+        result in added
+        and isinstance(root.value, Tensor)
+        and root.requires_grad
+        and _is_bypassed(program, root, result)
+    ):
+        raise Unsafe("only one of the results is a view, and a write would reach the other's gradient")
+
+
+def _is_bypassed(program: Program, root: Step, result: Step) -> bool:
+    """After a write, autograd ties each view to its base, past any view that lies between them."""
+    if private.is_view(root.value) == private.is_view(result.value):
+        return False
+    memory = program.memory_of([root])
+    has_view = any(program.memory_of([user]) & memory and not user.writes for user in program.users_of(root))
+    return has_view and bool(memory & _written(program, program))
 
 
 def _written(program: Program, steps: Iterable[Step]) -> set[Hashable]:
