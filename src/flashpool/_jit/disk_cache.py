@@ -19,6 +19,8 @@ MOST_BYTES = 32 * 2**20
 """Room for a few thousand kernels. Beyond it, those that were used longest ago are deleted."""
 MOST_BYTES_OF_ENTRY = 8 * 2**20
 """Far more than any kernel. A larger file is none of ours, and is not read into memory."""
+SCANS_PER_FILL = 32
+"""Listing a full cache costs as much as a small compile, so a process does it just so often to fill one."""
 SUFFIX = ".flashpool-kernel"
 """Only files with this ending are ever deleted, since the user may name a directory that holds others."""
 CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -129,7 +131,14 @@ def _entries(directory: Path) -> dict[str, os.stat_result]:
     return {path: status for path, status in found.items() if _could_be_entry(status)}
 
 
+_written_since_scan: dict[Path, int] = {}
+
+
 def _make_room(directory: Path, needed: int) -> None:
+    written = _written_since_scan.get(directory, MOST_BYTES) + needed
+    _written_since_scan[directory] = written if written < MOST_BYTES // SCANS_PER_FILL else 0
+    if _written_since_scan[directory]:
+        return
     newest_first = sorted(_entries(directory).items(), key=lambda entry: -entry[1].st_mtime)
     for path, status in newest_first:
         needed += status.st_size
