@@ -31,6 +31,11 @@ class Fixed(int):
     """An integer to compile into a kernel. A plain int or float among its arguments is read at run time."""
 
 
+def unfixed(number: int) -> int:
+    """The number as one that is read at run time. Unlike `int`, it leaves a plan valid for other sizes."""
+    return +number
+
+
 class Worker(NamedTuple):
     """What a thread is given at a time: the tasks from `first` up to `end`, and untyped pointers."""
 

@@ -8,7 +8,7 @@ from flashpool._core.dtypes import DType
 from flashpool._cpu.regions.bins import bins_for
 from flashpool._cpu.regions.job import Box, Footprint, RegionJob, Side
 from flashpool._jit.control import Variable, loop
-from flashpool._jit.launch import Launch, Worker
+from flashpool._jit.launch import Launch, Worker, unfixed
 from flashpool._jit.memory import Buffer
 from flashpool._jit.values import Operand, Value, constant, typed, where
 
@@ -20,7 +20,7 @@ def _words_per_box(job: RegionJob) -> int:
 
 
 def box_table_bytes(job: RegionJob) -> int:
-    return int(8 * (job.boxes * (1 + _words_per_box(job)) + job.images * job.bands + 1))
+    return unfixed(8 * (job.boxes * (1 + _words_per_box(job)) + job.images * job.bands + 1))
 
 
 class BoxTable:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import UNIT, Axis, Index, Kind, ceil_divide, larger, smaller
 from flashpool._cpu.reducers import Place
-from flashpool._jit.launch import Fixed
+from flashpool._jit.launch import Fixed, unfixed
 from flashpool._jit.values import Value, integer_like, typed, where
 
 
@@ -96,7 +96,7 @@ class AxisWindows(NamedTuple):
     @property
     def longest(self) -> int:
         """As `most`, but never more than there are."""
-        return int(min(self.most, self.sources))
+        return unfixed(min(self.most, self.sources))
 
     @property
     def overlap(self) -> float:
@@ -112,7 +112,7 @@ class AxisWindows(NamedTuple):
             bound = (targets + axis.extent) // axis.stride + 1
         else:
             bound = (targets - 1) * axis.stride + axis.extent
-        return int(min(bound, self.sources))
+        return unfixed(min(bound, self.sources))
 
     @property
     def steady(self) -> Steady:

@@ -13,7 +13,7 @@ from flashpool._cpu.reducers import Reducer
 from flashpool._cpu.shared.axes import AxisWindows, Congruence, Counting
 from flashpool._cpu.shared.validity import Broadcasting
 from flashpool._cpu.shared.views import View
-from flashpool._jit.launch import Fixed
+from flashpool._jit.launch import Fixed, unfixed
 
 CACHE_BYTES = 32 * 2**20
 SMALL_TENSOR = 4096
@@ -81,7 +81,7 @@ class Job(NamedTuple):
     @property
     def work(self) -> int:
         elements = self.images * self.channels * (self.source_plane + self.target_plane)
-        return int(elements * max(self.reducer.lane.itemsize, 2))
+        return unfixed(elements * max(self.reducer.lane.itemsize, 2))
 
     @property
     def is_uncached(self) -> bool:

@@ -8,6 +8,7 @@ from flashpool._core.geometry import Kind
 from flashpool._core.windows.winners import WinnerFormat
 from flashpool._cpu.shared.job import Job
 from flashpool._jit.control import loop, unravel
+from flashpool._jit.launch import unfixed
 from flashpool._jit.memory import Buffer, Part, first_lanes
 from flashpool._jit.values import Value, Width, lane_numbers, typed
 
@@ -109,4 +110,4 @@ def task_size(job: Job) -> int:
         if job.position is DType.int32
         else OUTPUTS_PER_TASK
     )
-    return int(min(OUTPUTS_PER_TASK, images * job.target_plane * job.channels))
+    return unfixed(min(OUTPUTS_PER_TASK, images * job.target_plane * job.channels))

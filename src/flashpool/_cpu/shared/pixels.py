@@ -11,7 +11,7 @@ from flashpool._cpu.shared.walks import registers_for, round_up
 from flashpool._jit.control import loop, when
 from flashpool._jit.function import current
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Fixed
+from flashpool._jit.launch import Fixed, unfixed
 from flashpool._jit.memory import Buffer, Part
 from flashpool._jit.values import Operand, Value, Width, where
 
@@ -33,7 +33,7 @@ class Channels(NamedTuple):
     @staticmethod
     def of(job: Job, isa: InstructionSet, registers: int, split: bool, least: int = 1) -> "Channels":
         """If they are `split` to make more tasks, a block has as few groups as hold `least` channels."""
-        total, full = int(job.channels), isa.lanes(job.reducer.lane)
+        total, full = unfixed(job.channels), isa.lanes(job.reducer.lane)
         lanes = 1 if job.small and total < full else min(full, 1 << (total.bit_length() - 1))
         registers = 1 if job.small or job.reducer.is_costly else min(registers, total // lanes)
         registers = registers_for(ceil_divide(total, lanes), registers)
@@ -43,7 +43,7 @@ class Channels(NamedTuple):
 
     @property
     def widest_block(self) -> int:
-        return int(self.size + self.total % self.size)
+        return unfixed(self.size + self.total % self.size)
 
     def bounds(self, block: Value) -> tuple[Value, Value]:
         return block * self.size, where(block == self.blocks - 1, self.total, (block + 1) * self.size)
@@ -67,7 +67,11 @@ class Pixels(NamedTuple):
     @staticmethod
     def staging_bytes(job: Job, isa: InstructionSet, pixels: int, channels: int) -> int:
         dtype = job.reducer.signature.results[0]
-        return int((round_up(pixels, isa.lanes(dtype)) + 16) * channels * dtype.itemsize) if job.planar else 0
+        return (
+            unfixed((round_up(pixels, isa.lanes(dtype)) + 16) * channels * dtype.itemsize)
+            if job.planar
+            else 0
+        )
 
     def write(self, pixel: Value, channel: Value, state: State, place: Place) -> None:
         job, (first, end) = self.job, self.channels

@@ -19,7 +19,7 @@ from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import Blocks, fold, round_up
 from flashpool._jit.control import Variable, both, loop, unravel
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Launch, Worker
+from flashpool._jit.launch import Launch, Worker, unfixed
 from flashpool._jit.memory import Part
 from flashpool._jit.shuffles import concatenate, pick
 from flashpool._jit.values import Operand, Value, Width, lane_numbers, side_by_side
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
     @property
     def longest_chain(self) -> int:
-        return int(self.job.axes[1].longest + WIDEST_WINDOW)
+        return unfixed(self.job.axes[1].longest + WIDEST_WINDOW)
 
 
 def takes(job: Job, isa: InstructionSet) -> bool:

@@ -29,7 +29,7 @@ from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import Cuts, round_up
 from flashpool._jit.control import Variable, both, loop, stepping, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Fixed, Launch, Worker
+from flashpool._jit.launch import Fixed, Launch, Worker, unfixed
 from flashpool._jit.memory import CACHE_LINE, Buffer, Table
 from flashpool._jit.values import Operand, Value, Width, lane_numbers, typed, where
 
@@ -58,14 +58,14 @@ class Tiling(NamedTuple):
     @property
     def pixel(self) -> int:
         """How far apart two columns lie in scratch memory."""
-        return int(self.job.channels if self.channels is None else self.vector.total)
+        return unfixed(self.job.channels if self.channels is None else self.vector.total)
 
     @property
     def passes(self) -> list[list[Part]]:
         reducer = self.job.reducer
         # A pass costs its stores and its loop, which is about two plain combinations, or one with tags.
         overhead = 2 if len(reducer.members) == 1 else 0
-        return _passes(int(self.job.axes[2].axis.kernel), reducer.is_idempotent, overhead)
+        return _passes(unfixed(self.job.axes[2].axis.kernel), reducer.is_idempotent, overhead)
 
     @property
     def longest_chain(self) -> int:
@@ -140,10 +140,10 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     # An odd number of cache lines keeps the rows of a column in different sets of the cache.
     line = CACHE_LINE // reducer.lane.itemsize
     pitch = (ceil_divide(round_up(widest * pixel, vector.total) + vector.total, line) | 1) * line
-    tiling = Tiling(job, rows, columns, channels, vector, int(pitch))
+    tiling = Tiling(job, rows, columns, channels, vector, unfixed(pitch))
     scratch = regions(reducer, len(tiling.passes) * pitch, (ring + 2) * pitch)
     scratch += (pitch * reducer.lane.itemsize,) * len(Place._fields)
-    return Launch(kernel, tiling, job.tensors, int(others * rows.number), job.work, scratch)
+    return Launch(kernel, tiling, job.tensors, unfixed(others * rows.number), job.work, scratch)
 
 
 class _Queue:

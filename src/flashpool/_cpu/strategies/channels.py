@@ -36,7 +36,7 @@ from flashpool._cpu.shared.walks import (
 )
 from flashpool._jit.control import Variable, both, hopping, loop, stepping, unravel
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Fixed, Launch, Worker
+from flashpool._jit.launch import Fixed, Launch, Worker, unfixed
 from flashpool._jit.memory import Table
 from flashpool._jit.values import Operand, Value, typed, where
 
@@ -78,7 +78,7 @@ class Tiling(NamedTuple):
     def longest_chain(self) -> int:
         depth, height, width = (windows.longest for windows in self.job.axes)
         if self.stretch is not None:
-            return int(self.stretch + depth * height * ceil_divide(width, self.stretch))
+            return unfixed(self.stretch + depth * height * ceil_divide(width, self.stretch))
         return depth * height + chain_of_blocks(width, self.ways) if self.ways else depth * height * width
 
     @property

@@ -25,7 +25,7 @@ from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import BLOCKED_TERMS, Blocks, chain_of_blocks, fold_in_blocks, positions
 from flashpool._jit.control import Variable, loop, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Fixed, Launch, Worker
+from flashpool._jit.launch import Fixed, Launch, Worker, unfixed
 from flashpool._jit.memory import Buffer, Part, Table, first_lanes
 from flashpool._jit.shuffles import evens_and_odds
 from flashpool._jit.values import Operand, Value, Width, integer_like, lane_numbers, side_by_side
@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
         depth, height, width = (windows.longest for windows in self.job.axes)
         strides = width * self.job.pixel // self.stride.total
         along = chain_of_blocks(strides) if self.blocked else strides
-        return int(depth * height * (along + self.stride.registers) + self.period.registers + 8)
+        return unfixed(depth * height * (along + self.stride.registers) + self.period.registers + 8)
 
 
 def period(job: Job, lanes: int) -> Width:
@@ -75,7 +75,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     if job.target_plane == 1:
         job = job.fixing("outputs")
     size = max(min(lanes, ELEMENTS_PER_TASK // job.longest_window) // job.channels, 1)
-    total = int(job.images * job.target_plane)
+    total = unfixed(job.images * job.target_plane)
     windows = Blocks(total, size, -(-total // size))
     blocked = job.reducer.rounds and length // stride.total > 2 * BLOCKED_TERMS
     plane = job.source_plane * job.pixel * job.reducer.dtype.itemsize

@@ -26,7 +26,7 @@ from flashpool._cpu.strategies import direct
 from flashpool._cpu.strategies.direct import Tiling
 from flashpool._jit.control import Variable, both, loop, stepping, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Launch, Worker
+from flashpool._jit.launch import Launch, Worker, unfixed
 from flashpool._jit.memory import Part
 from flashpool._jit.shuffles import interleave
 from flashpool._jit.values import Operand, Value, Width
@@ -44,7 +44,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     rows, columns = (ceil_divide(windows.axis.size, windows.axis.stride) for windows in job.axes[1:])
     _, height, width = job.axes
     sums = height.most * height.axis.stride * width.axis.stride
-    tiling, tasks = direct.tile(job, isa, int(rows), int(columns), held=sums + width.most)
+    tiling, tasks = direct.tile(job, isa, unfixed(rows), unfixed(columns), held=sums + width.most)
     return Launch(kernel, tiling, job.tensors, tasks, job.work)
 
 

@@ -25,7 +25,7 @@ from flashpool._cpu.shared.walks import Blocks, registers_for
 from flashpool._cpu.strategies import direct
 from flashpool._jit.control import Variable, both, loop, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Launch, Worker
+from flashpool._jit.launch import Launch, Worker, unfixed
 from flashpool._jit.memory import Held, Part, Table
 from flashpool._jit.shuffles import shifted
 from flashpool._jit.values import Operand, Value, Width, lane_numbers, side_by_side
@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
     @property
     def longest_chain(self) -> int:
         _, height, width = self.tiles.job.axes
-        return int(height.longest + 2 * width.axis.kernel.bit_length())
+        return unfixed(height.longest + 2 * width.axis.kernel.bit_length())
 
 
 def takes(job: Job, isa: InstructionSet) -> bool:

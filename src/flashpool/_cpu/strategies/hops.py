@@ -22,7 +22,7 @@ from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import Cuts, fold
 from flashpool._jit.control import loop, unravel
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Fixed, Launch, Worker
+from flashpool._jit.launch import Fixed, Launch, Worker, unfixed
 from flashpool._jit.memory import CACHE_LINE
 from flashpool._jit.values import Operand, Value, Width, lane_numbers
 
@@ -63,7 +63,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     ahead = max(PREFETCH_BYTES // step, FEWEST_WINDOWS_AHEAD) * width.axis.stride
     sharing = min(1 << max(CACHE_LINE // step, 1).bit_length() - 1, lanes)
     columns = Cuts.of(width.targets, max(WINDOWS_PER_TASK, lanes))
-    tiling = Tiling(job, columns, Width(lanes), int(ahead), Fixed(sharing))
+    tiling = Tiling(job, columns, Width(lanes), unfixed(ahead), Fixed(sharing))
     return Launch(kernel, tiling, job.tensors, job.lines * columns.number, job.work)
 
 

@@ -19,7 +19,7 @@ from flashpool._cpu.shared.walks import round_up
 from flashpool._jit.control import Variable, loop
 from flashpool._jit.function import current
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Fixed, Generator, Launch, Worker
+from flashpool._jit.launch import Fixed, Generator, Launch, Worker, unfixed
 from flashpool._jit.memory import Buffer, Part
 from flashpool._jit.shuffles import BLOCK_BYTES, transpose
 from flashpool._jit.values import Operand, Value, Width, constant, typed, where
@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
 
     @property
     def longest_chain(self) -> int:
-        return int(self.arguments.longest_chain)
+        return unfixed(self.arguments.longest_chain)
 
 
 def _stack(job: Job, isa: InstructionSet) -> int:

@@ -25,7 +25,7 @@ from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import Blocks, round_up
 from flashpool._jit.control import Variable, loop, unravel
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Launch, Worker
+from flashpool._jit.launch import Launch, Worker, unfixed
 from flashpool._jit.memory import Part
 from flashpool._jit.shuffles import pick
 from flashpool._jit.values import Operand, Value, Width, lane_numbers
@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
 
     @property
     def longest_chain(self) -> int:
-        return int(self.job.axes[2].longest // self.vector.lanes + 12)
+        return unfixed(self.job.axes[2].longest // self.vector.lanes + 12)
 
 
 def takes(job: Job, isa: InstructionSet) -> bool:

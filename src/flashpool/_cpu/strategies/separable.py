@@ -34,7 +34,7 @@ from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import Blocks, fold, round_up
 from flashpool._jit.control import loop, stepping, unravel
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Fixed, Launch, Worker
+from flashpool._jit.launch import Fixed, Launch, Worker, unfixed
 from flashpool._jit.memory import Part
 from flashpool._jit.values import Operand, Value, Width, lane_numbers, where
 
@@ -86,7 +86,7 @@ def _cut_rows(job: Job, held: int, stacked: int, down_last: bool) -> tuple[Block
         )
         while height.reach(band) > held:
             band //= 2
-    rows = Blocks(int(height.targets), band, ceil_divide(height.targets, band))
+    rows = Blocks(unfixed(height.targets), band, ceil_divide(height.targets, band))
     sheets = job.images * depth.targets
     together = min(held // sheet_rows, max(sheets // FEWEST_TASKS, stacked // sheet_rows))
     return Blocks.of(sheets, together if rows.number == 1 else 1), rows

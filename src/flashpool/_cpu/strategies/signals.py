@@ -33,7 +33,7 @@ from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import Blocks, fold, round_up
 from flashpool._jit.control import both, loop, unravel
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Fixed, Launch, Worker
+from flashpool._jit.launch import Fixed, Launch, Worker, unfixed
 from flashpool._jit.memory import Part
 from flashpool._jit.values import Operand, Value, Width, lane_numbers
 
@@ -56,7 +56,7 @@ class Tiling(NamedTuple):
 
     @property
     def longest_chain(self) -> int:
-        return int(self.job.axes[0].longest * self.job.axes[1].longest + self.across.longest_chain)
+        return unfixed(self.job.axes[0].longest * self.job.axes[1].longest + self.across.longest_chain)
 
 
 def _piece(job: Job, lanes: int, stacked: int) -> tuple[AxisWindows, int, int]:
