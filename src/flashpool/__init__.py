@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from flashpool import _names
+from flashpool._arrays.threads import get_num_threads, set_num_threads
 from flashpool._engine.dispatch import FallbackWarning
 from flashpool._engine.importing import when_imported as _when_imported
 from flashpool._functions.segments import segment_pool
@@ -74,6 +75,7 @@ __all__ = [
     "explain",
     "fractional_max_pool2d",
     "fractional_max_pool3d",
+    "get_num_threads",
     "lp_pool1d",
     "lp_pool2d",
     "lp_pool3d",
@@ -94,6 +96,7 @@ __all__ = [
     "roi_align",
     "roi_pool",
     "segment_pool",
+    "set_num_threads",
 ]
 
 _when_imported("torch", lambda: _importlib.import_module("flashpool._torch"))

@@ -15,6 +15,7 @@ _PLACES = {
     **dict.fromkeys([*FUNCTIONS, "roi_align", "roi_pool"], "_torch.functional"),
     "pool": "_functions.windows",
     "segment_pool": "_functions.segments",
+    **dict.fromkeys(["get_num_threads", "set_num_threads"], "_arrays.threads"),
     **dict.fromkeys(["convert", "revert"], "_torch.models.convert"),
     **dict.fromkeys(["enable", "enabled", "disable"], "_torch.models.enable"),
     **dict.fromkeys(["explain", "Explanation"], "_torch.explain"),

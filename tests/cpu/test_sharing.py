@@ -25,8 +25,9 @@ def count(_, worker):
 
 def times_run(tasks, workers, parallel_for=None, work=2**40):
     """On PyTorch's pool, unless a `ParallelFor` is given."""
-    address = ctypes.cast(parallel_for or cpu.host().threads.parallel_for, ctypes.c_void_p).value
-    counts, pool = torch.zeros(tasks, dtype=torch.int64), threads.ThreadPool(lambda: workers, address)
+    address = ctypes.cast(parallel_for or cpu.host().threads.parallel_for(workers), ctypes.c_void_p).value
+    counts = torch.zeros(tasks, dtype=torch.int64)
+    pool = threads.ThreadPool(lambda: workers, lambda _: address)
     prepare(Launch(count, (), 1, tasks, work), sets_of_host()[0], pool)(counts.data_ptr())
     return counts.tolist()
 

@@ -1,11 +1,13 @@
 """The CPU kernels on NumPy arrays."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 
 import numpy
 
 from flashpool import _cpu
+from flashpool._arrays.threads import POOL
 from flashpool._core.contract import Declined, Plan, Slot
 from flashpool._core.dtypes import DType
 from flashpool._core.forms import Array
@@ -13,7 +15,9 @@ from flashpool._core.segments.operations import index_error
 from flashpool._cpu.host import Host
 from flashpool._engine.dispatch import Choice
 from flashpool._engine.launcher import Launcher
-from flashpool._jit.threads import THIS_THREAD
+
+_HEADER_BYTES = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
 
 
 def strides_of(array: Array) -> tuple[int, ...] | None:
@@ -27,14 +31,16 @@ def strides_of(array: Array) -> tuple[int, ...] | None:
 def _allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
     # With strides and no buffer, this allocates as much as the shape needs, and the strides leave no gaps.
     make: Callable[..., Array] = numpy.ndarray
-    return functools.partial(make, shape, dtype.name, strides=[each * dtype.itemsize for each in strides])
+    in_bytes = tuple([each * dtype.itemsize for each in strides])
+    return functools.partial(make, shape, numpy.dtype(dtype.name), None, 0, in_bytes)
 
 
 def _address(array: Array) -> int:
-    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
+    """The first field after the object's header, as `PyArray_DATA` reads it. Python's ways are far slower."""
+    return _word_at(id(array) + _HEADER_BYTES).value
 
 
-HOST = Host(_address, _allocator, THIS_THREAD)
+HOST = Host(_address, _allocator, POOL)
 
 
 class ArrayLauncher(Launcher):

@@ -179,23 +179,23 @@ scratch = _Scratch()
 def prepare(launch: Launch, isa: InstructionSet, pool: threads.ThreadPool) -> Callable[..., int]:
     """A function of the tensors' addresses that runs the launch, and returns the bits of `outcomes`."""
     source, arguments = _split(launch, isa)
-    (code, annex), (pool_size, parallel_for) = _compile(source), pool
+    (code, annex), pool_size = _compile(source), pool.size
     sizes = [-(-size // CACHE_LINE) * CACHE_LINE for size in (annex, *launch.scratch)]
     *offsets, share = itertools.accumulate(sizes)
     gap = SCRATCH_GAP if share else 0
     tail = struct.pack(f"{2 + len(offsets)}Q", launch.tasks, share + gap, *offsets) + arguments
     pack = struct.Struct(f"{5 + launch.tensors}Q{len(tail)}s").pack
-    most_workers = min(launch.tasks, launch.work // threads.WORK_PER_THREAD)
+    most_workers = min(launch.tasks, launch.work // pool.work_per_thread)
     most_pieces = min(launch.tasks, launch.work // threads.WORK_PER_PIECE)
-    largest_pool = threads.largest_pool(launch.work)
+    largest_pool = threads.largest_pool(launch.work) if pool.wakes_all else threads.MOST_THREADS
 
     def run(*addresses: int) -> int:
-        workers, pieces, claims = 1, 1, 0
+        workers, pieces, parallel_for, claims = 1, 1, 0, 0
         if most_workers > 1 and 1 < (available := pool_size()) <= largest_pool:
             workers = min(most_workers, available)
             pieces = min(most_pieces // workers, threads.MOST_PIECES) or 1
             counts = threads.counts_for(workers)()
-            claims = ctypes.addressof(counts)
+            parallel_for, claims = pool.parallel_for(workers), ctypes.addressof(counts)
         block = scratch.take((share + gap) * workers - gap, workers) if share else None
         start = ctypes.addressof(block) if block is not None else 0
         # The closure holds `code`, so a kernel that leaves the cache stays mapped while it runs.

@@ -9,20 +9,24 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+WORK_PER_THREAD = 48 * 1024
+"""Bytes of traffic that repay giving work to one more of OpenMP's threads."""
+WORK_PER_PIECE = 128 * 1024
+MOST_PIECES = 32
+MOST_THREADS = 1024
+"""Of flashpool's own pool."""
+
 
 class ThreadPool(NamedTuple):
     size: Callable[[], int]
-    # The address of `int32 f(int64 first, int64 end, int64 grain, work, void *context)`, which shares a range
-    # among the threads as calls of `void work(int64 first, int64 end, void *context)`, and returns 0.
-    parallel_for: int
+    # For some workers, the address of `int32 f(int64 first, int64 end, int64 grain, work, void *data)`, which
+    # shares a range among them as calls of `void work(int64 first, int64 end, void *data)`, and returns 0.
+    parallel_for: Callable[[int], int]
+    work_per_thread: int = WORK_PER_THREAD
+    wakes_all: bool = True  # however few of them get work
 
 
-THIS_THREAD = ThreadPool(lambda: 1, 0)
-
-WORK_PER_THREAD = 48 * 1024
-"""Bytes of traffic that repay giving work to one more thread."""
-WORK_PER_PIECE = 128 * 1024
-MOST_PIECES = 32
+THIS_THREAD = ThreadPool(lambda: 1, lambda workers: 0)
 
 # `entry` takes a record of 64-bit words. It starts with the number of workers, the pieces of each, the
 # address of `parallel_for` and that of the counts. The frame holds the record and the outcome.

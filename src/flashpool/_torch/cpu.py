@@ -30,7 +30,7 @@ def host() -> Host:
         raise Declined(f"torch_parallel_for was not found in {library}: {error}") from error
     if not parallel_for:
         raise Declined(f"torch_parallel_for has no address in {library}")
-    return Host(private.address_to_read, allocator, ThreadPool(torch.get_num_threads, parallel_for))
+    return Host(private.address_to_read, allocator, ThreadPool(torch.get_num_threads, lambda _: parallel_for))
 
 
 def plan(operation: AnyOperation, problem: AnyProblem) -> Plan:
