@@ -182,13 +182,12 @@ def test_a_global_mean_of_long_planes_is_taken_only_where_pytorch_is_slow():
         assert backends(mean, slow) == {"cpu"}
 
 
-def test_endless_modest_shapes_are_left_to_pytorch(monkeypatch):
-    monkeypatch.setattr(profitability, "MODEST_SHAPES", 2)
-    monkeypatch.setattr(profitability, "_modest_shapes", set())
+def test_any_number_of_shapes_is_taken():
     flashpool.enable()
-    taken = [bool(backends(pool, large(16, width))) for width in (16, 17, 18, 16, 18, 17)]
-    assert taken == [True, True, False, True, False, True]
-    assert backends(pool, torch.ones(1, profitability.REPAYS_ITS_PLAN // 256, 16, 16)) == {"cpu"}
+    storage = torch.zeros(2**17)
+    for number in range(dispatch.CACHE_ENTRIES + 100):
+        height, width = 64 + number // 32, 256 + number % 32
+        assert backends(pool, storage[: 2 * height * width].view(1, 2, height, width)) == {"cpu"}
 
 
 def test_a_declined_call_is_left_to_pytorch_in_silence(monkeypatch):

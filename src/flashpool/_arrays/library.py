@@ -13,6 +13,7 @@ from flashpool._core.dtypes import DType
 from flashpool._core.forms import CPU, Array, Form
 from flashpool._core.windows.reading import check_mask
 from flashpool._engine import dispatch
+from flashpool._engine.launcher import new_launcher
 from flashpool._engine.library import Library
 from flashpool._engine.prepared import Prepared, key_of, look_up
 
@@ -22,7 +23,7 @@ _PAD_MODES = {"reflect": "reflect", "symmetric": "symmetric", "replicate": "edge
 
 @dispatch.cached
 def _launcher(operation: AnyOperation, call: Call, _: object) -> ArrayLauncher:
-    return ArrayLauncher(operation, call)
+    return new_launcher(ArrayLauncher, operation, call)
 
 
 def _launcher_of(operation: AnyOperation, call: Call) -> ArrayLauncher:
@@ -31,7 +32,7 @@ def _launcher_of(operation: AnyOperation, call: Call) -> ArrayLauncher:
 
 def _prepare(read: Read, arguments: tuple[Any, ...], _: object, *forms: Form | None) -> Prepared | None:
     reading = read(arguments, *forms)
-    return None if reading.converts else Prepared(reading, _launcher_of)
+    return None if reading.converts else Prepared(reading, ArrayLauncher)
 
 
 def _has_mask(value: object) -> bool:

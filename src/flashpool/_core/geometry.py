@@ -7,6 +7,8 @@ definition serves Python integers, tensors of positions, and the values of a ker
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
 
+from flashpool._core.replay import Symbol, extreme
+
 Index: TypeAlias = Any
 """An int, or anything that has an int's arithmetic and a tensor's `clamp`."""
 
@@ -16,6 +18,8 @@ Index: TypeAlias = Any
 
 
 def larger(left: Index, right: Index) -> Index:
+    if type(left) is Symbol or type(right) is Symbol:
+        return extreme(max, left, right)
     if isinstance(left, int):
         return max(left, right) if isinstance(right, int) else larger(right, left)
     if hasattr(left, "clamp"):
@@ -24,6 +28,8 @@ def larger(left: Index, right: Index) -> Index:
 
 
 def smaller(left: Index, right: Index) -> Index:
+    if type(left) is Symbol or type(right) is Symbol:
+        return extreme(min, left, right)
     if isinstance(left, int):
         return min(left, right) if isinstance(right, int) else smaller(right, left)
     if hasattr(left, "clamp"):

@@ -1,7 +1,7 @@
 """Works out again the results that are lost when a sum overflows on the way to a finite value."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy
 
@@ -12,33 +12,30 @@ from flashpool._cpu.host import Host
 from flashpool._cpu.recipes import Runner
 
 
-def recovery(
-    operation: AnyOperation, problem: AnyProblem, dense: Runner, host: Host
-) -> Callable[..., None] | None:
-    """A function of an operation's arrays that mends its result, or None if nothing can overflow early.
+def is_possible(problem: AnyProblem) -> bool:
+    """Whether anything can overflow before the result does."""
+    return problem.reduction.degree is not None and problem.dtype in WIDE_RANGED
 
-    It runs the `dense` kernels on a shrunken operand and enlarges what they give. Finite results are kept, so
-    none depends on whether another overflowed.
+
+# Both steps are meant to leave the range of floats, of which NumPy would warn.
+@numpy.errstate(all="ignore")
+def recover(
+    operation: AnyOperation, problem: AnyProblem, dense: Runner, host: Host, arrays: Sequence[Array]
+) -> None:
+    """Mends the result, by running the `dense` kernels on a shrunken operand and enlarging what they give.
+
+    Finite results are kept, so none depends on whether another overflowed.
     """
-    reduction = problem.reduction
-    if reduction.degree is None or problem.dtype not in WIDE_RANGED:
-        return None
-    place, degree, factor = 0, reduction.degree, shrinkage(problem.dtype)
-    if operation.purpose is Purpose.BACKWARD and not reduction.is_linear:
+    *given, result = arrays
+    if not (is_lost := ~(abs(result) < math.inf)).any():
+        return
+    place, degree, factor = 0, problem.reduction.degree or 0, shrinkage(problem.dtype)
+    if operation.purpose is Purpose.BACKWARD and not problem.reduction.is_linear:
         place, degree = 1, degree - 1  # The saved input follows the gradient.
-
-    # Both steps are meant to leave the range of floats, of which NumPy would warn.
-    @numpy.errstate(all="ignore")
-    def recover(*arrays: Array) -> None:
-        *given, result = arrays
-        if not (is_lost := ~(abs(result) < math.inf)).any():
-            return
-        operands, (result_slot,) = operation.slots(problem)
-        shrunken, again = (host.allocator(*slot[:3])() for slot in (operands[place], result_slot))
-        shrunken[...], given[place] = given[place] / factor, shrunken
-        dense(*map(host.address, (*given, again)))
-        for _ in range(degree):
-            again *= factor
-        result[is_lost] = again[is_lost]
-
-    return recover
+    operands, (result_slot,) = operation.slots(problem)
+    shrunken, again = (host.allocator(*slot[:3])() for slot in (operands[place], result_slot))
+    shrunken[...], given[place] = given[place] / factor, shrunken
+    dense(*map(host.address, (*given, again)))
+    for _ in range(degree):
+        again *= factor
+    result[is_lost] = again[is_lost]

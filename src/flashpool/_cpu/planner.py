@@ -7,6 +7,7 @@ If its kernels read their counts as they run, the module also has `size_class(pr
 problem that stands for all those of about this size, and this one's counts, whose address comes last.
 """
 
+import array
 import ctypes
 import functools
 import importlib
@@ -15,12 +16,14 @@ import mmap
 import os
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any, NamedTuple
 
 from flashpool._core.contract import AnyOperation, AnyProblem, Plan, Run
 from flashpool._core.forms import Array
+from flashpool._core.replay import observed, opaque, replayed
 from flashpool._cpu import overflow
 from flashpool._cpu.host import Host
-from flashpool._cpu.recipes import Recipe, Runner, Variant, runner
+from flashpool._cpu.recipes import Runner, Variant, runner
 from flashpool._jit.compile_thread import on_compile_thread
 from flashpool._jit.instruction_sets import InstructionSet, sets_of_host
 from flashpool._jit.outcomes import OVERFLOWED, REPORTED
@@ -40,32 +43,34 @@ def chosen_set() -> InstructionSet:
 
 
 def plan(operation: AnyOperation, problem: AnyProblem, host: Host) -> Plan:
-    dense = Variant(chosen_set(), host.threads.size())
-    compiled = _compile(operation, problem, dense, host)
+    dense = _Order(operation, problem, Variant(chosen_set(), observed(host.threads.size)), host)
+    compiled = _compile(dense)
     assert compiled is not None
-    recover = overflow.recovery(operation, problem, compiled[1], host)
+    return Plan(compiled.name, _on_arrays(dense, compiled), dense.restrided, dense.unpadded)
 
-    def on_arrays(variant: Variant, recipe: Recipe, run: Runner) -> Run:
-        @functools.cache
-        def exact() -> Runner:
-            found = _compile(operation, problem, variant._replace(exact=True), host)
-            assert found is not None
-            return found[1]
 
-        return _on_arrays(
-            run, _huge_results(operation, problem), exact if recipe.has_exact_variant else None, recover, host
-        )
+class _Order(NamedTuple):
+    """All that decides which kernels run."""
 
-    def reading(variant: Variant) -> Run | None:
-        found = _compile(operation, problem, variant, host)
-        return found and on_arrays(variant, *found)
+    operation: AnyOperation
+    problem: AnyProblem
+    variant: Variant
+    host: Host
 
-    return Plan(
-        compiled[0].name,
-        on_arrays(dense, *compiled),
-        restride=lambda strides: reading(dense._replace(strides=strides)),
-        unpadded=lambda border: reading(dense._replace(border=border)),
-    )
+    def varied(self, **changes: Any) -> "_Order":
+        return _Order(self.operation, self.problem, self.variant._replace(**changes), self.host)
+
+    def restrided(self, strides: tuple[int, ...]) -> Run | None:
+        return _run_of(self.varied(strides=strides))
+
+    def unpadded(self, border: Any) -> Run | None:
+        return _run_of(self.varied(border=border))
+
+
+class _Compiled(NamedTuple):
+    name: str
+    has_exact_variant: bool
+    run: Runner
 
 
 @functools.cache
@@ -75,68 +80,84 @@ def module_of(kind: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{kind}")
 
 
-def _compile_one(
-    operation: AnyOperation, problem: AnyProblem, variant: Variant, host: Host
-) -> tuple[Recipe, Runner] | None:
+def _compile_one(order: _Order) -> _Compiled | None:
+    operation, problem, variant, host = order
     recipe = module_of(problem.kind).recipe(operation, problem, variant)
-    return None if recipe is None else (recipe, runner(recipe, variant.isa, host))
+    if recipe is None:
+        return None
+    return _Compiled(recipe.name, recipe.has_exact_variant, runner(recipe, variant.isa, host))
 
 
-_compile_class = functools.lru_cache(CACHED_SIZE_CLASSES)(_compile_one)
+_compile_class = opaque(functools.lru_cache(CACHED_SIZE_CLASSES)(_compile_one))
 
 
-def _compile(
-    operation: AnyOperation, problem: AnyProblem, variant: Variant, host: Host
-) -> tuple[Recipe, Runner] | None:
-    module = module_of(problem.kind)
+@opaque
+def _words(*counts: int) -> Any:
+    return array.array("q", counts)
+
+
+def _compile(order: _Order) -> _Compiled | None:
+    module = module_of(order.problem.kind)
     if not hasattr(module, "size_class"):
-        return _compile_one(operation, problem, variant, host)
-    size_class, counts = module.size_class(problem)
-    found = _compile_class(operation, size_class, variant, host)
+        return _compile_one(order)
+    size_class, counts = module.size_class(order.problem)
+    found = _compile_class(order._replace(problem=size_class))
     if found is None:
         return None
-    words, runs = (ctypes.c_int64 * len(counts))(*counts), {variant.threads: found[1]}
+    words, runs, pool_size = _words(*counts), {order.variant.threads: found.run}, order.host.threads.size
 
     def run(*addresses: int) -> int:
         # Such kernels have a part for each thread, and their number may have changed since the plan was made.
-        if (threads := host.threads.size()) not in runs:
-            runs[threads] = _compile_class(operation, size_class, variant._replace(threads=threads), host)[1]  # type: ignore[index]
-        return runs[threads](*addresses, ctypes.addressof(words))
+        if (threads := pool_size()) not in runs:
+            rounded = order._replace(problem=module.size_class(order.problem)[0])
+            runs[threads] = _compile_class(rounded.varied(threads=threads)).run  # type: ignore[union-attr]
+        return runs[threads](*addresses, words.buffer_info()[0])
 
-    return found[0], run
+    return found._replace(run=run)
 
 
-def _on_arrays(
-    run: Runner,
-    huge: dict[int, int],
-    exact: Callable[[], Runner] | None,
-    recover: Callable[..., None] | None,
-    host: Host,
-) -> Run:
-    """With `exact`, a report means that `run` may have dropped a NaN, so the call runs again on that."""
-    address = host.address
+@replayed
+def _run_of(order: _Order) -> Run | None:
+    compiled = _compile(order)
+    return compiled and _on_arrays(order, compiled)
+
+
+@replayed
+def _runner_of(order: _Order) -> Runner:
+    return _compile(order).run  # type: ignore[union-attr]
+
+
+def _on_arrays(order: _Order, compiled: _Compiled) -> Run:
+    """If there is an exact variant, a report means that a NaN may have been dropped, so that runs too."""
+    address, huge = order.host.address, _huge_results(order.operation, order.problem)
+    _, has_exact_variant, run = compiled
+    is_dense = order.variant.strides is None and order.variant.border is None
+    others = {"dense": run} if is_dense else {}  # The rest are compiled if they are ever needed.
 
     def run_on_arrays(*arrays: Array) -> bool:
-        for number in huge:
-            _ask_for_huge_pages(address(arrays[number]), huge[number])
+        for number, size in huge:
+            _ask_for_huge_pages(address(arrays[number]), size)
         outcome = run(*map(address, arrays))
         if not outcome:
             return False
-        if outcome & REPORTED and exact:
-            outcome = exact()(*map(address, arrays))
-        if outcome == OVERFLOWED and recover:
-            recover(*arrays)
+        if outcome & REPORTED and has_exact_variant:
+            if "exact" not in others:
+                others["exact"] = _runner_of(order.varied(exact=True))
+            outcome = others["exact"](*map(address, arrays))
+        if outcome == OVERFLOWED and overflow.is_possible(order.problem):
+            if "dense" not in others:
+                others["dense"] = _runner_of(order.varied(strides=None, border=None))
+            overflow.recover(order.operation, order.problem, others["dense"], order.host, arrays)
         return bool(outcome & REPORTED)
 
     return run_on_arrays
 
 
-def _huge_results(operation: AnyOperation, problem: AnyProblem) -> dict[int, int]:
-    """The bytes of each, by its place among the arrays."""
+def _huge_results(operation: AnyOperation, problem: AnyProblem) -> tuple[tuple[int, int], ...]:
+    """The place of each among the arrays, and its bytes."""
     operands, results = operation.slots(problem)
-    return {
-        place: slot.nbytes for place, slot in enumerate(results, len(operands)) if slot.nbytes >= HUGE_RESULT
-    }
+    sizes = enumerate([slot.nbytes for slot in results], len(operands))
+    return tuple([(place, size) for place, size in sizes if size >= HUGE_RESULT])
 
 
 @functools.cache

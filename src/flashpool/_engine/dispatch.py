@@ -12,6 +12,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 from flashpool._core.contract import AnyOperation
+from flashpool._core.replay import forget_traces, observed
 
 CACHE_ENTRIES = 1024
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -68,6 +69,13 @@ def cached(function: Cached) -> Cached:
 def forget() -> None:
     for cache in _caches:
         cache.cache_clear()
+    forget_traces()
+
+
+def observe_settings() -> None:
+    """Ties a plan that is being recorded to the settings."""
+    observed(backend_setting)
+    observed(isa_setting)
 
 
 @contextmanager

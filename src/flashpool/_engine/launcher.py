@@ -4,13 +4,16 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from operator import call as make
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from flashpool._core.call import Call
 from flashpool._core.contract import AnyOperation, Plan, Role, Run, Slot
 from flashpool._core.forms import Array, same_places
+from flashpool._core.replay import replayed
 from flashpool._engine import dispatch
 from flashpool._engine.dispatch import Choice, listeners
+
+Kind = TypeVar("Kind", bound="Launcher")
 
 
 class Launcher(ABC):
@@ -19,6 +22,7 @@ class Launcher(ABC):
     is_profiling: Callable[[], object] = bool
 
     def __init__(self, operation: AnyOperation, call: Call) -> None:
+        dispatch.observe_settings()
         self.function, self.operation, self.problem = call.function, operation, operation.resolve(call)
         self.operand_slots, self.result_slots = operation.slots(self.problem)
         self.allocators = [self.allocator(slot) for slot in self.result_slots]
@@ -95,7 +99,6 @@ class Launcher(ABC):
         dispatch.announce(self.choice)
         return run(*arrays)
 
-    @dispatch.cached
     def reading(self, strides: tuple[int, ...]) -> Self:
         """A launcher whose shortcuts take a first operand with these strides, in place if a kernel can."""
         slot = self.operand_slots[0]
@@ -106,6 +109,8 @@ class Launcher(ABC):
             return self.run(self.copy(first, slot), *others)
 
         return self._running((self.plan.restride and self.plan.restride(strides)) or copy_and_run)
+
+    _reading_again = dispatch.cached(reading)
 
     def unpadded(self, border: Any) -> Self | None:
         """A launcher whose `one` takes the first operand without its `Border`, if a kernel can."""
@@ -124,8 +129,13 @@ class Launcher(ABC):
         for array, slot in zip(operands, self.operand_slots, strict=True):
             strides = self.checked_strides(array, slot)
             if strides is not None and not conformed and slot.operand.role is Role.DATA:
-                run = self.reading(strides).run
+                run = self._reading_again(strides).run
             elif strides is None or not same_places(slot.shape, slot.strides, strides):
                 array = self.copy(array, slot)
             conformed.append(array)
         return run, conformed
+
+
+@replayed
+def new_launcher(kind: type[Kind], operation: AnyOperation, call: Call) -> Kind:
+    return kind(operation, call)

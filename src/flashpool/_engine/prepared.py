@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from flashpool._core.call import Call, Reading
 from flashpool._core.contract import AnyOperation
 from flashpool._core.forms import Array, Form, Layout, dense_strides, same_places
+from flashpool._core.replay import replayed
 from flashpool._engine import dispatch
 from flashpool._engine.launcher import Launcher
 
@@ -29,7 +30,11 @@ def key_of(arguments: tuple[Any, ...]) -> bytes | None:
 @dispatch.cached
 def look_up(prepare: Callable[..., Found], subject: object, key: bytes, *signature: object) -> Found | None:
     """The one cache of calls. `signature` is a library's own description of the arrays and the settings."""
-    arguments = marshal.loads(key)
+    return _prepared(prepare, subject, marshal.loads(key), signature)
+
+
+@replayed
+def _prepared(prepare: Callable[..., Found], subject: object, arguments: Any, signature: Any) -> Found | None:
     return None if _holds_bytes(arguments) else prepare(subject, arguments, *signature)
 
 
@@ -49,23 +54,34 @@ class planned(Generic[Found]):
         return found
 
 
+@replayed
+def _launcher(
+    kind: type[Launcher], operation: AnyOperation, asked: AnyOperation, call: Call, in_place: bool
+) -> Launcher:
+    """For one of the operations that a call of the `asked` one needs."""
+    problem, input = asked.resolve(call), call.forms[0]
+    slots = map(problem.slot, operation.operands)
+    forms = [slot and Form(slot.shape, slot.dtype, problem.device) for slot in slots]
+    launcher = kind(operation, call.on(*forms))
+    if in_place and input is not None and len(launcher.operand_slots) == 1:
+        return launcher.reading(tuple(input.strides))
+    return launcher
+
+
 class Prepared:
     """A validated call on arrays of one form. Each of its operations is planned when it is first needed."""
 
-    def __init__(self, reading: Reading, launcher_of: Callable[[AnyOperation, Call], Launcher]) -> None:
-        self.reading, self.call, self._launcher_of = reading, reading.call, launcher_of
+    def __init__(self, reading: Reading, launcher_type: type[Launcher]) -> None:
+        self.reading, self.call, self._launcher_type = reading, reading.call, launcher_type
         self.problem = reading.operation.resolve(reading.call)
         self.input: Form = reading.call.forms[0]  # type: ignore[assignment]
 
     def launcher(self, operation: AnyOperation) -> Launcher:
-        slots = map(self.problem.slot, operation.operands)
-        forms = [slot and Form(slot.shape, slot.dtype, self.problem.device) for slot in slots]
-        return self._launcher_of(operation, self.call.on(*forms))
+        return _launcher(self._launcher_type, operation, self.reading.operation, self.call, False)
 
     def for_input(self, operation: AnyOperation) -> Launcher:
         """If the input is its only operand, the launcher's shortcuts take that as it lies."""
-        launcher = self.launcher(operation)
-        return launcher.reading(tuple(self.input.strides)) if len(launcher.operand_slots) == 1 else launcher
+        return _launcher(self._launcher_type, operation, self.reading.operation, self.call, True)
 
     @planned
     def forward(self) -> Launcher:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flashpool._core.dtypes import DType
+from flashpool._core.geometry import smaller
+from flashpool._core.replay import example, opaque, pinned
 from flashpool._jit import outcomes, threads
 from flashpool._jit.compile_thread import on_compile_thread
 from flashpool._jit.compiler import Code
@@ -69,23 +71,45 @@ class _Source:
     launch: Launch = field(compare=False)
 
 
+@opaque
 @functools.lru_cache(4096)
 def _packed_integer(number: int) -> bytes:
     return struct.pack("3Q", *Parameter.words(number))
 
 
-def _split(launch: Launch, isa: InstructionSet) -> tuple[_Source, bytes]:
+@opaque
+def _packed_float(number: float) -> bytes:
+    return struct.pack("d", number)
+
+
+@opaque
+def _packed_words(*numbers: int) -> bytes:
+    return struct.pack(f"{len(numbers)}Q", *numbers)
+
+
+@opaque
+def _joined(*parts: bytes) -> bytes:
+    return b"".join(parts)
+
+
+@functools.cache
+def _header(tensors: int) -> Callable[..., bytes]:
+    """Packs the words of a record that differ from one run to the next."""
+    return struct.Struct(f"{5 + tensors}Q").pack
+
+
+def _split(launch: Launch, isa: InstructionSet) -> tuple[_Source, list[bytes]]:
     """What is compiled in, and the record of what is read at run time."""
     form, record = flatten(launch.arguments), []
     for place, item in enumerate(form):
-        if type(item) is int:
+        if item.__class__ is int:  # as a `Symbol` says too
             form[place] = int
             record.append(_packed_integer(item))
-        elif type(item) is float:
+        elif item.__class__ is float:
             form[place] = float
-            record.append(struct.pack("d", item))
-    source = _Source((launch.generator, launch.tensors, len(launch.scratch), *form), isa, launch)
-    return source, b"".join(record)
+            record.append(_packed_float(item))
+    compiled_in = pinned((launch.generator, launch.tensors, len(launch.scratch), *form))
+    return _Source(compiled_in, isa, example(launch)), record
 
 
 _MODULE = """
@@ -183,10 +207,10 @@ def prepare(launch: Launch, isa: InstructionSet, pool: threads.ThreadPool) -> Ca
     sizes = [-(-size // CACHE_LINE) * CACHE_LINE for size in (annex, *launch.scratch)]
     *offsets, share = itertools.accumulate(sizes)
     gap = SCRATCH_GAP if share else 0
-    tail = struct.pack(f"{2 + len(offsets)}Q", launch.tasks, share + gap, *offsets) + arguments
-    pack = struct.Struct(f"{5 + launch.tensors}Q{len(tail)}s").pack
-    most_workers = min(launch.tasks, launch.work // pool.work_per_thread)
-    most_pieces = min(launch.tasks, launch.work // threads.WORK_PER_PIECE)
+    tail = _joined(_packed_words(launch.tasks, share + gap, *offsets), *arguments)
+    pack = _header(launch.tensors)
+    most_workers = smaller(launch.tasks, launch.work // pool.work_per_thread)
+    most_pieces = smaller(launch.tasks, launch.work // threads.WORK_PER_PIECE)
     largest_pool = threads.largest_pool(launch.work) if pool.wakes_all else threads.MOST_THREADS
 
     def run(*addresses: int) -> int:
@@ -199,7 +223,7 @@ def prepare(launch: Launch, isa: InstructionSet, pool: threads.ThreadPool) -> Ca
         block = scratch.take((share + gap) * workers - gap, workers) if share else None
         start = ctypes.addressof(block) if block is not None else 0
         # The closure holds `code`, so a kernel that leaves the cache stays mapped while it runs.
-        outcome: int = code.entry(pack(workers, pieces, parallel_for, claims, start, *addresses, tail))
+        outcome: int = code.entry(pack(workers, pieces, parallel_for, claims, start, *addresses) + tail)
         if outcome < 0:
             raise RuntimeError("flashpool: the thread pool could not run a kernel")
         return outcome

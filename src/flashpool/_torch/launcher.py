@@ -12,7 +12,7 @@ from flashpool._core.contract import AnyOperation, Declined, Plan, Purpose, Role
 from flashpool._core.forms import same_places
 from flashpool._engine import dispatch
 from flashpool._engine.dispatch import Choice, backend_setting, isa_setting
-from flashpool._engine.launcher import Launcher
+from flashpool._engine.launcher import Launcher, new_launcher
 from flashpool._torch import choosing, cpu, decompositions, private
 from flashpool._torch.switch import accelerators
 from flashpool._torch.tensors import TORCH_DTYPES, check_storage
@@ -27,7 +27,7 @@ def launcher_of(operation: AnyOperation, call: Call) -> "TensorLauncher":
 
 @dispatch.cached
 def _launcher(operation: AnyOperation, call: Call, *settings: object) -> "TensorLauncher":
-    return TensorLauncher(operation, call)
+    return new_launcher(TensorLauncher, operation, call)
 
 
 def fits(tensor: Tensor, slot: Slot) -> bool:

@@ -13,7 +13,7 @@ from flashpool._core.windows.operations import Operation
 from flashpool._engine.launcher import Launcher
 from flashpool._engine.prepared import Prepared, planned
 from flashpool._torch.autograd import Step, recorder
-from flashpool._torch.launcher import launcher_of
+from flashpool._torch.launcher import TensorLauncher
 from flashpool._torch.operators import apply
 from flashpool._torch.rules import RULES
 from flashpool._torch.switch import accelerators
@@ -37,11 +37,12 @@ def form_from(function: str, signature: Signature) -> Form:
 
 class PreparedTensors(Prepared):
     def __init__(self, reading: Reading) -> None:
-        super().__init__(reading, launcher_of)
+        super().__init__(reading, TensorLauncher)
         self.rules, self.with_indices = RULES[reading.operation], reading.with_indices
         self._bytes = span(self.input.shape, self.input.strides) * self.input.dtype.itemsize
         self._record = recorder(self.call.function)
         present = [each for each in reading.operation.operands if self.problem.slot(each)]
+        self._present = frozenset([each.name for each in present])
         self._has_weights = any(each.role is Role.DATA for each in present[1:])
         self._is_single = len(reading.operation.results) == 1 and not self.with_indices
 
@@ -70,7 +71,7 @@ class PreparedTensors(Prepared):
     def _in_places(self, operation: Any, present: Sequence[Any]) -> list[Any]:
         """The operands that the call has, with None for the operation's others."""
         remaining = iter(present)
-        return [next(remaining) if self.problem.slot(operand) else None for operand in operation.operands]
+        return [next(remaining) if each.name in self._present else None for each in operation.operands]
 
     @planned
     def _locate(self) -> Launcher:

@@ -69,14 +69,16 @@ def _take(
     try:
         call = override, key_of(given), input.shape, input.stride(), input.dtype, input.is_cpu, training
         # What is not plain may be being traced, and a traced override would live on in caches on disk.
-        if call in _too_small or not (is_plain(input) and profitability.may_plan(input)):
+        if call in _too_small or not is_plain(input):
             return None
         prepared = override.find(input, given)
         if prepared is None or profitability.gains(prepared, training):
             return prepared
     except REFUSALS:
         return None
-    if len(_too_small) < CACHE_ENTRIES and not profitability.is_large(prepared, training):
+    if not profitability.is_large(prepared, training):
+        if len(_too_small) >= CACHE_ENTRIES:
+            _too_small.clear()
         _too_small.add(call)
     return None
 

@@ -8,9 +8,6 @@ and so must be the same in every run.
 import math
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from flashpool._core.forms import Layout
 from flashpool._core.windows.problem import WindowProblem
 from flashpool._engine import dispatch
@@ -26,12 +23,6 @@ class Device(NamedTuple):
 DEVICES = {"cpu": Device("CPU", 2**14), "cuda": Device("CUDA", 2**22), "npu": Device("PrivateUse1", 2**22)}
 FEWEST_ELEMENTS = min(device.smallest for device in DEVICES.values())
 
-# Planning a new shape takes about a millisecond, which only a large input repays in one call. A program
-# whose modest inputs keep changing shape, as crops do, would never stop paying, so their number is capped.
-REPAYS_ITS_PLAN = 2**20
-MODEST_SHAPES = 1024
-_modest_shapes: set[torch.Size] = set()
-
 # The unit of cost is a step: one element read by one of PyTorch's scalar loops on the CPU.
 STEPS_TO_BREAK_EVEN = 32_000
 STEPS_TO_BREAK_EVEN_IN_TRAINING = 48_000
@@ -42,15 +33,6 @@ SLOWDOWN_IN_16_BITS = 3  # PyTorch converts such elements one by one.
 READS_IN_A_VECTOR_STEP = 16
 LONGEST_SLOW_PLANE = 64
 """PyTorch's mean of a longer plane is at the speed of memory, so there is nothing to gain at any size."""
-
-
-def may_plan(input: Tensor) -> bool:
-    """The answer for a shape never changes, so a rerun rounds as the first run did."""
-    if input.shape in _modest_shapes or input.numel() >= REPAYS_ITS_PLAN:
-        return True
-    if len(_modest_shapes) < MODEST_SHAPES:
-        _modest_shapes.add(input.shape)
-    return input.shape in _modest_shapes
 
 
 def is_large(prepared: PreparedTensors, training: bool) -> bool:
