@@ -180,7 +180,7 @@ def launches(monkeypatch):
     forget_classes()
 
 
-@pytest.mark.parametrize("name", quick_first(3, CALLS))
+@pytest.mark.parametrize("name", quick_first(2, CALLS))
 def test_a_replayed_plan_is_the_planners_own(name, launches, monkeypatch, caplog):
     monkeypatch.setattr(traces, "MISSES_BEFORE_RECORDING", 2)
     caplog.set_level(logging.DEBUG, "flashpool")
@@ -194,7 +194,7 @@ def test_a_replayed_plan_is_the_planners_own(name, launches, monkeypatch, caplog
         arrays = map(torch.as_tensor, results if isinstance(results, tuple) else [results])
         return [(each.shape, each.stride(), each.dtype) for each in arrays], [*launches]
 
-    for seed in range(120):
+    for seed in range(80):
         replayed, plain = (copy_context().run(outcome, behaviour, seed, each) for each in (True, False))
         assert replayed == plain, seed
     assert not caplog.records

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from flashpool._core.contract import AnyOperation, AnyProblem, Plan, Run
 from flashpool._core.forms import Array
-from flashpool._core.replay import observed, opaque, replayed
+from flashpool._core.replay import observed, opaque, pinned, replayed
 from flashpool._cpu import overflow
 from flashpool._cpu.host import Host
 from flashpool._cpu.recipes import Runner, Variant, runner
@@ -97,7 +97,7 @@ def _words(*counts: int) -> Any:
 
 
 def _compile(order: _Order) -> _Compiled | None:
-    module = module_of(order.problem.kind)
+    module, order = module_of(order.problem.kind), order.varied(isa=pinned(order.variant.isa))
     if not hasattr(module, "size_class"):
         return _compile_one(order)
     size_class, counts = module.size_class(order.problem)

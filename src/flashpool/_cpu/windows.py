@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import Kind, ceil_divide, sliding
+from flashpool._core.replay import pinned
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
 from flashpool._cpu import medians
@@ -181,7 +182,7 @@ def recipe(operation: Operation, problem: WindowProblem, variant: Variant) -> Re
         return whole
     recipes = {
         samples: whole_batch(operation, problem._replace(planes=(samples, problem.channels)), variant)
-        for samples in {length, batch % length} - {0}
+        for samples in set(pinned((length, batch % length))) - {0}
     }
     sample_bytes = [slot.nbytes // batch for slots in operation.slots(problem) for slot in slots]
     return whole._replace(slices=Slices(batch, length, sample_bytes, recipes))
