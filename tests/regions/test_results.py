@@ -159,6 +159,23 @@ def test_bits_depend_on_neither_threads_nor_layout_nor_how_the_map_is_cut(functi
     dispatch.forget()
 
 
+@pytest.mark.parametrize("sizes", [(700,), (37, 90), (9, 11, 50)], ids=str)
+def test_each_stretch_of_the_gradient_finds_boxes_of_every_height(sizes, monkeypatch):
+    input = torch.ones(2, 5, *sizes, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    extents = torch.tensor(sizes[::-1])
+    sides = extents ** torch.rand(300, len(sizes), generator=generator)
+    lower = torch.rand(sides.shape, generator=generator) * (extents - sides / 2) - sides / 4
+    boxes = torch.cat([(torch.arange(300) % 2)[:, None], lower, lower + sides], 1)
+    monkeypatch.setattr(backward, "STAGE_BYTES", 512)
+    gradients = []
+    for backend in ("cpu", "torch"):
+        monkeypatch.setenv("FLASHPOOL_BACKEND", backend)
+        gradients.append(differentiate(lambda x: flashpool.roi_align(x, boxes, 2, 1.0, 2), input)[1])
+    dispatch.forget()
+    torch.testing.assert_close(*gradients)
+
+
 @each_function
 def test_the_gradient_has_the_layout_of_the_map(function):
     input = channels_last(torch.ones(2, 5, 6, 7))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ from flashpool._jit.values import (
 
 CACHE_LINE = 64
 FILL_AHEAD_BYTES = 8192
+MEMSET = ctypes.cast(ctypes.memset, ctypes.c_void_p).value or 0
+"""The C library's. It knows how this processor can write a line without first reading it, as stores do."""
 
 # A function of its own, because LLVM turns multiplications into pointer steps only in innermost loops.
 _COPY_NEAR = """
@@ -191,6 +194,11 @@ class Buffer(NamedTuple):
             self.store(offset, vector)
         with when(whole < count):
             self.store(whole, vector, Part(width, count - whole))
+
+    def clear(self, count: Value, memset: Value) -> None:
+        """For long runs that are not read soon. `memset` is `MEMSET`, as one of the kernel's arguments."""
+        function = current().compute(f"inttoptr {memset} to ptr")
+        current().compute(f"call ptr {function}(ptr {self.pointer}, i32 0, {count * self.dtype.itemsize})")
 
     def prefetch(self, offset: Operand, count: int, level: int = 2) -> None:
         """Asks a level of the cache for elements that will be needed soon. Any address is harmless."""

@@ -13,7 +13,7 @@ def recipe(operation: RegionOperation, problem: RegionProblem, variant: Variant)
         RegionOperation.POOL_WITH_WINNERS,
     ):
         return None
-    job, isa = RegionJob.of(problem), variant.isa
+    job, isa = RegionJob.of(problem, by_height=operation is RegionOperation.BACKWARD), variant.isa
     strides = variant.strides or operation.slots(problem)[0][0].strides
     launch: Launch
     match operation:

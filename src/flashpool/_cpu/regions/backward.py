@@ -5,12 +5,13 @@ writes the stretch once. So no two threads add to one element, and no sum depend
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide, larger, smaller
 from flashpool._cpu.regions.bins import Means, bins_for, table_bytes
-from flashpool._cpu.regions.job import Box, RegionJob, offset_of, pitches_of
+from flashpool._cpu.regions.job import Box, Footprint, RegionJob, offset_of, pitches_of
 from flashpool._cpu.regions.sort_boxes import BoxTable
 from flashpool._cpu.regions.transposes import STAGE_MARGIN, give_out, take_in, width_for
 from flashpool._cpu.shared.walks import Blocks
@@ -18,7 +19,7 @@ from flashpool._jit.control import Variable, both, loop, unravel, when
 from flashpool._jit.floats import convert
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch, Worker
-from flashpool._jit.memory import Buffer
+from flashpool._jit.memory import MEMSET, Buffer
 from flashpool._jit.values import SCALAR, Operand, Value, Width, constant, intrinsic, where
 
 REGISTERS = 2
@@ -33,6 +34,7 @@ class BackwardLayout(NamedTuple):
     channels_last: Operand
     stretches: Blocks  # of a plane's pixels, in row-major order
     blocks: Operand  # of channels
+    memset: Operand = MEMSET
 
 
 class Stretch(NamedTuple):
@@ -47,6 +49,17 @@ class Stretch(NamedTuple):
 
     def meets(self, other: "Stretch") -> Value:
         return larger(self.first, other.first) < smaller(self.end, other.end)
+
+    def hull(self, sizes: tuple[Operand, ...]) -> Footprint:
+        """The smallest block that holds it. It must not be empty."""
+        low, high, wraps = [], [], constant(False, DType.bool)
+        for first, last, size in zip(
+            *(unravel(at, *sizes[1:]) for at in (self.first, self.end - 1)), sizes, strict=True
+        ):
+            low.append(where(wraps, 0, first))
+            high.append(where(wraps, size, last + 1))
+            wraps |= first != last
+        return Footprint(tuple(low), tuple(high))
 
 
 def launch(job: RegionJob, channels_last: bool, isa: InstructionSet) -> Launch:
@@ -79,12 +92,8 @@ def kernel(layout: BackwardLayout, worker: Worker) -> None:
         owned = Stretch(*layout.stretches.bounds(number))
         staged = writer.reached(image, owned)
         writer.stage.fill((staged.length + 1) * width.total, constant(0.0, job.lane))
-        for place in loop(*writer.box_table.places_of(image)):
-            box = writer.box_table.box(place)
-            with when(writer.extent(box).meets(staged)):
-                writer.add(
-                    box, writer.box_table.order.load(smaller(place + 1, job.boxes - 1)), channel, staged
-                )
+        for place, box in writer.boxes_over(image, owned):
+            writer.add(box, writer.box_table.order.load(smaller(place + 1, job.boxes - 1)), channel, staged)
         writer.write(image, channel, owned, staged)
 
 
@@ -104,13 +113,20 @@ class BackwardWriter:
         last = offset_of(tuple(high - 1 for high in box.footprint.high), self.pitches)
         return Stretch(offset_of(box.footprint.low, self.pitches), last + 1)
 
+    def boxes_over(self, image: Value, stretch: Stretch) -> Iterator[tuple[Value, Box]]:
+        """Loops over the boxes that may read pixels of a stretch, with their places in the box table."""
+        hull = stretch.hull(self.job.sizes)
+        for place in self.box_table.places_near(image, hull.low[0], hull.high[0] - 1):
+            box = self.box_table.box(place)
+            with when(box.footprint.meets(hull) & self.extent(box).meets(stretch)):
+                yield place, box
+
     def reached(self, image: Value, owned: Stretch) -> Stretch:
         """The part of a stretch outside which the gradient is zero."""
         found = Variable(Stretch(owned.end, owned.first))
-        for place in loop(*self.box_table.places_of(image)):
-            extent, (first, end) = self.extent(self.box_table.box(place)), found.value
-            with when(extent.meets(owned)):
-                found.value = Stretch(smaller(first, extent.first), larger(end, extent.end))
+        for _, box in self.boxes_over(image, owned):
+            extent, (first, end) = self.extent(box), found.value
+            found.value = Stretch(smaller(first, extent.first), larger(end, extent.end))
         first = larger(found.value.first, owned.first)
         return Stretch(first, found.value.end.clamp(first, owned.end))
 
@@ -173,5 +189,5 @@ class BackwardWriter:
             planes = result.at(channel * job.plane)
             for plane in loop(0, width.total):
                 for stretch in untouched:
-                    planes.at(plane * job.plane + stretch.first).fill(stretch.length, zero)
+                    planes.at(plane * job.plane + stretch.first).clear(stretch.length, self.layout.memset)
             give_out(self.stage, staged.length, planes.at(staged.first), job.plane, width)

@@ -24,10 +24,12 @@ class RegionJob(NamedTuple):
     scale: Operand
     samples: Operand
     aligned: Operand
-    bands: Operand  # boxes are sorted by their image, and then by the band of rows in which they start
+    # Boxes are sorted by their image, then by their height, and then by the band of rows in which they start.
+    heights: Operand  # class `n` is up to 2^n rows tall, except that the last takes any
+    bands: Operand
 
     @staticmethod
-    def of(problem: RegionProblem) -> "RegionJob":
+    def of(problem: RegionProblem, by_height: bool) -> "RegionJob":
         regions = problem.regions
         images, channels, *sizes = regions.shape
         return RegionJob(
@@ -41,7 +43,8 @@ class RegionJob(NamedTuple):
             float(regions.scale),
             regions.samples,
             int(regions.aligned),
-            min(sizes[0], problem.boxes // images + 1),
+            (sizes[0] - 1).bit_length() + 1 if by_height else 1,
+            smaller(sizes[0], problem.boxes // images + 1),
         )
 
     @property
@@ -81,6 +84,10 @@ class Footprint(NamedTuple):
     @property
     def area(self) -> Value:
         return functools.reduce(operator.mul, self.lengths)
+
+    def meets(self, other: "Footprint") -> Value:
+        pairs = zip(map(larger, self.low, other.low), map(smaller, self.high, other.high), strict=True)
+        return functools.reduce(operator.and_, [low < high for low, high in pairs])
 
     def around(self, other: "Footprint") -> "Footprint":
         """The smallest footprint that holds both. An empty one takes no room."""

@@ -4,10 +4,13 @@ It leaves a box table, and later steps never look at the caller's boxes again. I
 that follow each other read the same rows of the map, and a pixel's gradient is added up in that order too.
 """
 
+from collections.abc import Iterator
+
 from flashpool._core.dtypes import DType
+from flashpool._core.geometry import larger
 from flashpool._cpu.regions.bins import bins_for
 from flashpool._cpu.regions.job import Box, Footprint, RegionJob, Side
-from flashpool._jit.control import Variable, loop
+from flashpool._jit.control import Variable, as_long_as, loop
 from flashpool._jit.launch import Launch, Worker, unfixed
 from flashpool._jit.memory import Buffer
 from flashpool._jit.values import Operand, Value, constant, typed, where
@@ -20,7 +23,7 @@ def _words_per_box(job: RegionJob) -> int:
 
 
 def box_table_bytes(job: RegionJob) -> int:
-    return unfixed(8 * (job.boxes * (1 + _words_per_box(job)) + job.images * job.bands + 1))
+    return unfixed(8 * (job.boxes * (1 + _words_per_box(job)) + job.images * job.heights * job.bands + 1))
 
 
 class BoxTable:
@@ -51,8 +54,27 @@ class BoxTable:
         starts, lengths = ([word.view(DType.float64).to(job.lane) for word in it] for it in (starts, lengths))
         return Box(row, image, tuple(map(Side, starts, lengths, samples)), Footprint(tuple(low), tuple(high)))
 
-    def places_of(self, image: Operand) -> tuple[Value, Value]:
-        return self.starts.load(image * self._job.bands), self.starts.load((image + 1) * self._job.bands)
+    def band(self, image: Operand, height: Operand, row: Value) -> Value:
+        """That of the boxes of a class of height that start in a row."""
+        job = self._job
+        return (image * job.heights + height) * job.bands + row * job.bands // job.sizes[0]
+
+    def places_near(self, image: Value, first_row: Value, last_row: Value) -> Iterator[Value]:
+        """Loops in order over the boxes that may reach some rows. They must be sorted by height.
+
+        A low box must start near the rows. So a few tall ones do not make each search visit every box.
+        """
+        for height in loop(0, self._job.heights):
+            highest = larger(first_row - (typed(1) << height) + 1, 0)
+            first, last = (self.band(image, height, row) for row in (highest, last_row))
+            yield from loop(self.starts.load(first), self.starts.load(last + 1))
+
+
+def _class_of_height(job: RegionJob, rows: Value) -> Value:
+    height = Variable(0)
+    for _ in as_long_as(lambda: (height.value < job.heights - 1) & (typed(1) << height.value < rows)):
+        height.value += 1
+    return typed(height.value)
 
 
 def launch(job: RegionJob) -> Launch:
@@ -63,7 +85,7 @@ def launch(job: RegionJob) -> Launch:
 def kernel(job: RegionJob, worker: Worker) -> Value:
     """Reports a box whose image is not in the batch, and enters it as an empty box of the first image."""
     rank, bins, box_table = len(job.sizes), bins_for(job), BoxTable(job, worker.tensors[1])
-    bands, objects = job.images * job.bands, Variable(constant(0, DType.bool))
+    bands, objects = job.images * job.heights * job.bands, Variable(constant(0, DType.bool))
     box_table.starts.fill(bands + 1, typed(0))
     for row in loop(0, job.boxes):
         given = Buffer(worker.tensors[0], job.lane).at(row * (1 + 2 * rank))
@@ -82,7 +104,9 @@ def kernel(job: RegionJob, worker: Worker) -> Value:
             tuple(side._replace(samples=where(covers, side.samples, 0)) for side in sides),
             footprint.unless(~covers, Footprint(*[(typed(0),) * rank] * 2)),
         )
-        band = box.image * job.bands + box.footprint.low[0] * job.bands // job.sizes[0]
+        band = box_table.band(
+            box.image, _class_of_height(job, box.footprint.lengths[0]), box.footprint.low[0]
+        )
         box_table.write(box, band)
         box_table.starts.store(band, box_table.starts.load(band) + 1)
     # A counting sort. Each band's count becomes its end, which steps back to its start as the band is filled.

@@ -20,7 +20,7 @@ def width_for(channels: int, lane: DType, isa: InstructionSet, most_registers: i
     """The channels to take in step. They are never more than there are, so the last block can step back."""
     if channels < FEWEST_LANES:
         return Width(1, min(channels, most_registers))
-    lanes = min(isa.lanes(lane), 2 ** (channels.bit_length() - 1))
+    lanes = min(isa.lanes(lane), 1 << (channels.bit_length() - 1))
     return Width(lanes, registers_for(ceil_divide(channels, lanes), min(most_registers, channels // lanes)))
 
 

@@ -140,16 +140,17 @@ def maxima(
         end = (start + edges[:, 1:].ceil().long()).clamp(min=0).clamp(max=input.size(2 + axis))
         firsts.append(first)
         counts.append((end - first) * is_sane[:, None])
-    totals, owner, box, _, numbers = _list_items(firsts, counts, bins)
-    plane, places = input.size(2) * input.size(3), numbers[0] * input.size(3) + numbers[1]
-    elements = pixel_rows(input.detach(), boxes.dtype)[boxes[:, 0].long()[box] * plane + places]
-    owners, is_eligible = owner[:, None].expand_as(elements), elements > lowest
-    floors = ((totals > 0).to(boxes.dtype) * lowest + 0.0)[:, None].expand(-1, input.size(1))
-    best = floors.scatter_reduce(0, owners, torch.where(is_eligible, elements, lowest), "amax")
-    # Counted back from the end of the plane, the first place is the largest number, and 0 is none.
-    claims = (plane - places)[:, None] * (is_eligible & (elements == best[owner]))
-    claimed = torch.zeros_like(best, dtype=torch.int64).scatter_reduce(0, owners, claims, "amax")
-    winners = _planes(torch.where(claimed > 0, plane - claimed, -1), boxes, bins)
+    totals, _, box, _, numbers = _list_items(firsts, counts, bins)
+    plane = input.size(2) * input.size(3)
+    pixels = boxes[:, 0].long()[box] * plane + numbers[0] * input.size(3) + numbers[1]
+    rows = pixel_rows(input.detach(), boxes.dtype)
+    # `embedding_bag` finds the first maximum of each channel, and makes no copy of a bin's pixels.
+    best, _, _, found = torch.embedding_bag(
+        torch.where(rows > lowest, rows, lowest), pixels, totals.cumsum(0) - totals, mode=2
+    )
+    has_pixels = (totals > 0)[:, None]
+    winners = _planes(found.remainder(plane).masked_fill(~(has_pixels & (best > lowest)), -1), boxes, bins)
+    floors = (has_pixels.to(boxes.dtype) * lowest + 0.0).expand(-1, input.size(1))
     return take(input, boxes, winners, _planes(floors, boxes, bins).to(input.dtype)), winners
 
 

@@ -13,7 +13,7 @@ from flashpool._core.regions import RegionOperation, RegionProblem, Regions
 from flashpool._torch.decompositions import bins, recorded_regions
 
 BOXES_AT_ONCE = 128
-"""A maximum holds a copy of every pixel of every bin, so it takes the boxes a few at a time."""
+"""A maximum lists every pixel of every bin, so it takes the boxes a few at a time."""
 
 
 def plan(operation: RegionOperation, problem: RegionProblem) -> Plan:
