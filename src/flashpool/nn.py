@@ -10,7 +10,17 @@ import flashpool._torch  # noqa: F401  (without PyTorch, this says how to get it
 # isort: split
 from torch import Tensor, nn
 
-from flashpool._functions.annotations import Axes, Padding, PaddingMode, SegmentStatistic, Sizes, Statistic
+from flashpool._engine.taps import as_lists as _as_lists
+from flashpool._functions.annotations import (
+    Axes,
+    Constant,
+    Interpolation,
+    Padding,
+    PaddingModes,
+    SegmentStatistic,
+    Sizes,
+    Statistic,
+)
 from flashpool._functions.segments import segment_pool as _segment_pool
 from flashpool._functions.windows import pool as _pool
 from flashpool._torch import functional as _functional
@@ -505,22 +515,29 @@ class MaxUnpool3d(_modules.MaxUnpoolBase, nn.MaxUnpool3d, function=_functional.m
 
 
 class Pool(nn.Module):
-    """Any reduction over sliding windows along the last 1 to 3 axes. The arguments are those of `pool`.
+    """Any reduction over sliding windows along 1 to 3 axes. The arguments are those of `pool`.
 
-    Call it with a tensor that has any number of axes before those, and perhaps a bool `mask` that broadcasts
-    against it. The result has the same leading axes, and an element for each window.
+    Call it with a tensor, and perhaps a bool `mask` that broadcasts against it. The result has an element for
+    each window along the pooled axes, and the input's other axes.
 
     Args:
-        reduce: `"max"`, `"min"`, `"sum"`, `"mean"`, `"var"`, `"std"`, `"prod"`, `"logsumexp"` or `"median"`.
+        reduce: the name of the reduction, such as `"max"`, `"mean"` or `"median"`.
         kernel_size: the size of a window, with an entry for each pooled axis. None is the whole axis.
         stride: the step from one window to the next. The default is `kernel_size`.
         padding: integers, a (before, after) pair for each axis, `"valid"`, `"same"` or `"same_lower"`.
         dilation: the step between the elements of a window.
         ceil_mode: whether to keep a last window that hangs over the end.
-        padding_mode: `"reflect"`, `"replicate"`, `"circular"` or `"symmetric"`. With None it never counts.
+        dim: the axis of each entry of `kernel_size`. The default is the last axes.
+        footprint: bools in the shape of a window, which are True where an element counts.
+        weights: a vector, or None, for each pooled axis. Like the footprint they are constants: they are kept
+            as lists, so they are in no `state_dict`, and keep their values when the model changes its dtype.
+        padding_mode: what the padding holds, along all the axes or along each. With None it never counts.
+        fill: what constant padding holds.
+        q: the quantile, from 0 to 1.
+        interpolation: what a quantile or a median is if it lies between two elements.
         skip_nan: whether to leave NaN out.
-        empty: the result of a window in which nothing counts. A sum gives 0, a product 1 and
-            logsumexp -inf.
+        min_count: a window in which fewer elements count gives `empty`.
+        empty: the result of a window in which nothing counts.
         correction: what a variance takes off its count.
 
     Example:
@@ -528,40 +545,50 @@ class Pool(nn.Module):
         torch.Size([15, 15])
     """
 
+    # A module that 0.1.0 pickled lacks these.
+    dim: Sizes | None = None
+    footprint: Constant | None = None
+    weights: Constant | None = None
+    fill: float = 0
+    q: float | None = None
+    interpolation: Interpolation | None = None
+    min_count: int | None = None
+
     def __init__(
         self,
         reduce: Statistic,
-        kernel_size: Axes,
+        kernel_size: Axes | int | None = None,
         stride: Sizes | None = None,
         padding: Padding = 0,
         dilation: Sizes = 1,
         ceil_mode: bool = False,
         *,
-        padding_mode: PaddingMode | None = None,
+        dim: Sizes | None = None,
+        footprint: Constant | None = None,
+        weights: Constant | None = None,
+        padding_mode: PaddingModes | None = None,
+        fill: float = 0,
+        q: float | None = None,
+        interpolation: Interpolation | None = None,
         skip_nan: bool = False,
+        min_count: int | None = None,
         empty: float = math.nan,
         correction: float = 0,
     ) -> None:
         super().__init__()
         self.reduce, self.kernel_size, self.stride, self.padding = reduce, kernel_size, stride, padding
-        self.dilation, self.ceil_mode, self.padding_mode = dilation, ceil_mode, padding_mode
-        self.skip_nan, self.empty, self.correction = skip_nan, empty, correction
+        self.dilation, self.ceil_mode, self.dim = dilation, ceil_mode, dim
+        self.footprint, self.weights = _as_lists(footprint, weights)
+        self.padding_mode, self.fill, self.q, self.interpolation = padding_mode, fill, q, interpolation
+        self.skip_nan, self.min_count, self.empty, self.correction = skip_nan, min_count, empty, correction
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         return _pool(
-            input,
-            self.reduce,
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.ceil_mode,
-            padding_mode=self.padding_mode,
-            mask=mask,
-            skip_nan=self.skip_nan,
-            empty=self.empty,
-            correction=self.correction,
-        )
+            input, self.reduce, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode,
+            dim=self.dim, footprint=self.footprint, weights=self.weights, padding_mode=self.padding_mode,
+            fill=self.fill, q=self.q, interpolation=self.interpolation, mask=mask, skip_nan=self.skip_nan,
+            min_count=self.min_count, empty=self.empty, correction=self.correction,
+        )  # fmt: skip
 
     def extra_repr(self) -> str:
         return _modules.given_arguments(self)

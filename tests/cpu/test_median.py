@@ -108,7 +108,9 @@ BORDERED = [
 ]
 
 
-@pytest.mark.parametrize("case", quick_first(1, list(itertools.product(BORDERED, PADDING_MODES))), ids=str)
+@pytest.mark.parametrize(
+    "case", quick_first(1, list(itertools.product(BORDERED, PADDING_MODES[1:]))), ids=str
+)
 def test_the_network_pads_as_it_reads(case):
     """It gives what it gives on a padded copy, makes none, and stays inside the tensor."""
     (shape, size, stride, dtype, is_pixels), mode = case

@@ -36,6 +36,7 @@ def draw(rng, reduce):
         "padding_mode": rng.choice((None, None, None, *PADDING_MODES)),
         "empty": rng.choice((NAN, -7.0)),
         "correction": rng.choice((0, 1)) if reduce in ("var", "std") else 0,
+        **statistics.required(reduce),
     }
     pairs = [(rng.randrange(taps or 1), rng.randrange(taps or 1)) for taps in options["kernel_size"]]
     options["padding"] = rng.choice((0, "same", "same_lower", pairs))
@@ -75,7 +76,7 @@ def test_derivatives_of_second_order_and_in_forward_mode(reduce, masked):
     options = {"mask": torch.tensor([1, 0, 0, 0, 1, 1, 1]).bool(), "empty": 0.0} if masked else {}
 
     def function(x):
-        return pool(x, reduce, (3,), 2, 1, **options).clamp(min=-99).square()
+        return pool(x, reduce, (3,), 2, 1, **options, **statistics.required(reduce)).clamp(min=-99).square()
 
     assert torch.autograd.gradcheck(function, input, check_forward_ad=True, check_batched_grad=False)
     assert torch.autograd.gradgradcheck(function, input, check_fwd_over_rev=True, fast_mode=True)
@@ -83,6 +84,7 @@ def test_derivatives_of_second_order_and_in_forward_mode(reduce, masked):
 
 
 SCIPY_MODES = {"reflect": "mirror", "replicate": "nearest", "circular": "wrap", "symmetric": "reflect"}
+SCIPY_MODES["constant"] = "constant"
 SCIPY_FILTERS = {
     "max": ndimage.maximum_filter,
     "min": ndimage.minimum_filter,
@@ -122,8 +124,9 @@ def test_dtypes(reduce, dtype, backend):
     largest = {torch.bool: 1, torch.uint16: 255 if reduce == "prod" else 65535}.get(dtype, 255)
     input, mask = torch.randint(largest + 1, (2, 6, 9)).to(dtype), torch.rand(6, 9) < 0.4
     wanted = torch.int64 if reduce in ("sum", "prod") else torch.float32
-    wanted = dtype if dtype.is_floating_point or BY_NAME[reduce].selects else wanted
+    wanted = dtype if dtype.is_floating_point or BY_NAME[reduce]().selects else wanted
     for options in {"padding_mode": "reflect"}, {"mask": mask, "empty": 1}:
+        options |= statistics.required(reduce)
         found = pool(input, reduce, (3, 2), 2, 1, **options)
         expected = statistics.pool(input, reduce, (3, 2), 2, 1, **options)
         torch.testing.assert_close(found, expected.to(wanted))
@@ -171,7 +174,9 @@ def test_variance_is_accurate_far_from_zero_and_exact_on_constants(backend):
 @pytest.mark.parametrize("reduce", STATISTICS)
 def test_no_gradient_flows_from_a_window_with_nothing_left(reduce):
     input = torch.tensor([NAN, math.inf, 1.0, 2.0], requires_grad=True)
-    result = pool(input, reduce, (2,), mask=torch.tensor([False, False, True, True]))
+    result = pool(
+        input, reduce, (2,), mask=torch.tensor([False, False, True, True]), **statistics.required(reduce)
+    )
     assert_close(result[0], torch.tensor(statistics.NEUTRAL.get(reduce, NAN)))
     (gradient,) = torch.autograd.grad(result, input, torch.tensor([NAN, 1.0]))
     assert gradient[:2].tolist() == [0, 0] and gradient.isfinite().all()
@@ -242,20 +247,13 @@ IMAGE, BYTES = torch.ones(4, 6), torch.ones(4, 6, dtype=torch.uint8)
 @pytest.mark.parametrize(
     ("input", "arguments", "options", "error", "message"),
     [
-        (IMAGE, ("mode", (2, 2)), {}, ValueError, "reduce is 'mode', but it must be one of .*max, min"),
+        (IMAGE, ("range", (2, 2)), {}, ValueError, "reduce is 'range', but it must be one of .*max, min"),
         (IMAGE, (["max"], (2, 2)), {}, ValueError, "reduce is"),
         (IMAGE, ("max", 2), {}, TypeError, "kernel_size is 2, but it must be a sequence"),
         (IMAGE, ("max", ()), {}, ValueError, "last 1 to 3 axes"),
         (IMAGE, ("max", (1, 2, 2)), {}, ValueError, "fewer axes"),
         (IMAGE[:, :0], ("max", (None,)), {}, RuntimeError, "no pooled axis may be empty"),
         (IMAGE, ("max", (2, 2)), {"padding_mode": "wrap"}, ValueError, "padding_mode is 'wrap'.*circular"),
-        (
-            IMAGE,
-            ("max", (9, 1), 1, "same"),
-            {"padding_mode": "reflect"},
-            RuntimeError,
-            "at most 3 along the height",
-        ),
         (IMAGE, ("max", (2, 2)), {"mask": BYTES}, TypeError, "mask has dtype uint8"),
         (IMAGE, ("max", (2, 2)), {"mask": [True]}, TypeError, "mask is"),
         (IMAGE, ("max", (2, 2)), {"mask": IMAGE[:2] > 0}, RuntimeError, r"mask has shape \(2, 6\)"),

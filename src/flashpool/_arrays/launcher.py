@@ -21,9 +21,9 @@ _word_at = ctypes.c_size_t.from_address
 
 
 def strides_of(array: Array) -> tuple[int, ...] | None:
-    """In elements. None if one is negative, as in a flipped array, or a fraction, as in a record's field."""
+    """In elements. None if one is a fraction, as in a record's field."""
     size = array.itemsize
-    if any(stride < 0 or stride % size for stride in array.strides):
+    if any(stride % size for stride in array.strides):
         return None
     return tuple([stride // size for stride in array.strides])
 

@@ -53,6 +53,12 @@ class Reader:
             raise TypeError(self.complaint(name, value, "it must be True or False"))
         return bool(value)
 
+    def choice(self, name: str, value: Any, names: Sequence[str]) -> str:
+        """One of some names, in any letter case."""
+        if not isinstance(value, str) or value.lower() not in names:
+            raise ValueError(self.complaint(name, value, f"it must be one of {', '.join(names)}"))
+        return str(value).lower()
+
     def integer(self, name: str, whole: Any, value: Any) -> Any:
         """Reads `value`, which is the argument `whole` or one of its entries."""
         if type(value) is int or type(value).__name__ == "SymInt":
@@ -118,6 +124,7 @@ class Reader:
         return kernel, steps, self.positive("dilation", dilation)
 
     def named_padding(self, name: str, extents: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+        name = name.lower()
         if name not in PADDING_NAMES:
             rule = f"the names are {', '.join(PADDING_NAMES)}, and one of them stands for every axis"
             raise TypeError(self.complaint("padding", name, rule))

@@ -8,7 +8,7 @@ both, and answers with a `Plan` or raises `Declined`.
 import math
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 from flashpool._core.call import Call
 from flashpool._core.dtypes import DType
@@ -118,14 +118,15 @@ class Plan(NamedTuple):
     `restride` is asked before a first operand with other strides is copied. It returns a `run` that reads
     such an operand where it lies, or None.
 
-    `unpadded` is asked, with a `Border`, before a first operand is made by padding a dense array. It returns
-    a `run` that takes that array in its place, or None.
+    `unpadded` is asked before the input and its mask are made by padding others. It is given the `Border`,
+    the strides of the real input unless that is dense, and those of the real mask. It returns a `run` that
+    takes the real arrays, or None.
     """
 
     kernel: str
     run: Run
     restride: Callable[[tuple[int, ...]], Run | None] | None = None
-    unpadded: Callable[[Any], Run | None] | None = None
+    unpadded: Callable[..., Run | None] | None = None
 
 
 class Declined(Exception):

@@ -56,7 +56,12 @@ class DType(Enum):
 
 HALVES = (DType.float16, DType.bfloat16)
 FLOATS = (DType.float32, DType.float64, *HALVES)
-INTEGERS = (DType.bool, DType.uint8, DType.int8, DType.uint16, DType.int16, DType.int32, DType.int64)
+WIDE_UNSIGNED = (DType.uint32, DType.uint64)
+"""PyTorch has next to no operators for these, so only `pool` and `segment_pool` take them."""
+INTEGERS = (
+    *(DType.bool, DType.uint8, DType.int8, DType.uint16, DType.int16, DType.int32, DType.int64),
+    *WIDE_UNSIGNED,
+)
 COMPLEX = (DType.complex64, DType.complex128)
 INDEX_DTYPES = (DType.int64, DType.int32)
 WIDE_RANGED = (DType.bfloat16, DType.float32, DType.float64)
@@ -72,7 +77,7 @@ def in_dtype(number: float, dtype: DType) -> float:
 
 
 def holds(dtype: DType, number: float) -> bool:
-    """Whether an integer type has this value. The largest int64 counts as the float that it rounds to."""
+    """Whether an integer type has this value. Its largest counts as the float that it rounds to."""
     return float(dtype.min) <= number <= float(dtype.max) and number == int(number)
 
 

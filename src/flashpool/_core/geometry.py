@@ -79,6 +79,11 @@ class Axis(NamedTuple):
         """A bound on the real elements of one window, however much padding it spans."""
         return smaller(self.kernel, ceil_divide(self.size, self.dilation))
 
+    @property
+    def is_padded(self) -> bool:
+        """On the host, whether a sliding window reaches beyond the real elements."""
+        return bool(self.before > 0 or self.start(self.outputs - 1) + self.extent > self.size)
+
     def start(self, output: Index) -> Index:
         """The position of a window's tap 0, negative where that is padding."""
         if self.kind is Kind.ADAPTIVE:

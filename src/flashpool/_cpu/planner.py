@@ -63,8 +63,10 @@ class _Order(NamedTuple):
     def restrided(self, strides: tuple[int, ...]) -> Run | None:
         return _run_of(self.varied(strides=strides))
 
-    def unpadded(self, border: Any) -> Run | None:
-        return _run_of(self.varied(border=border))
+    def unpadded(
+        self, border: Any, strides: tuple[int, ...] | None, valid_strides: tuple[int, ...] | None
+    ) -> Run | None:
+        return _run_of(self.varied(border=border, strides=strides, valid_strides=valid_strides))
 
 
 class _Compiled(NamedTuple):
@@ -146,7 +148,8 @@ def _on_arrays(order: _Order, compiled: _Compiled) -> Run:
             outcome = others["exact"](*map(address, arrays))
         if outcome == OVERFLOWED and overflow.is_possible(order.problem):
             if "dense" not in others:
-                others["dense"] = _runner_of(order.varied(strides=None, border=None))
+                border = overflow.shrunken_border(order.variant.border, order.problem.dtype)
+                others["dense"] = _runner_of(order.varied(strides=None, border=border))
             overflow.recover(order.operation, order.problem, others["dense"], order.host, arrays)
         return bool(outcome & REPORTED)
 

@@ -22,6 +22,7 @@ class Variant(NamedTuple):
     exact: bool = False  # kernels that handle NaN, in place of those that report it
     strides: tuple[int, ...] | None = None  # of the first operand, if they are not its slot's
     border: Border | None = None  # the first operand comes without this padding
+    valid_strides: tuple[int, ...] | None = None  # of a mask that comes without it too
 
 
 class Step(NamedTuple):

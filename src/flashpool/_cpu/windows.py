@@ -1,20 +1,25 @@
 """The recipe of an operation on windows: which reducer, under which strategy, in how many steps."""
 
+import math
 from dataclasses import replace
 
 from flashpool._core.dtypes import DType
-from flashpool._core.geometry import Kind, ceil_divide, sliding
+from flashpool._core.forms import Layout
+from flashpool._core.geometry import Kind, ceil_divide, larger, sliding
 from flashpool._core.replay import pinned
+from flashpool._core.windows.operands import INPUT, VALID
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
-from flashpool._cpu import medians
+from flashpool._core.windows.taps import may_miss
+from flashpool._cpu import medians, tiles
 from flashpool._cpu.choosing import choose, choose_routing, suits_streaks
 from flashpool._cpu.recipes import Recipe, Slices, Step, Variant
 from flashpool._cpu.reducers import Reducer, Request, reducers_for
 from flashpool._cpu.reducers.stages import Stage
 from flashpool._cpu.shared.job import Job, is_small, make_job, position_dtype
+from flashpool._cpu.shared.stencils import Stencil, total_weight
 from flashpool._cpu.shared.views import View, ways_to_read
-from flashpool._cpu.strategies import indices, scatter, streaks
+from flashpool._cpu.strategies import chords, indices, scatter, streaks, weighted
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed
 from flashpool._jit.values import integer_like
@@ -52,7 +57,7 @@ def _reduction(job: Job, isa: InstructionSet) -> Recipe:
     )
     pieces = job.images * ceil_divide(job.channels, CHANNELS_PER_PIECE)
     part = max(ceil_divide(PART_ELEMENTS, job.channels), ceil_divide(width.sources, MOST_PARTS))
-    if job.backward or not is_global or width.by_tap or pieces >= FEWEST_PIECES or width.sources < 4 * part:
+    if not is_global or width.by_tap or pieces >= FEWEST_PIECES or width.sources < 4 * part:
         return Recipe((choose(job, isa),))
 
     def stage(is_first: bool, **changes: object) -> Step:
@@ -73,20 +78,41 @@ def _reduction(job: Job, isa: InstructionSet) -> Recipe:
     return Recipe((first.on(*sources, *states), second.on(*states, *results)), sizes)
 
 
-def _two_passes(problem: WindowProblem, weigh: Reducer, spread: Reducer, isa: InstructionSet) -> Recipe:
-    """The gradient of a reduction that saves its input. A state for each window waits between the passes."""
-    members = weigh.signature.results
-    gradient, source, result, *states = range(3 + len(members))
-    first = choose(make_job(problem, weigh), isa).on(source, gradient, *states)
-    second = choose(make_job(problem, spread, backward=True), isa).on(*states, source, result)
-    outputs = problem.batch * problem.channels * problem.output_plane
-    return Recipe((first, second), tuple(outputs * member.itemsize for member in members))
+def _step(problem: WindowProblem, job: Job, isa: InstructionSet) -> Step:
+    if problem.is_box:
+        return choose(job, isa)
+    stencil = Stencil.of(problem, job.backward)
+    if stencil.footprint is None:
+        return Step("weighted", weighted.launch(job, stencil, isa))
+    return Step("chords", chords.launch(job, stencil, isa))
+
+
+def _gradient(problem: WindowProblem, reducers: tuple[Reducer, ...], isa: InstructionSet) -> Recipe:
+    """Of a reduction that does not select. Between two passes, a state waits for each window."""
+    *first, spread = reducers
+    given = [slot.operand for slot in Operation.BACKWARD.slots(problem)[0]]
+    result, valid = len(given), [given.index(VALID)] if VALID in given else []
+    # A pass that only counts ignores its source, so where no input is saved any array of that size serves.
+    input = given.index(INPUT) if INPUT in given else result
+    sources, steps, sizes = [0], [], []
+    for weigh in first:
+        members, outputs = weigh.signature.results, problem.batch * problem.channels * problem.output_plane
+        sources, sizes = (
+            list(range(result + 1, result + 1 + len(members))),
+            [outputs * each.itemsize for each in members],
+        )
+        read = [input, *valid][-len(weigh.signature.sources) :]
+        steps.append(_step(problem, make_job(problem, weigh), isa).on(*read, 0, *sources))
+    beside = [input, *valid][1 + len(valid) - len(spread.signature.companions) :]
+    last = _step(problem, make_job(problem, spread, backward=True), isa).on(*sources, *beside, result)
+    is_in_order = not steps and not beside
+    return Recipe((*steps, last._replace(tensors=None) if is_in_order else last), tuple(sizes))
 
 
 def _routing(problem: WindowProblem, route: Reducer, variant: Variant) -> Step:
     """The gradient of a reduction that selects."""
     isa = variant.isa
-    job = make_job(problem, Reducer(route.dtype, route.lane))
+    job = make_job(problem, Reducer(route.dtype, route.lane))._replace(may_be_empty=problem.may_be_empty)
     has_streaks = suits_streaks(job, isa)
     gathers = position_dtype(problem) is DType.int32 and not has_streaks
     if gathers and (step := choose_routing(make_job(problem, route, backward=True), isa)):
@@ -123,7 +149,17 @@ def _request(operation: Operation, problem: WindowProblem, exact: bool) -> Reque
         winners=problem.winners.dtype if has_winners else None,
         overlapping=overlaps and not is_small(problem),
         taps=problem.taps,
+        weighted=problem.weights is not None,
+        uneven=_is_uneven(problem, has_winners),
     )
+
+
+def _is_uneven(problem: WindowProblem, has_winners: bool) -> bool:
+    if problem.is_box or problem.reduction.neutral is not None:
+        return False
+    if problem.reduction.selects:  # Of equal elements the first wins, and geometry knows only a box's first.
+        return has_winners or may_miss(problem.axes[-problem.rank :], problem.footprint)
+    return any(axis.is_padded for axis in problem.axes) or total_weight(problem) == 0
 
 
 def whole_batch(
@@ -138,12 +174,12 @@ def whole_batch(
         return medians.recipe(operation, problem, isa)
 
     def steps(*reducers: Reducer) -> Recipe:
-        if len(reducers) == 2:
-            return _two_passes(problem, *reducers, isa)
         if backward and problem.reduction.selects:
             return Recipe((_routing(problem, reducers[0], variant),))
-        job = make_job(problem, reducers[0], backward=backward, planar=planar)
-        return _reduction(job._replace(view=view), isa)
+        if backward:
+            return _gradient(problem, reducers, isa)
+        job = make_job(problem, reducers[0], planar=planar)._replace(view=view)
+        return _reduction(job, isa) if problem.is_box else Recipe((_step(problem, job, isa),))
 
     # Arm's own maximum keeps NaN, so there it is never worth a second run.
     keeps_nan = isa.is_arm and operation is Operation.POOL and problem.reduction.selects
@@ -156,15 +192,52 @@ def whole_batch(
     return found._replace(has_exact_variant=True)
 
 
+def _in_tiles(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
+    plain = Variant(variant.isa, exact=variant.exact)
+    return tiles.recipe(operation, problem, variant, lambda tile: whole_batch(operation, tile, plain))
+
+
 def _in_place(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
     """Reads an input with the variant's strides where it lies, if a kernel can."""
-    has_reducer = operation in _FORWARD and problem.reduction.is_associative
-    # A small array is copied faster than a kernel for its view would ever repay. A caller's mask is read at
-    # the input's offsets, so the two must lie alike.
-    if not has_reducer or is_small(problem) or problem.valid is not None:
+    # A small array is copied faster than a kernel for its view would ever repay.
+    if operation not in _FORWARD or is_small(problem):
         return None
-    ways = ways_to_read(problem, variant.strides or (), in_order=operation is Operation.POOL_WITH_WINNERS)
-    return next((whole_batch(operation, restated, variant, view) for restated, view in ways), None)
+    # A caller's mask is read at the input's offsets, so the two must lie alike.
+    if problem.reduction.is_associative and problem.is_box and problem.valid is None:
+        in_order = operation is Operation.POOL_WITH_WINNERS
+        for restated, view in ways_to_read(problem, variant.strides or (), in_order):
+            return whole_batch(operation, restated, variant, view)
+    return _in_tiles(operation, problem, variant)
+
+
+def _unpadded(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
+    assert variant.border is not None
+    pads_as_it_reads = not problem.reduction.is_associative and variant.strides is None
+    found = medians.unpadded(problem, variant.isa, variant.border) if pads_as_it_reads else None
+    return found or _in_tiles(operation, problem, variant)
+
+
+def _in_slices(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe:
+    """A few samples at a time, if the temporaries of all of them would be large."""
+    whole = whole_batch(operation, problem, variant)
+    if sum(whole.temporaries) <= TEMPORARY_BYTES:
+        return whole
+    # In the default layout each plane is as good as a sample.
+    inner = problem.planes[-1:] if problem.layout is Layout.CHANNELS_LAST else ()
+    outer = len(problem.planes) - len(inner)
+    batch, masks = math.prod(problem.planes[:outer]), math.prod((problem.valid or ())[:outer])
+    length = larger(batch * TEMPORARY_BYTES // sum(whole.temporaries), 1)
+    if length >= batch or masks not in (1, batch):
+        return whole
+
+    def of(samples: int) -> Recipe:
+        valid = problem.valid and (samples if masks == batch else 1, *problem.valid[outer:])
+        return whole_batch(operation, problem._replace(planes=(samples, *inner), valid=valid), variant)
+
+    recipes = {samples: of(samples) for samples in set(pinned((length, batch % length))) - {0}}
+    slots = [slot for slots in operation.slots(problem) for slot in slots]
+    sample_bytes = [0 if slot.operand is VALID and masks == 1 else slot.nbytes // batch for slot in slots]
+    return whole._replace(slices=Slices(batch, length, sample_bytes, recipes))
 
 
 def recipe(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
@@ -172,17 +245,7 @@ def recipe(operation: Operation, problem: WindowProblem, variant: Variant) -> Re
     if problem.dtype is DType.bool and problem.reduction.selects:  # It only moves the bytes.
         problem = problem._replace(dtype=DType.uint8)
     if variant.border is not None:
-        pads_as_it_reads = operation is Operation.POOL and not problem.reduction.is_associative
-        return medians.unpadded(problem, variant.isa, variant.border) if pads_as_it_reads else None
+        return _unpadded(operation, problem, variant)
     if variant.strides is not None:
         return _in_place(operation, problem, variant)
-    whole, batch = whole_batch(operation, problem, variant), problem.batch
-    length = max(batch * TEMPORARY_BYTES // (sum(whole.temporaries) or 1), 1)
-    if length >= batch or problem.valid is not None:
-        return whole
-    recipes = {
-        samples: whole_batch(operation, problem._replace(planes=(samples, problem.channels)), variant)
-        for samples in set(pinned((length, batch % length))) - {0}
-    }
-    sample_bytes = [slot.nbytes // batch for slots in operation.slots(problem) for slot in slots]
-    return whole._replace(slices=Slices(batch, length, sample_bytes, recipes))
+    return _in_slices(operation, problem, variant)

@@ -112,9 +112,9 @@ class Launcher(ABC):
 
     _reading_again = dispatch.cached(reading)
 
-    def unpadded(self, border: Any) -> Self | None:
-        """A launcher whose `one` takes the first operand without its `Border`, if a kernel can."""
-        run = self.plan.unpadded and self.plan.unpadded(border)
+    def unpadded(self, border: Any, *strides: tuple[int, ...] | None) -> Self | None:
+        """A launcher whose `one` takes the operands without their `Border`, if a kernel can."""
+        run = self.plan.unpadded and self.plan.unpadded(border, *strides)
         return self._running(run) if run else None
 
     def _running(self, run: Run) -> Self:

@@ -10,6 +10,7 @@ from flashpool._core.call import Call, Read, Reading
 from flashpool._core.contract import AnyOperation
 from flashpool._core.dtypes import DType
 from flashpool._core.forms import Array, Form
+from flashpool._core.windows.border import Border
 from flashpool._engine.prepared import Prepared
 
 
@@ -48,8 +49,13 @@ class Library(ABC):
         """Whether its elements are known now, and not only when a graph runs."""
         return True
 
-    def wants_gradient(self, array: Array) -> bool:
+    def may_derive(self, array: Array) -> bool:
+        """Whether a derivative by this array may be asked for."""
         return False
+
+    def traced_constants(self, values: Sequence[Any]) -> list[Array | None] | None:
+        """Arguments that get no gradient as arrays of a graph, unless all their values can be read now."""
+        return None
 
     def promoted(self, first: Array, second: Array) -> DType | None:
         """The dtype in which the library multiplies arrays of two dtypes, if it does so unasked."""
@@ -72,10 +78,14 @@ class Library(ABC):
     def broadcast(self, array: Array, shape: Sequence[int]) -> Array: ...
 
     @abstractmethod
-    def padded(
-        self, array: Array, margins: Sequence[tuple[int, int]], mode: str, channels_last: bool
-    ) -> Array:
-        """A copy with a margin before and after each of the last few dimensions."""
+    def permuted(self, array: Array, order: Sequence[int]) -> Array: ...
+
+    @abstractmethod
+    def trues(self, beside: Array, shape: Sequence[int]) -> Array:
+        """On the device of another array."""
+
+    @abstractmethod
+    def padded(self, array: Array, border: Border, channels_last: bool) -> Array: ...
 
     @abstractmethod
     def as_pairs(self, array: Array) -> Array:

@@ -93,7 +93,9 @@ class Prepared:
         windows, (shape, _, _, strides) = self.call.groups, self.input
         layout = Layout.CHANNELS_LAST if windows.channels_last else Layout.DEFAULT
         is_dense = same_places(shape, strides, dense_strides(shape, layout, windows.rank))
-        return self.launcher(self.reading.operation).unpadded(self.reading.border) if is_dense else None
+        valid = self.call.forms[2]
+        real = None if is_dense else tuple(strides), valid and tuple(valid.strides)
+        return self.launcher(self.reading.operation).unpadded(self.reading.border, *real)
 
     def run(self, input: Array, others: tuple[Array, ...] = ()) -> Any:
         """`others` are the further operands that the call has, in order."""

@@ -3,57 +3,72 @@
 from dataclasses import replace
 from typing import Any
 
-from flashpool._core.call import Call
+from flashpool._core.call import Call, Reading
 from flashpool._core.dtypes import DType
 from flashpool._core.forms import Array
 from flashpool._core.reductions import Sum
-from flashpool._core.reductions.reading import empty_error, lacks_empty
+from flashpool._core.reductions.reading import empty_error
 from flashpool._core.windows.border import Border
 from flashpool._core.windows.operations import Operation
-from flashpool._core.windows.reading import check_mask, read
+from flashpool._core.windows.reading import check_mask, padded_mask, read
 from flashpool._core.windows.validation import in_layout_of
 from flashpool._engine.library import Library, pool_complex
+from flashpool._engine.prepared import Prepared
+from flashpool._engine.taps import NO_TAPS, tap_arguments
 
 
-def pool(library: Library, input: Array, mask: Array | None, arguments: tuple[Any, ...]) -> Array:
+def pool(
+    library: Library, input: Array, mask: Array | None, window: tuple[Any, ...], statistic: tuple[Any, ...]
+) -> Array:
+    """`window` has the fields of `WindowArguments`, and then the footprint and the weights.
+
+    `statistic` has those of `ReductionArguments`.
+    """
     input, mask = library.masked(input, mask)
     input = library.accept("pool", "input", input)
     valid = None if mask is None else _valid(library, library.accept("pool", "mask", mask), input)
-    arguments = (*arguments, library.default_float())
+    taps = NO_TAPS if window[8] is None and window[9] is None else tap_arguments(library, *window[8:])
+    may_derive = library.may_derive(input)
+    arguments = (*window[:8], *taps, may_derive, *statistic)
     prepared = library.find(read, arguments, input, valid)
-    if prepared is not None:
-        if prepared.reading.border is None:
-            return prepared.run(input) if valid is None else prepared.run(input, (valid,))
-        if valid is None and not library.wants_gradient(input) and prepared.unpadded is not None:
-            return prepared.unpadded.one(input)
     reading = library.read(read, arguments, input, valid) if prepared is None else prepared.reading
-    call = reading.call
+    arrangement = reading.arrangement
+    if arrangement is None:
+        return _run(library, reading, prepared, input, valid, may_derive)
+
+    def view(array: Array) -> Array:
+        permuted = library.permuted(array, arrangement.order)
+        return (
+            permuted.reshape(arrangement.view(library.form(array)).shape) if arrangement.merges else permuted
+        )
+
+    pooled = _run(library, reading, prepared, view(input), None if valid is None else view(valid), may_derive)
+    if arrangement.merges:
+        pooled = pooled.reshape(arrangement.unmerged(pooled.shape, input.shape))
+    return library.permuted(pooled, arrangement.inverse)
+
+
+def _run(
+    library: Library, reading: Reading, prepared: Prepared | None, input: Array, valid: Any, may_derive: bool
+) -> Array:
+    call, others = reading.call, () if valid is None else (valid,)
+    if prepared is not None:
+        if reading.border is None:
+            return prepared.run(input, others)
+        if not may_derive and prepared.unpadded is not None:
+            return prepared.unpadded.one(input, *others)
     if reading.border is not None:
         input, valid = _padded(library, call, reading.border, input, valid)
-        if prepared is not None:  # The call on the padded copy is in the cache too.
-            windows = call.groups
-            unpadded = (
-                windows.kernel,
-                windows.stride,
-                0,
-                windows.dilation,
-                windows.ceil_mode,
-                None,
-                *arguments[6:],
-            )
-            if prepared := library.find(read, unpadded, input, valid):
-                return prepared.run(input, () if valid is None else (valid,))
-    dtype = library.form(input).dtype
-    if dtype.is_complex:
+    if not reading.converts:
+        return _compute(library, call, input, valid)
+    if library.form(input).dtype.is_complex:
         return _pool_complex(library, call, input, valid)
-    if valid is not None and lacks_empty(call.reduction, dtype):
-        call = _without_empty(library, call, dtype, valid)
-    return _compute(library, call, input, valid)
+    return _compute(library, _without_empty(library, call, input, valid), input, valid)
 
 
 def counts(library: Library, call: Call, valid: Array) -> Array:
     """How many valid elements each window has, in a shape that broadcasts against the result."""
-    counting = call.of(Sum(result_dtype=DType.int64)).over(channels_last=False)
+    counting = call.of(Sum(result_dtype=DType.int64)).over(channels_last=False, weights=None)
     planes = library.broadcast(valid, (*valid.shape[: -call.groups.rank], *call.groups.sizes))
     return library.compute(Operation.POOL, counting, planes, None, None)
 
@@ -71,18 +86,17 @@ def _valid(library: Library, mask: Array, input: Array) -> Array:
     return mask if mask.ndim == input.ndim else mask[(None,) * (input.ndim - mask.ndim)]
 
 
-def _padded(
-    library: Library, call: Call, border: Border, input: Array, valid: Array | None
-) -> tuple[Array, Any]:
-    mode, margins = border
+def _padded(library: Library, call: Call, border: Border, input: Array, valid: Any) -> tuple[Array, Any]:
+    """Copies with the border, through which a library differentiates and traces by itself."""
+    windows = call.groups
     if valid is not None:
-        # Along an axis where the mask is broadcast, it serves the padding as it is.
-        own = [
-            (0, 0) if size == 1 else pair
-            for size, pair in zip(valid.shape[-len(margins) :], margins, strict=True)
-        ]
-        valid = library.padded(valid, own, mode, call.groups.channels_last)
-    return library.padded(input, margins, mode, call.groups.channels_last), valid
+        sizes = padded_mask(library.form(valid), windows, border).shape[-windows.rank :]
+        along = list(zip(sizes, border.margins, border.modes, input.shape[-windows.rank :], strict=True))
+        margins = [(0, 0) if mode != "constant" and size == 1 else pair for size, pair, mode, _ in along]
+        real = [1 if mode != "constant" and size == 1 else whole for size, _, mode, whole in along]
+        valid = library.broadcast(valid, (*valid.shape[: -windows.rank], *real))
+        valid = library.padded(valid, Border(border.modes, tuple(margins), True), windows.channels_last)
+    return library.padded(input, border, windows.channels_last), valid
 
 
 def _pool_complex(library: Library, call: Call, input: Array, valid: Array | None) -> Array:
@@ -98,8 +112,15 @@ def _pool_complex(library: Library, call: Call, input: Array, valid: Array | Non
     return pool_complex(library, call, input, pool_pairs)
 
 
-def _without_empty(library: Library, call: Call, dtype: DType, valid: Array) -> Call:
-    """An `empty` that the dtype cannot hold is an error, unless the mask is seen to leave no window empty."""
-    if library.can_look_at(valid) and bool(counts(library, call, valid).all()):
-        return call.of(replace(call.reduction, empty=0.0))
-    raise empty_error("pool", call.reduction, dtype, "the mask may leave a window with no element")
+def _without_empty(library: Library, call: Call, input: Array, valid: Array | None) -> Call:
+    """An `empty` that the dtype cannot hold is an error, unless no window is seen to be empty."""
+    reduction = call.reduction
+    if valid is None:
+        valid = library.trues(input, (1,) * call.groups.rank)
+    if library.can_look_at(valid) and bool(
+        (counts(library, call, valid) >= max(reduction.min_count, 1)).all()
+    ):
+        return call.of(replace(reduction, empty=0.0))
+    few = "fewer elements than min_count" if reduction.min_count else "no element"
+    cause = f"the mask may leave a window with {few}" if reduction.masked else f"a window may have {few}"
+    raise empty_error("pool", reduction, library.form(input).dtype, cause)

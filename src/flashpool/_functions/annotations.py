@@ -1,7 +1,7 @@
 """The types of the public functions' arguments that do not need PyTorch."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Union
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -15,6 +15,12 @@ Axes: TypeAlias = Sequence[int | None]
 OutputSize: TypeAlias = int | Axes
 Margins: TypeAlias = int | Sequence[int | Sequence[int]]
 Padding: TypeAlias = Margins | Literal["valid", "same", "same_lower"]
-PaddingMode: TypeAlias = Literal["reflect", "replicate", "circular", "symmetric"]
-Statistic: TypeAlias = Literal["max", "min", "sum", "mean", "var", "std", "prod", "logsumexp", "median"]
+PaddingMode: TypeAlias = Literal["constant", "reflect", "replicate", "circular", "symmetric"]
+PaddingModes: TypeAlias = PaddingMode | Sequence[PaddingMode | None]
+Constant: TypeAlias = Union["Tensor", "NDArray[Any]", Sequence[Any]]
+"""Numbers that get no gradient, and so may be of any kind whatever the input is."""
+Interpolation: TypeAlias = Literal["linear", "lower", "higher", "nearest", "midpoint"]
+Statistic: TypeAlias = Literal[
+    "max", "min", "sum", "mean", "var", "std", "prod", "logsumexp", "median", "quantile", "mode"
+]
 SegmentStatistic: TypeAlias = Literal["max", "min", "sum", "mean", "var", "std", "prod", "logsumexp"]

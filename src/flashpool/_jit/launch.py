@@ -23,6 +23,7 @@ from flashpool._jit.trees import flatten, map_leaves
 from flashpool._jit.values import Parameter, Value, typed
 
 CACHED_KERNELS = 512
+CACHED_TABLES = 64
 SCRATCH_GAP = 16 * 1024
 """Prefetches run on past a worker's scratch memory, and would take lines that the next worker is writing."""
 SCRATCH_KEPT_PER_THREAD = 32 * 2**20
@@ -30,7 +31,10 @@ SCRATCH_KEPT_PER_THREAD = 32 * 2**20
 
 
 class Fixed(int):
-    """An integer to compile into a kernel. A plain int or float among its arguments is read at run time."""
+    """An integer to compile into a kernel. A plain int or float among its arguments is read at run time.
+
+    So are `bytes`, which are a table: the kernel is given a pointer to them.
+    """
 
 
 def unfixed(number: int) -> int:
@@ -98,9 +102,21 @@ def _header(tensors: int) -> Callable[..., bytes]:
     return struct.Struct(f"{5 + tensors}Q").pack
 
 
-def _split(launch: Launch, isa: InstructionSet) -> tuple[_Source, list[bytes]]:
-    """What is compiled in, and the record of what is read at run time."""
-    form, record = flatten(launch.arguments), []
+@opaque
+@functools.lru_cache(CACHED_TABLES)
+def _table(contents: bytes) -> bytes:
+    """One object for equal contents, so that plans for many sizes share it."""
+    return contents
+
+
+@opaque
+def _address(table: bytes) -> bytes:
+    return bytes(ctypes.c_char_p(table))
+
+
+def _split(launch: Launch, isa: InstructionSet) -> tuple[_Source, list[bytes], list[bytes]]:
+    """What is compiled in, the record of what is read at run time, and the tables that this points to."""
+    form, record, tables = flatten(launch.arguments), [], []
     for place, item in enumerate(form):
         if item.__class__ is int:  # as a `Symbol` says too
             form[place] = int
@@ -108,8 +124,12 @@ def _split(launch: Launch, isa: InstructionSet) -> tuple[_Source, list[bytes]]:
         elif item.__class__ is float:
             form[place] = float
             record.append(_packed_float(item))
+        elif item.__class__ is bytes:
+            form[place] = bytes
+            tables.append(_table(item))
+            record.append(_address(tables[-1]))
     compiled_in = pinned((launch.generator, launch.tensors, len(launch.scratch), *form))
-    return _Source(compiled_in, isa, example(launch)), record
+    return _Source(compiled_in, isa, example(launch)), record, tables
 
 
 _MODULE = """
@@ -144,6 +164,8 @@ def _write(launch: Launch, isa: InstructionSet) -> tuple[str, int]:
                 return Parameter(next(words), next(words), next(words))
             if type(leaf) is float:
                 return next(words).view(DType.float64)
+            if type(leaf) is bytes:
+                return pointer(next(words))
             return int(leaf) if type(leaf) is Fixed else leaf
 
         workers, pieces, _, _, block = itertools.islice(words, 5)
@@ -202,7 +224,7 @@ scratch = _Scratch()
 
 def prepare(launch: Launch, isa: InstructionSet, pool: threads.ThreadPool) -> Callable[..., int]:
     """A function of the tensors' addresses that runs the launch, and returns the bits of `outcomes`."""
-    source, arguments = _split(launch, isa)
+    source, arguments, tables = _split(launch, isa)
     (code, annex), pool_size = _compile(source), pool.size
     sizes = [-(-size // CACHE_LINE) * CACHE_LINE for size in (annex, *launch.scratch)]
     *offsets, share = itertools.accumulate(sizes)
@@ -214,6 +236,7 @@ def prepare(launch: Launch, isa: InstructionSet, pool: threads.ThreadPool) -> Ca
     largest_pool = threads.largest_pool(launch.work) if pool.wakes_all else threads.MOST_THREADS
 
     def run(*addresses: int) -> int:
+        nonlocal tables  # The closure must hold them, since the record has only their addresses.
         workers, pieces, parallel_for, claims = 1, 1, 0, 0
         if most_workers > 1 and 1 < (available := pool_size()) <= largest_pool:
             workers = min(most_workers, available)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from torch.autograd import forward_ad
 
 from flashpool._core.call import Call
@@ -14,6 +14,11 @@ from flashpool._torch.private import is_plain
 from flashpool._torch.rules import RULES
 
 _NO_GRADIENTS = (None,) * 8
+
+
+def records_gradients() -> bool:
+    """`enable_grad` inside inference mode sets the flag, but PyTorch's own operators still record nothing."""
+    return is_grad_enabled() and not is_inference_mode_enabled()
 
 
 class Step(NamedTuple):

@@ -1,88 +1,65 @@
-"""Makes the padded copy of a tensor that a `padding_mode` calls for."""
+"""Makes the padded copy that a `padding_mode` calls for in a graph, or where a gradient is wanted."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flashpool._core.forms import Layout, dense_strides
 from flashpool._core.geometry import statically_true
-from flashpool._core.windows.border import repeated
+from flashpool._core.windows.border import Border, repeated
 from flashpool._torch.private import is_plain
 
 _PADDED_BY_PYTORCH = (torch.float32, torch.float64, torch.uint8, torch.int8, torch.int16, torch.int32)
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-def padded(tensor: Tensor, margins: Sequence[tuple[int, int]], mode: str, channels_last: bool) -> Tensor:
+def padded(tensor: Tensor, border: Border, channels_last: bool) -> Tensor:
     """A copy with a margin before and after each of the last few dimensions."""
-    rank = len(margins)
-    sides = [
-        (axis - rank, *pair)
-        for axis, pair in enumerate(margins)
-        if not statically_true(pair[0] + pair[1] == 0)
-    ]
-    if is_plain(tensor) and sides:
-        if mode in ("reflect", "replicate") and not channels_last and tensor.dtype in _PADDED_BY_PYTORCH:
-            return _in_one_pass(tensor, margins, mode)
-        return _filled(tensor, sides, mode, rank, Layout.CHANNELS_LAST if channels_last else Layout.DEFAULT)
-    for dimension, before, after in sides:
-        size = tensor.size(dimension)
-        sources = repeated(torch.arange(-before, size + after, device=tensor.device), size, mode, torch.where)
+    if tensor.dtype in _SIGNED:  # PyTorch can only move their bits as another type's.
+        half = 2 ** (8 * tensor.itemsize - 1)
+        signed = border._replace(fill=(border.fill + half) % (2 * half) - half)
+        return padded(tensor.view(_SIGNED[tensor.dtype]), signed, channels_last).view(tensor.dtype)
+    if not channels_last and _takes_one_pass(tensor, border):
+        return _in_one_pass(tensor, border)
+    rank = len(border.modes)
+    tensor = tensor.movedim(-rank - 1, -1) if channels_last and tensor.dim() > rank else tensor
+    first = tensor.dim() - rank - (channels_last and tensor.dim() > rank)
+    for axis, (mode, (before, after)) in enumerate(zip(border.modes, border.margins, strict=True)):
+        if not statically_true(before + after == 0):
+            tensor = _along(tensor, first + axis, before, after, mode, border.fill)
+    return tensor.movedim(-1, -rank - 1) if channels_last and tensor.dim() > rank else tensor
+
+
+def _along(tensor: Tensor, dimension: int, before: int, after: int, mode: str | None, fill: float) -> Tensor:
+    size = tensor.size(dimension)
+
+    def margin(first: int, end: int) -> Tensor:
+        sources = repeated(torch.arange(first, end, device=tensor.device), size, mode, torch.where)
         if hasattr(tensor, "device_mesh"):
             from flashpool._torch.sharding import replicated
 
             sources = replicated(sources, tensor.device_mesh)
-        tensor = tensor.index_select(tensor.dim() + dimension, sources)
-    return tensor
+        elements = tensor.index_select(dimension, sources)
+        return torch.full_like(elements, fill) if mode == "constant" else elements
+
+    return torch.cat([margin(-before, 0), tensor, margin(size, size + after)], dimension)
 
 
-def _in_one_pass(tensor: Tensor, margins: Sequence[tuple[int, int]], mode: str) -> Tensor:
-    """PyTorch has one kernel for these two modes, and one for their gradient. They take a batch of planes."""
-    amounts = [amount for pair in reversed(margins) for amount in pair]
-    if tensor.dim() - len(margins) in (1, 2) and tensor.numel():
-        return functional.pad(tensor, amounts, mode)
-    planes, sizes = tensor.shape[: -len(margins)], tensor.shape[-len(margins) :]
+def _takes_one_pass(tensor: Tensor, border: Border) -> bool:
+    """PyTorch has one kernel for two modes, and one for their gradient. They mirror an axis at most once."""
+    modes = {mode for mode in border.modes if mode is not None}
+    if not is_plain(tensor) or tensor.dtype not in _PADDED_BY_PYTORCH or not tensor.numel():
+        return False
+    along = zip(tensor.shape[-len(border.margins) :], border.margins, strict=True)
+    return modes == {"replicate"} or (modes == {"reflect"} and all(max(pair) < size for size, pair in along))
+
+
+def _in_one_pass(tensor: Tensor, border: Border) -> Tensor:
+    amounts, mode = (
+        [amount for pair in reversed(border.margins) for amount in pair],
+        max(filter(None, border.modes)),
+    )
+    planes, sizes = tensor.shape[: -len(border.margins)], tensor.shape[-len(border.margins) :]
     whole = functional.pad(tensor.reshape(math.prod(planes), 1, *sizes), amounts, mode)
     return whole.view(*planes, *whole.shape[2:])
-
-
-def _filled(
-    tensor: Tensor, sides: list[tuple[int, int, int]], mode: str, rank: int, layout: Layout
-) -> Tensor:
-    """One allocation serves. The real elements go in its middle, and it is filled an axis at a time."""
-    shape = list(tensor.shape)
-    for dimension, before, after in sides:
-        shape[dimension] += before + after
-    whole = tensor.new_empty_strided(shape, dense_strides(shape, layout, rank))
-
-    def middle(remaining: Sequence[tuple[int, int, int]]) -> Tensor:
-        part = whole
-        for dimension, before, _ in remaining:
-            part = part.narrow(dimension, before, tensor.size(dimension))
-        return part
-
-    middle(sides).copy_(tensor)
-    for done, (dimension, before, after) in enumerate(sides):
-        for start, count, at_end in (0, before, False), (before + tensor.size(dimension), after, True):
-            border = _margin(middle(sides[done:]), dimension, count, at_end, mode)
-            middle(sides[done + 1 :]).narrow(dimension, start, count).copy_(border)
-    return whole
-
-
-def _margin(real: Tensor, dimension: int, count: int, at_end: bool, mode: str) -> Tensor:
-    """What one margin holds, as a slice. A repeated element is left to be broadcast."""
-    size = real.size(dimension)
-    if mode == "replicate":
-        return real.narrow(dimension, size - 1 if at_end else 0, 1).clone()
-    if mode == "circular":
-        return real.narrow(dimension, 0 if at_end else size - count, count).clone()
-    skipped = 1 if mode == "reflect" else 0
-    mirrored = real.narrow(dimension, size - skipped - count if at_end else skipped, count)
-    # PyTorch has no flip for uint16.
-    return (
-        mirrored.view(torch.int16).flip(dimension).view(real.dtype)
-        if real.dtype is torch.uint16
-        else mirrored.flip(dimension)
-    )

@@ -10,6 +10,7 @@ from flashpool._core.call import Call, Read, Reading
 from flashpool._core.contract import AnyOperation
 from flashpool._core.dtypes import DType
 from flashpool._core.forms import Form
+from flashpool._core.windows.border import Border
 from flashpool._engine.dispatch import backend_setting, isa_setting
 from flashpool._engine.library import LIBRARIES, Library
 from flashpool._engine.prepared import key_of, look_up
@@ -17,6 +18,7 @@ from flashpool._torch import choosing, decompositions, edges, private
 from flashpool._torch.operators import apply, on_operands
 from flashpool._torch.prepared import PreparedTensors, Signature, form_from, place
 from flashpool._torch.private import is_plain
+from flashpool._torch.schemas import as_tensor, map_constants
 from flashpool._torch.tensors import (
     DTYPES,
     TORCH_DTYPES,
@@ -24,6 +26,7 @@ from flashpool._torch.tensors import (
     check_plain_storage,
     dtype_of,
     form_of,
+    widest_float,
 )
 
 _NAMES = {theirs: ours.name for theirs, ours in DTYPES.items()}
@@ -76,13 +79,25 @@ class TensorLibrary(Library):
             if private.MISSING:
                 choosing.leave_to_pytorch(call.function, private.MISSING)
             return decompositions.record(operation, on_operands(call, operands), operands)
+        if hasattr(operands[0], "device_mesh"):
+            call = map_constants(call, lambda each: _beside(operands[0], as_tensor(each)))
         return apply(operation, call, *[_beside(operands[0], each) for each in operands])
 
     def can_look_at(self, array: Tensor) -> bool:
         return is_plain(array)
 
-    def wants_gradient(self, array: Tensor) -> bool:
-        return array.requires_grad and torch.is_grad_enabled()
+    def may_derive(self, array: Tensor) -> bool:
+        """A tensor that is not plain may have a tangent."""
+        if array.requires_grad and torch.is_grad_enabled():
+            return True
+        return not is_plain(array)
+
+    def traced_constants(self, values: Sequence[Any]) -> list[Tensor | None] | None:
+        tensors = [each for each in values if isinstance(each, Tensor)]
+        if not torch.compiler.is_dynamo_compiling() and all(map(is_plain, tensors)):
+            return None
+        dtype = widest_float(tensors[0].device) if tensors else torch.float64
+        return [None if each is None else torch.as_tensor(each, dtype=dtype).detach() for each in values]
 
     def promoted(self, first: Tensor, second: Tensor) -> DType | None:
         """Autocast leaves a model with floats of several widths."""
@@ -111,10 +126,14 @@ class TensorLibrary(Library):
     def broadcast(self, array: Tensor, shape: Sequence[int]) -> Tensor:
         return array.expand(*shape)
 
-    def padded(
-        self, array: Tensor, margins: Sequence[tuple[int, int]], mode: str, channels_last: bool
-    ) -> Tensor:
-        return edges.padded(array, margins, mode, channels_last)
+    def permuted(self, array: Tensor, order: Sequence[int]) -> Tensor:
+        return array.permute(order)
+
+    def trues(self, beside: Tensor, shape: Sequence[int]) -> Tensor:
+        return torch.ones(shape, dtype=torch.bool, device=beside.device)
+
+    def padded(self, array: Tensor, border: Border, channels_last: bool) -> Tensor:
+        return edges.padded(array, border, channels_last)
 
     def as_pairs(self, array: Tensor) -> Tensor:
         return torch.view_as_real(array.resolve_conj())

@@ -18,11 +18,11 @@ from flashpool._core.call import Call
 from flashpool._core.contract import AnyOperation, Role
 from flashpool._core.forms import Form
 from flashpool._torch import private
-from flashpool._torch.autograd import Step, recorder
+from flashpool._torch.autograd import Step, recorder, records_gradients
 from flashpool._torch.launcher import TensorLauncher, launcher_of
 from flashpool._torch.private import is_plain
 from flashpool._torch.rules import OPERATORS, RULES, SCHEMAS, Operands, Rules, invoke
-from flashpool._torch.schemas import Schema
+from flashpool._torch.schemas import Schema, as_tuple, map_constants
 from flashpool._torch.tensors import TORCH_DTYPES, dtype_of
 
 
@@ -50,7 +50,7 @@ def on_operands(call: Call, operands: Operands) -> Call:
 
 
 def launcher_for(operation: AnyOperation, call: Call, operands: Operands) -> TensorLauncher:
-    return launcher_of(operation, on_operands(call, operands))
+    return launcher_of(operation, on_operands(map_constants(call, as_tuple), operands))
 
 
 def _launch(operation: AnyOperation, call: Call, operands: Operands) -> Any:
@@ -68,7 +68,7 @@ def _varying(operation: AnyOperation, operands: Operands) -> list[Tensor]:
 
 
 def _wants_gradient(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
+    return tensor.requires_grad and records_gradients()
 
 
 def _has_tangent(tensor: Tensor) -> bool:
@@ -132,11 +132,26 @@ def _autograd_kernel(operation: AnyOperation, keys: Any, *arguments: Any) -> Any
 
 def _vmap_kernel(operation: AnyOperation, info: Any, dimensions: Sequence[Any], *arguments: Any) -> Any:
     schema = SCHEMAS[operation]
+    if schema.of_constants(dimensions):  # Each entry has a footprint or weights of its own.
+        return _one_by_one(operation, info.batch_size, dimensions, arguments)
     (call, operands), dimensions = schema.split(arguments), schema.of_operands(dimensions)
     pairs = zip(operands, dimensions, strict=True)
     moved = [tensor if dimension is None else tensor.movedim(dimension, 0) for tensor, dimension in pairs]
     results = RULES[operation].batch(operation, call, moved, [each is not None for each in dimensions])
     return results, (0,) * len(results) if isinstance(results, tuple) else 0
+
+
+def _one_by_one(
+    operation: AnyOperation, count: int, dimensions: Sequence[Any], arguments: Sequence[Any]
+) -> Any:
+    pairs = list(zip(arguments, dimensions, strict=True))
+    rows = [
+        OPERATORS[operation](*[each.select(at, row) if isinstance(at, int) else each for each, at in pairs])
+        for row in range(count)
+    ]
+    if len(operation.results) == 1:
+        return torch.stack(rows), 0
+    return tuple(map(torch.stack, zip(*rows, strict=True))), (0,) * len(operation.results)
 
 
 _library = torch.library.Library("flashpool", "DEF")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from flashpool._core.call import Reading
 from flashpool._core.contract import Role
@@ -12,7 +12,7 @@ from flashpool._core.forms import Form
 from flashpool._core.windows.operations import Operation
 from flashpool._engine.launcher import Launcher
 from flashpool._engine.prepared import Prepared, planned
-from flashpool._torch.autograd import Step, recorder
+from flashpool._torch.autograd import Step, recorder, records_gradients
 from flashpool._torch.launcher import TensorLauncher
 from flashpool._torch.operators import apply
 from flashpool._torch.rules import RULES
@@ -44,6 +44,7 @@ class PreparedTensors(Prepared):
         present = [each for each in reading.operation.operands if self.problem.slot(each)]
         self._present = frozenset([each.name for each in present])
         self._has_weights = any(each.role is Role.DATA for each in present[1:])
+        self._is_composed = self.call.reduction.interpolates
         self._is_single = len(reading.operation.results) == 1 and not self.with_indices
 
     def run(self, input: Tensor, others: tuple[Tensor, ...] = ()) -> Any:
@@ -51,9 +52,10 @@ class PreparedTensors(Prepared):
             if input.storage_offset() or input.untyped_storage().nbytes() < self._bytes:
                 check_storage(self.call.function, "input", input)
         elif self._has_weights:  # They may want a gradient too.
-            operation = self.reading.operation
-            return apply(operation, self.call, *self._in_places(operation, (input, *others)))
-        if input.requires_grad and is_grad_enabled():
+            return self._apply(input, others)
+        if input.requires_grad and records_gradients():
+            if self._is_composed:
+                return self._apply(input, others)
             return self._record(self._step, input, *others)
         if self._is_single:
             return self.forward(input, *others)[0] if others else self.forward.one(input)
@@ -64,6 +66,10 @@ class PreparedTensors(Prepared):
         needed = [self._recorded, self._backward] if training else [self.forward]
         needed += [self._locate] if self.with_indices else []
         return all(launcher.choice.backend != "torch" for launcher in needed)
+
+    def _apply(self, input: Tensor, others: Sequence[Tensor]) -> Any:
+        operation = self.reading.operation
+        return apply(operation, self.call, *self._in_places(operation, (input, *others)))
 
     def _both(self, results: Sequence[Tensor], others: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         return results[0], self._locate.one(results[1], *others) if self.with_indices else results[1]
@@ -114,6 +120,6 @@ class PreparedTensors(Prepared):
                 else backward(*operands)[0]
             )
 
-        # The gradient of a call that leaves elements out takes more than one operation.
+        # Backward from winners takes no mask, though this problem has a slot for one.
         shortcut = None if self.call.reduction.omits else gradient_of_input
         return Step(operation, self.call, compute, [at is not None for at in places], shortcut)

@@ -4,7 +4,7 @@ Saved graphs hold these by position, so none may change. A new one goes last, an
 """
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
@@ -27,6 +27,7 @@ _GEOMETRY = (
     "str kind, SymInt[] kernel, SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt[] outputs, "
     "bool ceil_mode"
 )
+_OPTIONS = "int min_count=0, float q=0.5, str interpolation='lower'"
 
 # What follows an operation's operands. Each name is a field of the groups or of the reduction, or an operand.
 _FIELDS: dict[type[AnyOperation], tuple[Any, str]] = {
@@ -35,7 +36,8 @@ _FIELDS: dict[type[AnyOperation], tuple[Any, str]] = {
         f"str function, str reduction, {_GEOMETRY}, bool count_padding, SymInt? divisor, float power, "
         "SymInt[] sizes, bool channels_last, ScalarType index_dtype, ScalarType? result_dtype=None, "
         "float correction=0.0, float? empty=None, bool masked=False, bool skip_nan=False, "
-        "bool as_pytorch=True, Tensor? valid=None",
+        f"bool as_pytorch=True, Tensor? valid=None, {_OPTIONS}, Tensor? footprint=None, "
+        "Tensor? weights=None",
     ),
     SegmentOperation: (
         Segments,
@@ -55,7 +57,11 @@ _FIELDS: dict[type[AnyOperation], tuple[Any, str]] = {
 }
 
 # What stands for a parameter that a reduction does not have.
-_UNUSED = {"count_padding": True, "divisor": None, "power": 2.0, "correction": 0.0, "ties": "first"}
+_UNUSED = {
+    **{"count_padding": True, "divisor": None, "power": 2.0, "correction": 0.0, "ties": "first"},
+    **{"q": 0.5, "interpolation": "lower"},
+}
+_CONSTANTS = "footprint", "weights"
 _ENUMERATIONS: dict[str, Any] = {"kind": Kind, "ties": reductions.Ties}
 
 
@@ -70,7 +76,9 @@ class Schema:
             if operand.name not in fields
         ]
         parameters += [
-            each for name, each in fields.items() if "Tensor" not in each or name in self._operands
+            each
+            for name, each in fields.items()
+            if "Tensor" not in each or name in self._operands or name in self._groups._fields
         ]
         self._names = [_name(each) for each in parameters]
         self._defaults = [ast.literal_eval(each.partition("=")[2] or "None") for each in parameters]
@@ -78,6 +86,7 @@ class Schema:
         self.text = f"{operation.value}({', '.join(parameters)}) -> ({results})"
 
     def join(self, call: Call, operands: Sequence[Any]) -> list[Any]:
+        call = map_constants(call, as_tensor)
         return [
             operands[self._operands.index(name)]
             if name in self._operands
@@ -113,6 +122,34 @@ class Schema:
         """Of an entry for each argument that was given, those that belong to the operands."""
         named = dict(zip(self._names, entries, strict=False))
         return [named.get(name) for name in self._operands]
+
+    def of_constants(self, entries: Sequence[Any]) -> list[Any]:
+        """Likewise those of a footprint and of weights, unless they are None."""
+        pairs = zip(self._names, entries, strict=False)
+        return [
+            entry
+            for name, entry in pairs
+            if name in _CONSTANTS and name in self._groups._fields and entry is not None
+        ]
+
+
+def map_constants(call: Call, function: Callable[[Any], Any]) -> Call:
+    """With a function applied to a footprint and to weights: tuples to kernels, and tensors to operators."""
+    windows = call.groups
+    if not isinstance(windows, Windows) or (windows.footprint is None and windows.weights is None):
+        return call
+    footprint, weights = [
+        None if each is None else function(each) for each in (windows.footprint, windows.weights)
+    ]
+    return call.over(footprint=footprint, weights=weights)
+
+
+def as_tensor(constant: Any) -> torch.Tensor:
+    return torch.tensor(constant, dtype=torch.float64) if isinstance(constant, tuple) else constant
+
+
+def as_tuple(constant: Any) -> tuple[float, ...]:
+    return constant if isinstance(constant, tuple) else tuple(constant.reshape(-1).tolist())
 
 
 def _name(parameter: str) -> str:

@@ -26,7 +26,10 @@ def _rules(operation: AnyOperation, *arguments: Any) -> list[Rule]:
     results = max(len(operation.results), 1)
 
     def rule(placement: Placement) -> Rule:
-        return [placement] * results, [None if each is None else place(each, placement) for each in operands]
+        placed = [None if each is None else place(each, placement) for each in operands]
+        return [placement] * results, placed + [
+            Replicate() for _ in SCHEMAS[operation].of_constants(arguments)
+        ]
 
     def place(tensor: Any, placement: Placement) -> Placement:
         # An operand that is broadcast along the sharded dimension is needed whole everywhere.

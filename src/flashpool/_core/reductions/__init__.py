@@ -4,7 +4,8 @@ from flashpool._core.reductions.base import BY_NAME, Reduction, Saves, Ties
 from flashpool._core.reductions.logsumexp import LogSumExp
 from flashpool._core.reductions.norms import Norm
 from flashpool._core.reductions.product import Product
-from flashpool._core.reductions.selections import Extreme, Max, Median, Min
+from flashpool._core.reductions.quantiles import Median, Quantile
+from flashpool._core.reductions.selections import Extreme, Max, Min, Mode
 from flashpool._core.reductions.sums import Mean, Sum
 from flashpool._core.reductions.variances import Deviation, Variance
 
@@ -17,8 +18,10 @@ __all__ = [
     "Mean",
     "Median",
     "Min",
+    "Mode",
     "Norm",
     "Product",
+    "Quantile",
     "Reduction",
     "Saves",
     "Sum",

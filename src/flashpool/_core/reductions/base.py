@@ -40,7 +40,7 @@ class Grouping(Protocol):
     def total(self, elements: Array) -> Array: ...
 
     def count(self) -> Array:
-        """The elements that count in each group, as floats that broadcast against the result."""
+        """The elements that count in each group, or their weight, as floats that fit the result's shape."""
 
     def result(self) -> Array:
         """The call's own result, in the dtype that derivatives are worked out in."""
@@ -82,7 +82,6 @@ class Reduction:
     is_statistic: ClassVar[bool] = True  # `pool` offers it
     is_associative: ClassVar[bool] = True  # it can be put together from its results for parts of a group
     is_linear: ClassVar[bool] = False
-    selects: ClassVar[bool] = False  # its result is one of the elements
     dtypes: ClassVar[tuple[DType, ...]] = (*FLOATS, *INTEGERS)
     keeps_integers: ClassVar[bool] = False  # if it does not select, integers give int64 and not a float
     # The result for no elements, if it has one of its own. Such an element also changes no group's result.
@@ -92,6 +91,7 @@ class Reduction:
 
     masked: bool = False  # a bool operand says which elements count
     skip_nan: bool = False
+    min_count: int = 0  # a group in which fewer elements count gives `empty`, even if there is a `neutral`
     empty: float | None = None  # None is NaN, which as part of a key would never equal itself
     result_dtype: DType | None = None  # if it is not the input's
 
@@ -99,11 +99,22 @@ class Reduction:
         if "name" in vars(cls):
             BY_NAME[cls.name] = cls
 
-    @classmethod
-    def dtype_of_result(cls, dtype: DType, default_float: DType) -> DType:
-        if cls.selects or dtype not in INTEGERS:
+    @property
+    def selects(self) -> bool:
+        """Whether its result is one of the elements."""
+        return False
+
+    @property
+    def interpolates(self) -> bool:
+        """Whether its result lies between those of its two `neighbours`, which select."""
+        return not self.is_associative and not self.selects
+
+    def dtype_of_result(self, dtype: DType, default_float: DType) -> DType:
+        if self.selects or dtype not in INTEGERS:
             return dtype
-        return DType.int64 if cls.keeps_integers else default_float
+        if self.keeps_integers:
+            return DType.uint64 if dtype is DType.uint64 else DType.int64
+        return default_float
 
     @property
     def saves(self) -> Saves:
@@ -111,17 +122,17 @@ class Reduction:
 
     @property
     def omits(self) -> bool:
-        """Whether some real elements may not count. A group's size is then not known from its geometry."""
-        return self.masked or self.skip_nan
+        """Whether some real elements may not count, or a group may have too few. It must then be counted."""
+        return self.masked or self.skip_nan or self.min_count > 0
 
     @property
     def value_if_empty(self) -> float:
-        if self.neutral is not None:
+        if self.neutral is not None and not self.min_count:
             return self.neutral
         return math.nan if self.empty is None else self.empty
 
     def of_every_element(self) -> Self:
-        return replace(self, masked=False, skip_nan=False)
+        return replace(self, masked=False, skip_nan=False, min_count=0)
 
     def jacobian(self, groups: Grouping, input: Array) -> Jacobian | PairwiseJacobian:
         """The derivative, unless the reduction selects. Where the input does not count it is `neutral`, or 0.

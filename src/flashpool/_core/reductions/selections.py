@@ -7,9 +7,15 @@ from flashpool._core.reductions.base import Reduction, Saves, Ties
 
 
 @dataclass(frozen=True, kw_only=True)
-class Extreme(Reduction):
+class Selection(Reduction):
+    @property
+    def selects(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extreme(Selection):
     largest: ClassVar[bool]
-    selects = True
 
     ties: Ties = Ties.FIRST
 
@@ -32,9 +38,8 @@ class Min(Extreme):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Median(Reduction):
-    """The lower of the two middle elements."""
+class Mode(Selection):
+    """The most frequent element, and the smallest of several. A NaN that counts is the result."""
 
-    name = "median"
-    selects = True
+    name = "mode"
     is_associative = False

@@ -31,4 +31,5 @@ class Mean(Reduction):
     divisor: int | None = None  # in place of the count
 
     def jacobian(self, groups: Grouping, input: Array) -> Jacobian:
-        return Jacobian(Sum(), [Term(groups.count().clamp(min=1).reciprocal(), None)])
+        count = groups.count()
+        return Jacobian(Sum(), [Term(count.masked_fill(count == 0, 1).reciprocal(), None)], count == 0)

@@ -20,7 +20,7 @@ class Variance(Reduction):
     def jacobian(self, groups: Grouping, input: Array) -> Jacobian:
         """A variance changes with an element x by 2 * (x - mean) / (count - correction)."""
         count = groups.count()
-        mean, stopped = groups.total(input) / count.clamp(min=1), count <= self.correction
+        mean, stopped = groups.total(input) / count.masked_fill(count == 0, 1), count <= self.correction
         # A group that holds an infinity has no variance, and gives its elements NaN, as the kernels do.
         mean = mean.masked_fill(mean.isinf(), math.nan)
         weight = 2 / (count - self.correction).masked_fill(stopped, 1)

@@ -37,7 +37,7 @@ def sliding(reader: Reader, *window: Any, whole_axes: bool = False) -> Windows:
     extents = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, gaps, strict=True)]
     ceil = reader.flag("ceil_mode", ceil_mode)
     if isinstance(padding, str):
-        amounts, ceil = reader.named_padding(padding, extents, steps), ceil and padding == "valid"
+        amounts, ceil = reader.named_padding(padding, extents, steps), ceil and padding.lower() == "valid"
     else:
         amounts = reader.padding(padding, extents)
     return Windows(Kind.SLIDING, reader.sizes, kernel, steps, amounts, gaps, ceil_mode=ceil)

@@ -1,7 +1,7 @@
 """Windows as a value."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import Kind
@@ -22,6 +22,8 @@ class Windows(NamedTuple):
     index_dtype: DType = DType.int64
     # PyTorch's habits hold: which layout a result has, which dimensions may be empty.
     as_pytorch: bool = True
+    footprint: Any = None  # whether each tap counts, in row-major order: see `taps`
+    weights: Any = None  # for the taps along the first axis, then the second...
 
     @property
     def rank(self) -> int:

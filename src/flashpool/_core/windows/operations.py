@@ -25,7 +25,7 @@ from flashpool._core.windows.problem import WindowProblem
 class Operation(AnyOperation):
     POOL = "pool", Purpose.FORWARD, (INPUT, STARTS, VALID), (POOLED,)
     POOL_WITH_WINNERS = "pool_with_mask", Purpose.FORWARD, (INPUT, STARTS, VALID), (POOLED, WINNERS)
-    BACKWARD = "backward", Purpose.BACKWARD, (GRADIENT, SAVED, STARTS), (INPUT_GRADIENT,)
+    BACKWARD = "backward", Purpose.BACKWARD, (GRADIENT, SAVED, STARTS, VALID), (INPUT_GRADIENT,)
     LOCATE = "locate", Purpose.AUXILIARY, (WINNERS, STARTS), (LOCATED,)
     # Reports an entry that names no real element of its window.
     CHECK_WINNERS = "check_mask", Purpose.AUXILIARY, (WINNERS,), ()
@@ -38,10 +38,8 @@ class Operation(AnyOperation):
 
     def resolve(self, call: Call) -> WindowProblem:
         # The forms of absent operands at the end may be left out.
-        first, valid = (
-            call.forms[0],
-            call.forms[-1] if len(call.forms) == 3 and VALID in self.operands else None,
-        )
+        has_valid = len(call.forms) == len(self.operands) and self.operands[-1] is VALID
+        first, valid = call.forms[0], call.forms[-1] if has_valid else None
         assert first is not None
         if self.operands[0].role is not Role.DATA:
             # A record of winners has one more dimension, for the bytes of an entry.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flashpool._core.contract import Operand, Slot
 from flashpool._core.dtypes import DType
@@ -34,6 +34,8 @@ class WindowProblem(NamedTuple):
     result_layout: Layout = Layout.DEFAULT
     index_dtype: DType = DType.int64
     valid: tuple[int, ...] | None = None  # the shape of the operand VALID, which is broadcast to the input's
+    footprint: Any = None  # as in `Windows`. Kernels are given tuples
+    weights: Any = None
 
     @property
     def kind(self) -> str:
@@ -68,8 +70,18 @@ class WindowProblem(NamedTuple):
         return math.prod([axis.kernel for axis in self.axes])
 
     @property
+    def is_box(self) -> bool:
+        """Whether all the taps of a window count, and count alike."""
+        return self.footprint is None and self.weights is None
+
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether the record of winners must have an entry for a window without one."""
+        return self.reduction.omits or self.footprint is not None
+
+    @property
     def winners(self) -> WinnerFormat:
-        return WinnerFormat.of(self.axes, may_be_empty=self.reduction.omits)
+        return WinnerFormat.of(self.axes, self.may_be_empty)
 
     def in_simplest_layout(self) -> "WindowProblem":
         """With one channel both layouts are the same memory, and the default one has longer rows."""
@@ -80,8 +92,9 @@ class WindowProblem(NamedTuple):
     def slot(self, operand: Operand) -> Slot | None:
         if operand == operands.SAVED:
             saves = self.reduction.saves
-            kept = operands.INPUT if saves is Saves.INPUT else operands.WINNERS
-            return None if saves is Saves.NOTHING else self.form(kept)
+            if saves is Saves.NOTHING and not self.reduction.skip_nan:  # The input says where the NaNs are.
+                return None
+            return self.form(operands.WINNERS if saves is Saves.WINNERS else operands.INPUT)
         if operand == operands.VALID and self.valid is None:
             return None
         return None if operand == operands.STARTS and not self.fractional else self.form(operand)

@@ -1,40 +1,26 @@
 """Reads the arguments of `pool`, which has one reader for every reduction and rank."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from flashpool._core import geometry
-from flashpool._core.arguments import Reader, axis_name, listed
+from flashpool._core import dtypes, geometry
+from flashpool._core.arguments import Reader, listed
 from flashpool._core.call import Call, Reading
-from flashpool._core.dtypes import DType
+from flashpool._core.dtypes import INTEGERS, DType
 from flashpool._core.forms import Form
-from flashpool._core.geometry import statically_true
+from flashpool._core.geometry import Axis, Kind, statically_true
+from flashpool._core.reductions import Extreme, Reduction
 from flashpool._core.reductions.reading import STATISTICS, ReductionArguments, lacks_empty
-from flashpool._core.windows.border import Border
+from flashpool._core.windows import taps
+from flashpool._core.windows.arrangement import arrange
+from flashpool._core.windows.border import PADDING_MODES, Border
 from flashpool._core.windows.families import sliding
 from flashpool._core.windows.groups import Windows
 from flashpool._core.windows.operations import Operation
+from flashpool._core.windows.taps import TapArguments
 from flashpool._core.windows.validation import in_layout_of
-
-PADDING_MODES = ("reflect", "replicate", "circular", "symmetric")
-
-
-def read(arguments: tuple[Any, ...], input: Form, valid: Form | None) -> Reading:
-    """`arguments` are the fields of a `WindowArguments`, and then those of a `ReductionArguments`."""
-    window, statistic = (
-        WindowArguments(*[listed(each, least=1) for each in arguments[:6]]),
-        ReductionArguments(*arguments[6:]),
-    )
-    reader = Reader("pool", input.shape[-window.rank(input) :])
-    reduction = statistic.read(reader, STATISTICS, input.dtype, masked=valid is not None)
-    windows, border = window.read(reader)
-    if border is not None and valid is not None:
-        pairs = zip(valid.shape[-windows.rank :], windows.sizes, strict=True)
-        sizes = [own if statically_true(own == 1) else padded for own, padded in pairs]
-        valid = Form((*valid.shape[: -windows.rank], *sizes), valid.dtype, valid.device)
-    call = in_layout_of(Call("pool", windows, reduction), input, None, valid)
-    converts = input.dtype.is_complex or (valid is not None and lacks_empty(reduction, input.dtype))
-    return Reading(call, Operation.POOL, converts=converts, border=border)
 
 
 class WindowArguments(NamedTuple):
@@ -43,68 +29,211 @@ class WindowArguments(NamedTuple):
     padding: Any
     dilation: Any
     ceil_mode: Any
+    dim: Any
     padding_mode: Any
+    fill: Any
 
-    def read(self, reader: Reader) -> tuple[Windows, Border | None]:
-        """With a border, the windows are those of the padded input."""
-        mode = self.padding_mode
-        if mode is not None and not (isinstance(mode, str) and mode in PADDING_MODES):
-            rule = f"it must be None or one of {', '.join(PADDING_MODES)}"
-            raise ValueError(reader.complaint("padding_mode", mode, rule))
-        windows = sliding(reader, *self[:5], whole_axes=True)._replace(as_pytorch=False)
-        if mode is None:
-            return windows, None
-        self._check_reach(reader, windows)
-        margins = _margins(windows)
-        sizes = tuple([size + pair[0] + pair[1] for size, pair in zip(windows.sizes, margins, strict=True)])
-        return windows._replace(sizes=sizes, padding=(0, 0) * windows.rank), Border(mode, margins)
+    def dims(self, input: Form) -> list[int]:
+        """The axis of each entry of the kernel."""
+        kernel, reader = self.kernel_size, Reader("pool")
+        entries = [self.dim] if self.dim is not None and not isinstance(self.dim, (tuple, list)) else self.dim
+        if entries is None:
+            rule = "it must be a sequence with an entry for each of the last 1 to 3 axes, such as (3, 3)"
+            if not isinstance(kernel, (tuple, list)):
+                raise TypeError(reader.complaint("kernel_size", kernel, rule))
+            if not 1 <= len(kernel) <= 3:
+                raise ValueError(reader.complaint("kernel_size", kernel, rule))
+            if len(kernel) > input.ndim:
+                rule = f"the input of shape {tuple(input.shape)} has fewer axes than that"
+                raise ValueError(reader.complaint("kernel_size", kernel, rule))
+            return list(range(input.ndim - len(kernel), input.ndim))
+        dims = [reader.integer("dim", self.dim, entry) for entry in entries]
+        if not all(-input.ndim <= dim < input.ndim for dim in dims):
+            raise IndexError(reader.complaint("dim", self.dim, f"the input has shape {tuple(input.shape)}"))
+        dims = [dim % input.ndim for dim in dims]
+        if not 1 <= len(dims) <= 3 or len(set(dims)) < len(dims):
+            raise ValueError(reader.complaint("dim", self.dim, "it must name 1 to 3 different axes"))
+        if isinstance(kernel, (tuple, list)) and len(kernel) not in (1, len(dims)):
+            raise ValueError(reader.complaint("dim", self.dim, f"the windows have {len(kernel)} axes"))
+        return dims
 
-    def rank(self, input: Form) -> int:
-        value, reader = self.kernel_size, Reader("pool")
-        rule = "it must be a sequence with an entry for each of the last 1 to 3 axes, such as (3, 3)"
-        if not isinstance(value, (tuple, list)):
-            raise TypeError(reader.complaint("kernel_size", value, rule))
-        if not 1 <= len(value) <= 3:
-            raise ValueError(reader.complaint("kernel_size", value, rule))
-        if len(value) > input.ndim:
-            rule = f"the input of shape {tuple(input.shape)} has fewer axes than that"
-            raise ValueError(reader.complaint("kernel_size", value, rule))
-        if any(statically_true(size == 0) for size in input.shape[-len(value) :]):
-            raise RuntimeError(f"pool: input has shape {tuple(input.shape)}, but no pooled axis may be empty")
-        return len(value)
-
-    def _check_reach(self, reader: Reader, windows: Windows) -> None:
-        """Padding may mirror or wrap an axis once. Reflection leaves out the element at the edge."""
-        sizes = [
-            size + sum(windows.padding[2 * axis : 2 * axis + 2]) for axis, size in enumerate(reader.sizes)
+    def modes(self, reader: Reader) -> list[str | None]:
+        given = reader.entries("padding_mode", self.padding_mode, error=ValueError)
+        return [
+            None if each is None else reader.choice("padding_mode", each, PADDING_MODES) for each in given
         ]
-        if statically_true(math.prod(sizes) >= 2**48):
-            raise RuntimeError(
-                reader.complaint("padding", self.padding, "no memory holds a copy with so much")
+
+    def constant(self, reader: Reader, modes: Sequence[str | None], dtype: DType) -> float:
+        """The fill, which is an int if the input holds integers."""
+        fill = reader.real("fill", self.fill, self.fill)
+        if fill != 0 and "constant" not in modes:
+            raise ValueError(reader.complaint("fill", self.fill, "it goes with the padding_mode 'constant'"))
+        if dtype not in INTEGERS:
+            if dtype.max * (1 + dtype.eps / 4) < abs(fill) < math.inf:
+                raise ValueError(reader.complaint("fill", self.fill, f"it is too large for {dtype.name}"))
+            return fill
+        if not dtypes.holds(dtype, fill) or not dtype.min <= int(self.fill) <= dtype.max:
+            raise ValueError(
+                reader.complaint("fill", self.fill, f"the input is {dtype.name}, which lacks it")
             )
-        for axis, size in enumerate(reader.sizes if self.padding_mode != "replicate" else ()):
-            most = size - 1 if self.padding_mode == "reflect" else size
-            if any(statically_true(amount > most) for amount in windows.padding[2 * axis : 2 * axis + 2]):
-                rule = (
-                    f"with padding_mode {self.padding_mode!r} it may be at most {most} "
-                    f"along the {axis_name(axis, reader.rank)} of {size}"
-                )
-                raise RuntimeError(reader.complaint("padding", self.padding, rule))
+        return int(self.fill)
 
 
-def _margins(windows: Windows) -> tuple[tuple[int, int], ...]:
-    """How much of the padding a padded copy must hold, for its windows to be those of the call."""
-    found = []
-    for axis, size in enumerate(windows.sizes):
-        before, after = windows.padding[2 * axis], windows.padding[2 * axis + 1]
-        if windows.ceil_mode:
-            # Ceil mode would otherwise add a window that starts in the padding.
-            steps = windows.kernel[axis], windows.stride[axis], before, after, windows.dilation[axis]
-            along = geometry.sliding(size, *steps, True)
-            reach = along.start(along.outputs - 1) + along.extent
-            after = geometry.smaller(after, geometry.larger(reach - size, 0))
-        found.append((before, after))
-    return tuple(found)
+def read(arguments: tuple[Any, ...], input: Form, valid: Form | None) -> Reading:
+    """`arguments` are the fields of `WindowArguments`, those of `TapArguments`, whether a derivative may be
+    wanted, and the fields of `ReductionArguments`."""
+    window = WindowArguments(*[listed(each, least=1) for each in arguments[:7]], arguments[7])
+    given_taps, may_derive = TapArguments(*arguments[8:11]), arguments[11]
+    window = window._replace(kernel_size=given_taps.kernel_size(Reader("pool"), window.kernel_size))
+    dims = window.dims(input)
+    reader = Reader("pool", [input.shape[dim] for dim in dims])
+    reduction = _reduction(reader, ReductionArguments(*arguments[12:]), given_taps, input.dtype, valid)
+    asked, modes = sliding(reader, *window[:5], whole_axes=True), window.modes(reader)
+    given_taps.check_sizes(reader, asked.kernel)
+    fill = window.constant(reader, modes, input.dtype)
+
+    pooled = [
+        dim
+        for axis, dim in enumerate(dims)
+        if _is_pooled(asked, axis, input, window.padding) or given_taps.is_weighted(axis)
+    ]
+    picks = reduction.selects or not reduction.is_associative
+    arrangement = arrange(input, valid, pooled, keeps_order=may_derive and picks)
+    input, valid = arrangement.view(input), None if valid is None else arrangement.view(valid)
+    axes = [dims.index(group[0]) if group[0] in pooled else None for group in arrangement.groups]
+    axes = axes[-arrangement.rank :]
+    windows = _along(asked, axes, input.shape[-len(axes) :], given_taps)
+    modes = [None if axis is None else modes[axis] for axis in axes]
+    if isinstance(reduction, Extreme) and not (may_derive or reduction.min_count):
+        modes = [_if_it_matters(mode, windows, axis) for axis, mode in enumerate(modes)]
+    windows, border = _with_border(reader, windows, modes, fill)
+
+    valid = None if valid is None else padded_mask(valid, windows, border)
+    call = in_layout_of(Call("pool", windows, reduction), input, None, valid)
+    converts = input.dtype.is_complex or (lacks_empty(reduction, input.dtype) and _may_be_empty(call))
+    return Reading(
+        call,
+        Operation.POOL,
+        converts=converts,
+        border=border,
+        arrangement=None if arrangement.changes_nothing else arrangement,
+    )
+
+
+def _reduction(
+    reader: Reader, statistic: ReductionArguments, given_taps: TapArguments, dtype: DType, valid: Form | None
+) -> Reduction:
+    reduction = statistic.read(reader, STATISTICS, dtype, masked=valid is not None)
+    if given_taps.weights is None:
+        return reduction
+    taps.check_reduction(reader.function, reduction)
+    is_weighted = any(vector is not None for vector in given_taps.weights)
+    if is_weighted and dtype in INTEGERS:
+        return replace(reduction, result_dtype=dtypes.BY_NAME[statistic.default_float])
+    return reduction
+
+
+def _axis(windows: Windows, axis: int) -> Axis:
+    before, after = windows.padding[2 * axis], windows.padding[2 * axis + 1]
+    steps = windows.kernel[axis], windows.stride[axis], before, after, windows.dilation[axis]
+    return geometry.sliding(windows.sizes[axis], *steps, windows.ceil_mode)
+
+
+def _is_pooled(windows: Windows, axis: int, input: Form, padding: Any) -> bool:
+    """An axis whose windows are its elements is not, and nor is an empty one that is to keep its length."""
+    margins = windows.padding[2 * axis] + windows.padding[2 * axis + 1]
+    if statically_true(windows.sizes[axis] == 0):
+        is_same = isinstance(padding, str) and padding.lower() != "valid"
+        if windows.kernel[axis] and (
+            is_same or margins == (windows.kernel[axis] - 1) * windows.dilation[axis]
+        ):
+            return False
+        raise RuntimeError(
+            f"pool: input has shape {tuple(input.shape)}, but no pooled axis may be empty "
+            "unless the padding is 'same' or 'same_lower'"
+        )
+    ones = windows.kernel[axis], windows.stride[axis], margins + 1
+    return not all(statically_true(each == 1) for each in ones)
+
+
+def _along(asked: Windows, axes: Sequence[int | None], sizes: Sequence[int], given: TapArguments) -> Windows:
+    """The windows of an arranged view. `axes` has each axis's number among those that were asked for."""
+
+    def each(values: Sequence[int], otherwise: int) -> tuple[int, ...]:
+        return tuple([otherwise if axis is None else values[axis] for axis in axes])
+
+    sides = zip(each(asked.padding[::2], 0), each(asked.padding[1::2], 0), strict=True)
+    return Windows(
+        Kind.SLIDING,
+        tuple(sizes),
+        each(asked.kernel, 1),
+        each(asked.stride, 1),
+        tuple([amount for pair in sides for amount in pair]),
+        each(asked.dilation, 1),
+        ceil_mode=asked.ceil_mode,
+        as_pytorch=False,
+        footprint=given.footprint_along(axes),
+        weights=given.weights_along(axes, each(asked.kernel, 1)),
+    )
+
+
+def _if_it_matters(mode: str | None, windows: Windows, axis: int) -> str | None:
+    """A maximum is the same without padding that only repeats elements of its own window."""
+    if (
+        mode not in ("replicate", "symmetric", "reflect")
+        or windows.footprint is not None
+        or windows.ceil_mode
+    ):
+        return mode
+    kernel = windows.kernel[axis]
+    most = kernel - 1 if mode == "replicate" else (kernel - (mode == "reflect")) // 2
+    stays_inside = all(statically_true(amount <= most) for amount in windows.padding[2 * axis : 2 * axis + 2])
+    return None if stays_inside and statically_true(windows.dilation[axis] == 1) else mode
+
+
+def _with_border(
+    reader: Reader, windows: Windows, modes: Sequence[str | None], fill: float
+) -> tuple[Windows, Border | None]:
+    """With a border, the windows are those of the padded input."""
+    margins, sizes, padding = [], [], list(windows.padding)
+    for axis, mode in enumerate(modes):
+        before, after = (0, 0) if mode is None else (padding[2 * axis], padding[2 * axis + 1])
+        if mode is not None:
+            padding[2 * axis] = padding[2 * axis + 1] = 0
+            if windows.ceil_mode:  # It would otherwise add a window that starts in the margin.
+                along = _axis(windows, axis)
+                reach = along.start(along.outputs - 1) + along.extent
+                after = geometry.smaller(after, geometry.larger(reach - along.size, 0))
+        margins.append((before, after))
+        sizes.append(windows.sizes[axis] + before + after)
+    modes = [
+        None if statically_true(pair[0] + pair[1] == 0) else mode
+        for mode, pair in zip(modes, margins, strict=True)
+    ]
+    border = None if all(mode is None for mode in modes) else Border(tuple(modes), tuple(margins), fill)
+    if border is not None and statically_true(math.prod(sizes) >= 2**48):
+        raise RuntimeError(reader.complaint("padding", border.margins, "no memory holds a copy with so much"))
+    return windows._replace(sizes=tuple(sizes), padding=tuple(padding)), border
+
+
+def padded_mask(valid: Form, windows: Windows, border: Border | None) -> Form:
+    """Along an axis where a mask is broadcast, it serves as it is for a margin that repeats elements."""
+    if border is None:
+        return valid
+    along = zip(valid.shape[-windows.rank :], windows.sizes, border.modes, strict=True)
+    sizes = [own if mode != "constant" and statically_true(own == 1) else size for own, size, mode in along]
+    strides = [
+        0 if statically_true(size == 1) else each
+        for size, each in zip(valid.shape, valid.strides, strict=False)
+    ]
+    return valid._replace(shape=(*valid.shape[: -windows.rank], *sizes), strides=tuple(strides))
+
+
+def _may_be_empty(call: Call) -> bool:
+    windows = call.groups
+    if call.reduction.omits or not taps.is_known(windows.footprint):
+        return call.reduction.omits
+    return taps.may_miss([_axis(windows, axis) for axis in range(windows.rank)], windows.footprint)
 
 
 def check_mask(mask: Form, input: Form) -> None:

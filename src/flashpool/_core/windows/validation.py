@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from flashpool._core import forms, geometry
 from flashpool._core.arguments import LARGEST_ARGUMENT, axis_name
 from flashpool._core.call import Call
-from flashpool._core.dtypes import COMPLEX, FLOATS, INTEGERS, DType
+from flashpool._core.dtypes import COMPLEX, FLOATS, INTEGERS, WIDE_UNSIGNED, DType
 from flashpool._core.forms import Device, Form, Layout
 from flashpool._core.geometry import UNIT, Axis, Kind, statically_true
 from flashpool._core.reductions import Mean, Norm
+from flashpool._core.reductions.reading import empty_error, lacks_empty
+from flashpool._core.windows import taps
 from flashpool._core.windows.problem import WindowProblem
 
 LARGEST_PRODUCT = 2**62 - 1
@@ -30,7 +32,7 @@ def is_channels_last(input: Form, call: Call) -> bool:
 
     So a slice of such a tensor counts, and where sizes of 1 leave a doubt the default layout wins.
     """
-    shape, strides = input.shape, input.strides
+    shape, strides = input.shape, [abs(stride) for stride in input.strides]
     channels = input.ndim - call.groups.rank - 1
     if not strides or channels < 0 or (channels > 1 and call.groups.as_pytorch) or strides[channels] == 0:
         return False
@@ -68,6 +70,8 @@ def resolve(
         _check_broadcast(call, tuple(valid.shape), (*planes, *windows.sizes))
     axes = [_axis(call, axis) for axis in range(rank)]
     _check_limits(call, axes, planes)
+    if windows.footprint is not None or windows.weights is not None:
+        _check_taps(call, axes, first.dtype)
     stays = windows.channels_last and (
         not windows.as_pytorch or _keeps_layout(call, axes, planes, first.device, keeps_winners)
     )
@@ -83,7 +87,21 @@ def resolve(
         Layout.CHANNELS_LAST if stays else Layout.DEFAULT,
         windows.index_dtype,
         None if valid is None else tuple(valid.shape),
+        windows.footprint,
+        windows.weights,
     )
+
+
+def _check_taps(call: Call, axes: Sequence[Axis], dtype: DType) -> None:
+    function, windows, reduction = call.function, call.groups, call.reduction
+    if windows.as_pytorch or windows.kind is not Kind.SLIDING:
+        raise ValueError(f"{function}: only the windows of pool take a footprint or weights")
+    taps.check_values(function, reduction, windows.kernel, windows.footprint, windows.weights)
+    if windows.weights is not None and (reduction.result_dtype or dtype) in INTEGERS:
+        raise ValueError(f"{function}: a result with weights must have a float type")
+    is_known = taps.is_known(windows.footprint)
+    if is_known and lacks_empty(reduction, dtype) and taps.may_miss(axes, windows.footprint):
+        raise empty_error(function, reduction, dtype, "the footprint may leave a window with no element")
 
 
 def _check_broadcast(call: Call, valid: Sequence[int], shape: Sequence[int]) -> None:
@@ -124,9 +142,11 @@ def check_dtype(call: Call, dtype: DType, backward: bool = False) -> None:
         allowed += COMPLEX
     elif not backward and call.groups.kind is not Kind.FRACTIONAL:
         if call.reduction.selects or call.reduction.result_dtype is not None:
-            allowed += INTEGERS
+            allowed += tuple([each for each in INTEGERS if each not in WIDE_UNSIGNED])
         elif call.groups.kind is Kind.SLIDING and (call.reduction.is_linear or call.reduction.keeps_integers):
             allowed += (DType.int64,)
+        if not call.groups.as_pytorch:
+            allowed += WIDE_UNSIGNED
     forms.check_dtype(call.function, dtype, allowed)
 
 
@@ -205,6 +225,10 @@ def _sliding_axis(call: Call, axis: int) -> Axis:
 
     if statically_true(before > LARGEST_ARGUMENT) or statically_true(after > LARGEST_ARGUMENT):
         raise RuntimeError(complaint(f"padding may be at most {LARGEST_ARGUMENT}"))
+    if statically_true(size == 0) and statically_true(
+        windows.outputs == 0
+    ):  # PyTorch's calls never get here.
+        return windows
     if statically_true(windows.outputs < 1):
         raise RuntimeError(complaint(f"a window spans {windows.extent} and must fit in the padded input"))
     if _has_empty_window(windows):

@@ -3,6 +3,7 @@
 It records its winners as max pooling does, and backward is that of max pooling.
 """
 
+from flashpool._core import reductions
 from flashpool._core.contract import Declined
 from flashpool._core.dtypes import in_dtype
 from flashpool._core.geometry import Kind
@@ -37,6 +38,13 @@ def _choose(median: Median, isa: InstructionSet) -> Step:
 
 def _median(operation: Operation, problem: WindowProblem) -> Median:
     reduction = problem.reduction
+    if (
+        not isinstance(reduction, reductions.Median)
+        or reduction.interpolation != "lower"
+        or reduction.min_count
+        or not problem.is_box
+    ):
+        raise Declined("the kernels find only the lower median of a box")
     slides = all(axis.kind is Kind.SLIDING for axis in problem.axes)
     if not slides or problem.result_layout is not problem.layout:
         raise Declined("the median's kernels take sliding windows, and keep the input's layout")
@@ -52,7 +60,10 @@ def recipe(operation: Operation, problem: WindowProblem, isa: InstructionSet) ->
 
 def unpadded(problem: WindowProblem, isa: InstructionSet, border: Border) -> Recipe | None:
     """The network copies each row into its ring anyway, and so can pad it on the way."""
+    if "constant" in border.modes or any(axis.is_padded for axis in problem.axes):
+        return None
+    modes = (None,) * (3 - len(border.modes)) + border.modes
     margins = ((0, 0),) * (3 - len(border.margins)) + border.margins
-    median = _median(Operation.POOL, problem)._replace(border=border._replace(margins=margins))
+    median = _median(Operation.POOL, problem)._replace(border=border._replace(modes=modes, margins=margins))
     launch = None if median.job.small or median.masked else sorting.launch(median, isa)
     return None if launch is None else Recipe((Step("median_network", launch),))

@@ -124,7 +124,9 @@ class Keys:
         border, size = self.median.border, self.median.sizes[axis]
         if border is None:
             return position
-        return repeated(position - border.margins[axis][0], size, border.mode, where).clamp(0, size - 1)
+        return repeated(position - border.margins[axis][0], size, border.modes[axis], where).clamp(
+            0, size - 1
+        )
 
     def row(self, image: Value, level: Value, row: Value) -> Value:
         """The offset of a row's first real element."""

@@ -9,6 +9,7 @@ from flashpool._cpu.reducers import (
     product,  # noqa: F401
     sums,  # noqa: F401
 )
-from flashpool._cpu.reducers.base import Place, Reducer, Request, State, join, reducers_for
+from flashpool._cpu.reducers.base import Place, Reducer, Request, State, join
+from flashpool._cpu.reducers.options import reducers_for
 
 __all__ = ["Place", "Reducer", "Request", "State", "join", "reducers_for"]

@@ -6,9 +6,7 @@ run while a kernel is being written, and each writes the instructions of one sta
     source --lift--> state --add_position--> state --combine--> state --finalize--> results
 """
 
-import functools
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -18,7 +16,7 @@ from flashpool._core.dtypes import HALVES, DType
 from flashpool._core.geometry import Index
 from flashpool._core.reductions import Reduction
 from flashpool._jit.floats import convert, small_to_float64
-from flashpool._jit.values import Operand, Value, Width, constant, integer_like, where
+from flashpool._jit.values import Operand, Value, Width, constant, intrinsic, where
 
 State: TypeAlias = tuple[Value, ...]
 
@@ -78,7 +76,7 @@ class Reducer:
     @property
     def parts(self) -> int:
         """How many lanes hold one element without rounding it: see `split`."""
-        return 2 if self.dtype is DType.int64 and self.lane.is_floating_point else 1
+        return 2 if self.dtype in (DType.int64, DType.uint64) and self.lane.is_floating_point else 1
 
     @property
     def misses_nan(self) -> bool:
@@ -104,6 +102,11 @@ class Reducer:
         """Whether each `combine` adds an error in float32, so that long chains of them must be avoided."""
         return False
 
+    @property
+    def counts(self) -> bool:
+        """Whether it counts its elements anyway, and so applies `min_count` by itself."""
+        return False
+
     def identity(self, width: Width) -> State:
         return (constant(0, self.lane, width),)
 
@@ -114,6 +117,9 @@ class Reducer:
         """An element as `parts` that add up to it. A float64 rounds an int64, but holds its halves."""
         if self.parts == 1:
             return (convert(value, self.lane),)
+        if not value.dtype.is_signed:
+            high, low = (half.to(DType.int64) for half in (value >> 32, value & 0xFFFFFFFF))
+            return small_to_float64(high) * 2.0**32, small_to_float64(low)
         # The low half is signed, so a small negative number is not the difference of two large ones.
         high = ((value >> 31) + 1) >> 1
         return small_to_float64(high) * 2.0**32, small_to_float64(value - (high << 32))
@@ -132,6 +138,12 @@ class Reducer:
     def absorb(self, total: State, lifted: State, source: Place, target: Place) -> State:
         """Adds a source's position, and combines it with those before it."""
         return self.combine(total, self.add_position(lifted, source, target))
+
+    def add_weighted(self, total: State, state: State, weight: Value) -> State:
+        """Combines a state whose elements each count `weight` times. This serves any state of plain sums."""
+        return tuple(
+            intrinsic("fmuladd", member, weight, held) for held, member in zip(total, state, strict=True)
+        )
 
     def screen(self, *companions: Value) -> State:
         """If it `misses_nan`, a state that is NaN where the companions call for the `exact` run too."""
@@ -206,42 +218,11 @@ class Wrapper(Reducer):
     def combine(self, earlier: State, later: State, ordered: bool = True) -> State:
         return self.inner.combine(earlier, later, ordered)
 
+    def add_weighted(self, total: State, state: State, weight: Value) -> State:
+        return self.inner.add_weighted(total, state, weight)
+
     def finalize(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
         return self.inner.finalize(state, target, *companions)
-
-
-@dataclass(frozen=True)
-class Masked(Wrapper):
-    """Leaves elements out as they are loaded: those that a second source marks with 0, or NaNs, or both."""
-
-    has_mask: bool
-    skip_nan: bool
-    # Read at run time. Given a constant, LLVM compares the bytes and widens the answer anew for each member.
-    false: Operand = 0
-
-    @property
-    def signature(self) -> Signature:
-        sources, companions, results = self.inner.signature
-        return Signature((*sources, DType.uint8) if self.has_mask else sources, companions, results)
-
-    @property
-    def misses_nan(self) -> bool:
-        return self.inner.misses_nan and not self.skip_nan
-
-    def lift(self, *values: Value) -> State:
-        conditions = [values[1].to(integer_like(self.lane)) != self.false] if self.has_mask else []
-        if self.skip_nan:
-            number = convert(values[0], float_lane(self.dtype))
-            conditions.append(number == number)
-        return self.keep(functools.reduce(operator.and_, conditions), self.inner.lift(values[0]))
-
-
-@dataclass(frozen=True)
-class OfBools(Wrapper):
-    """Any byte but 0 is True, and counts as 1. Pillow, for one, stores True as 255."""
-
-    def lift(self, *values: Value) -> State:
-        return self.inner.lift(values[0].clamp(max=1))
 
 
 class Request(NamedTuple):
@@ -255,6 +236,18 @@ class Request(NamedTuple):
     winners: DType | None = None  # the dtype of the winners' record, if there is one
     overlapping: bool = False  # an element lies in many groups
     taps: int = 1
+    weighted: bool = False  # `add_weighted` will be called, so a state's count is a weight
+    uneven: bool = False  # a footprint or weights meet padding, so geometry does not say what a group holds
+
+    @property
+    def omits(self) -> bool:
+        """Whether a group must count its own elements, and may have none."""
+        return bool(self.reduction.omits) or self.uneven
+
+    @property
+    def fewest(self) -> float:
+        """For a reducer that `counts`: a group with no more than this is empty."""
+        return 0.0 if self.weighted else float(max(self.reduction.min_count - 1, 0))
 
     @property
     def result_dtype(self) -> DType:
@@ -292,15 +285,8 @@ def implements(*reductions: type[Reduction]) -> Callable[[Maker], Maker]:
     return enter
 
 
-def reducers_for(request: Request) -> tuple[Reducer, ...]:
-    """Backward takes no notice of a mask or of NaN: the winners, or the caller, have dealt with those."""
-    reduction = request.reduction.of_every_element() if request.backward else request.reduction
-    if type(reduction) not in _MAKERS:
-        raise Declined(f"there is no reducer for {reduction.name}")
-    dtype = DType.uint8 if request.dtype is DType.bool else request.dtype
-    first, *others = _MAKERS[type(reduction)](request._replace(reduction=reduction, dtype=dtype))
-    if request.dtype is DType.bool and not reduction.selects:
-        first = OfBools(first.dtype, first.lane, first)
-    if reduction.omits:
-        first = Masked(first.dtype, first.lane, first, reduction.masked, reduction.skip_nan)
-    return first, *others
+def plain_reducers(request: Request) -> tuple[Reducer, ...]:
+    """They take no notice of a mask or of NaN."""
+    if type(request.reduction) not in _MAKERS:
+        raise Declined(f"there is no reducer for {request.reduction.name}")
+    return _MAKERS[type(request.reduction)](request)

@@ -233,7 +233,8 @@ def _extreme(request: Request) -> tuple[Reducer, ...]:
     if request.backward and reduction.ties is not Ties.FIRST:
         return ties.sharing(request, reduction.largest, reduction.ties is Ties.SHARED_WITH_ZERO)
     reducer = _plain_extreme(reduction.largest, request)
-    if request.reduction.omits:
+    # With `min_count` the elements are counted, which tells an empty group too.
+    if request.omits and (request.winners is not None or not reduction.min_count):
         empty = in_dtype(request.reduction.value_if_empty, request.dtype)
         return (Witnessed(reducer.dtype, reducer.lane, reducer, empty),)
     return (reducer,)
@@ -241,21 +242,24 @@ def _extreme(request: Request) -> tuple[Reducer, ...]:
 
 def _plain_extreme(largest: bool, request: Request) -> Reducer:
     dtype, winners = request.dtype, request.winners
-    if winners is None:
+    if winners is None and not request.reduction.min_count:
         if dtype in HALVES:
             return HalfExtremum(dtype, DType.int16, largest)
         return Extremum(dtype, dtype, largest, request.exact)
-    if request.backward:
+    if request.backward and winners is not None:
         return Route(dtype, float_lane(dtype), winners)
-    # A value and its tag go in lanes of one size, so that one comparison selects both.
+    # A value and its tag, or its count, go in lanes of one size, so that one comparison selects both.
     lane = DType.float64 if dtype.itemsize == 8 or request.wide else DType.float32
-    lane = lane if dtype.is_floating_point else integer_like(lane)
+    if not dtype.is_floating_point:
+        lane = dtype if dtype.itemsize == lane.itemsize else integer_like(lane)
+    if winners is None:
+        return Extremum(dtype, lane, largest, request.exact)
     return TaggedExtremum(dtype, lane, largest, request.exact, winners)
 
 
-@implements(reductions.Median)
-def _median(request: Request) -> tuple[Reducer, ...]:
-    """The median selects too, so its gradient is routed in the same way."""
+@implements(reductions.Median, reductions.Quantile, reductions.Mode)
+def _other_selection(request: Request) -> tuple[Reducer, ...]:
+    """These select too, so their gradient is routed in the same way."""
     if not request.backward:
-        raise Declined("the median is not associative, so it has no reducer")
+        raise Declined(f"the {request.reduction.name} is not associative, so it has no reducer")
     return (_plain_extreme(True, request),)

@@ -34,6 +34,7 @@ class Variance(Reducer):
     root: bool  # the result is the deviation
     correction: Operand
     empty: Operand
+    fewest: Operand  # a group with no more elements than this is empty
 
     @property
     def signature(self) -> Signature:
@@ -45,6 +46,10 @@ class Variance(Reducer):
 
     @property
     def is_costly(self) -> bool:
+        return True
+
+    @property
+    def counts(self) -> bool:
         return True
 
     def identity(self, width: Width) -> State:
@@ -65,6 +70,9 @@ class Variance(Reducer):
         squares = intrinsic("fmuladd", shift, later_total + shifted_total, squares + later_squares)
         return *pivot, count + later_count, total + shifted_total, squares
 
+    def add_weighted(self, total: State, state: State, weight: Value) -> State:
+        return self.combine(total, (*state[:-3], *(member * weight for member in state[-3:])))
+
     def _spread(self, state: State) -> Value:
         pivot, *_, count, total, squares = state
         # The divider is the slowest unit here, so one reciprocal serves for both the count and the freedom.
@@ -76,7 +84,7 @@ class Variance(Reducer):
         return intrinsic("sqrt", variance) if self.root else variance
 
     def finalize(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        return (where(state[-3] > self.correction, self._spread(state), self.empty),)
+        return (where(state[-3] > self.fewest, self._spread(state), self.empty),)
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,7 @@ class WeighMoments(Variance):
     def finalize(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
         pivot, count, total, _ = state
         mean, spread, freedom = pivot + total / count, self._spread(state), count - self.correction
-        gradient, flows = convert(companions[0], self.lane), freedom > 0.0
+        gradient, flows = convert(companions[0], self.lane), count > self.fewest
         if self.root:
             slope, flows = gradient / (freedom * spread), flows & (spread != 0.0)
         else:
@@ -121,5 +129,6 @@ def _moments(request: Request) -> tuple[Reducer, ...]:
         request.reduction.is_root,
         float(request.reduction.correction),
         float(request.reduction.value_if_empty),
+        max(float(request.reduction.correction), request.fewest),
     )
     return (WeighMoments(*fields), SpreadMoments(*types)) if request.backward else (Variance(*fields),)

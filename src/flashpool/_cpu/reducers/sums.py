@@ -1,11 +1,13 @@
 """The linear reductions. Backward, each element adds up its share of the groups that hold it."""
 
+import math
 from dataclasses import dataclass
 
 from flashpool._core import reductions
 from flashpool._core.dtypes import DType
 from flashpool._cpu.reducers.base import Needs, Place, Reducer, Request, Signature, State, implements
 from flashpool._jit.control import Variable, both
+from flashpool._jit.floats import convert
 from flashpool._jit.values import Operand, Value, Width, constant, typed, where
 
 
@@ -81,9 +83,47 @@ class Sum(Total):
         return (state[0] + 0.0,) if self.lane.is_floating_point else state
 
 
+@dataclass(frozen=True)
+class WeighByCount(Reducer):
+    """The first pass of a gradient that depends on how many elements count. It leaves what each gets."""
+
+    reads_input: bool  # or else only the mask
+    divides: bool
+    fewest: Operand
+
+    @property
+    def signature(self) -> Signature:
+        return Signature((self.dtype,) if self.reads_input else (), (self.dtype,), (self.lane,))
+
+    @property
+    def rounds(self) -> bool:
+        return self.lane is DType.float32
+
+    @property
+    def counts(self) -> bool:
+        return True
+
+    def lift(self, *values: Value) -> State:
+        return (constant(1, self.lane, values[0].width),)
+
+    def finalize(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        (count,), gradient = state, convert(companions[0], self.lane)
+        return (where(count > self.fewest, gradient / count if self.divides else gradient, 0.0),)
+
+
+def _by_count(request: Request, divides: bool) -> tuple[Reducer, ...]:
+    lane, reduction = request.sum_lane, request.reduction
+    # Weights may add up to less than nothing in a sum, whose elements are then counted by a wrapper.
+    fewest = -math.inf if request.weighted and not divides else request.fewest
+    reads_input = reduction.skip_nan or not reduction.masked
+    return WeighByCount(request.dtype, lane, reads_input, divides, fewest), Sum(lane, lane, request.dtype)
+
+
 @implements(reductions.Sum)
 def _sum(request: Request) -> tuple[Reducer, ...]:
     """A sum is its own gradient: each element adds up those of its groups."""
+    if request.backward and request.reduction.min_count:
+        return _by_count(request, divides=False)
     return (Sum(request.dtype, request.sum_lane, request.result_dtype),)
 
 
@@ -92,6 +132,11 @@ class CountedMean(Total):
     """A mean that counts its own elements, since some may have been left out."""
 
     empty: Operand
+    fewest: Operand = 0.0
+
+    @property
+    def counts(self) -> bool:
+        return True
 
     @property
     def members(self) -> tuple[DType, ...]:
@@ -102,13 +147,15 @@ class CountedMean(Total):
 
     def finalize(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
         total, count = self._total(state), state[-1]
-        return (where(count == 0.0, typed(self.empty, self.lane), (total + 0.0) / count),)
+        return (where(count <= self.fewest, typed(self.empty, self.lane), (total + 0.0) / count),)
 
 
 @implements(reductions.Mean)
 def _mean(request: Request) -> tuple[Reducer, ...]:
     types = request.dtype, request.sum_lane, request.result_dtype
-    if request.reduction.omits:
-        return (CountedMean(*types, float(request.reduction.value_if_empty)),)
+    if request.omits and request.backward:
+        return _by_count(request, divides=True)
+    if request.omits:
+        return (CountedMean(*types, float(request.reduction.value_if_empty), request.fewest),)
     # Where an element has a share of many windows, a division for each would cost more than the memory does.
     return (Spread(*types, reciprocal=request.overlapping) if request.backward else Mean(*types),)

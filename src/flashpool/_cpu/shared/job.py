@@ -11,6 +11,7 @@ from flashpool._core.windows.operands import INPUT, VALID
 from flashpool._core.windows.problem import WindowProblem
 from flashpool._cpu.reducers import Reducer
 from flashpool._cpu.shared.axes import AxisWindows, Congruence, Counting
+from flashpool._cpu.shared.stencils import total_weight
 from flashpool._cpu.shared.validity import Broadcasting
 from flashpool._cpu.shared.views import View
 from flashpool._jit.launch import Fixed, unfixed
@@ -30,8 +31,11 @@ class Job(NamedTuple):
     planar: bool  # the first result is (images, channels, depth, height, width) instead
     position: DType  # holds any position in an image, and what geometry computes from one
     small: bool
-    broadcasting: Broadcasting | None = None  # of the second source, if it is a mask smaller than the first
+    broadcasting: Broadcasting | None = (
+        None  # of a mask smaller than the input: the last source, or companion
+    )
     view: View | None = None  # where the sources lie, if they are not dense
+    may_be_empty: bool = False  # the winners may hold `WinnerFormat.nothing`
 
     @property
     def geometry(self) -> list[Axis]:
@@ -196,7 +200,9 @@ def position_dtype(problem: WindowProblem) -> DType:
     return DType.int32 if max(bounds) < 2**29 else DType.int64
 
 
-def _divisors(problem: WindowProblem, small: bool) -> list[Counting | int]:
+def _divisors(problem: WindowProblem, small: bool) -> list[Counting | float]:
+    if not problem.is_box:
+        return [Fixed(1), Fixed(1), total_weight(problem)]
     # A norm has no padding, so it is all the same whether that counts.
     mean = problem.reduction if isinstance(problem.reduction, Mean) else Mean(count_padding=True)
     if mean.divisor is not None:

@@ -21,7 +21,8 @@ class Tensors:
             for dtypes, length in zip(job.reducer.signature, lengths, strict=True)
         )
         if job.broadcasting is not None:
-            self.sources[1] = Validity(self.sources[1].pointer, job.broadcasting)  # type: ignore[call-overload]
+            beside = self.companions if job.backward else self.sources
+            beside[-1] = Validity(beside[-1].pointer, job.broadcasting)  # type: ignore[call-overload]
         self._nan = NanWatch(lanes, job.reducer.lane) if job.reducer.misses_nan else None
 
     def read(self, offset: Operand, width: Width) -> State:
@@ -74,10 +75,10 @@ class Tensors:
     def finish(self, offset: Operand, state: State, place: Place, partial: bool = False) -> list[Value]:
         """What each result holds at the targets from `offset` on."""
         width = state[0].width
-        nearby = (
-            buffer.near(offset, width.total) if partial else buffer.at(offset) for buffer in self.companions
-        )
-        companions = [buffer.load(0, width) for buffer in nearby]
+        companions = [
+            buffer.near(offset, width.total).load(0, width) if partial else buffer.load(offset, width)
+            for buffer in self.companions
+        ]
         if companions:
             self.watch(self._reducer.screen(*companions))
         values = self._reducer.finalize(state, place, *companions)

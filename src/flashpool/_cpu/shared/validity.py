@@ -50,6 +50,7 @@ class Validity:
 
     def __init__(self, pointer: str, broadcasting: Broadcasting) -> None:
         self._mask, self._broadcasting = Buffer(pointer, DType.uint8, broadcasting.length), broadcasting
+        self.length = math.prod(broadcasting.sizes)
 
     def _find(self, offset: Value) -> tuple[Value, Value]:
         """Where an element's byte lies in the mask, and how many elements its run has from it on."""
@@ -76,7 +77,7 @@ class Validity:
             return self._pieced_together(offset, count)
         function, slot = current(), current().reserve("ptr")
         place, left = self._find(offset)
-        inside = offset.within(math.prod(self._broadcasting.sizes))
+        inside = offset.within(self.length)
         for is_one_run in both(inside & (left >= count)):
             found = self._mask.at(place) if is_one_run else self._pieced_together(offset, count)
             function.do(f"store ptr {found.pointer}, ptr {slot}")

@@ -35,6 +35,8 @@ class View(NamedTuple):
     @staticmethod
     def of(problem: WindowProblem, strides: Sequence[int]) -> "View | None":
         """`strides` has one entry for each of `problem.planes`, then three. None if no kernel reads it."""
+        if any(stride < 0 for stride in strides):
+            return None
         sizes = [*problem.planes, *(axis.size for axis in problem.axes)]
         length = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
         *images, level, row, pixel = zip(sizes, strides, strict=True)
@@ -52,14 +54,14 @@ class View(NamedTuple):
             and 1 < steps[0] <= WIDEST_GAP
             and not problem.fractional
         )
-        merged = _merged(images)
+        groups = merged(images)
         if (
             not (is_dense_inside or has_gaps)
-            or len(merged) > 2
+            or len(groups) > 2
             or problem.batch * problem.channels >= MOST_IMAGES
         ):
             return None
-        (_, outer), (group, image) = [(1, 0), (1, 0), *merged][-2:]
+        (_, outer), (group, image) = [(1, 0), (1, 0), *groups][-2:]
         return View(
             group,
             outer,
@@ -114,12 +116,12 @@ def _starts_dense(*dimensions: tuple[int, int]) -> bool:
     return next((stride == 1 for size, stride in dimensions if size > 1), True)
 
 
-def _merged(dimensions: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+def merged(dimensions: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
     """The same sizes and strides in the fewest dimensions."""
-    merged: list[tuple[int, int]] = []
+    fewest: list[tuple[int, int]] = []
     for size, stride in dimensions:
-        if size > 1 and merged and merged[-1][1] == size * stride:
-            merged[-1] = merged[-1][0] * size, stride
+        if size > 1 and fewest and fewest[-1][1] == size * stride:
+            fewest[-1] = fewest[-1][0] * size, stride
         elif size > 1:
-            merged.append((size, stride))
-    return merged
+            fewest.append((size, stride))
+    return fewest

@@ -26,45 +26,59 @@ class Inner(NamedTuple):
     regions: int  # of scratch memory
 
 
-class Tiling(NamedTuple):
+class Nested(NamedTuple):
+    """A recipe as part of another kernel, whose scratch memory ends with the regions that `of` returns."""
+
     steps: tuple[Inner, ...]
     temporaries: int
+
+    @staticmethod
+    def of(recipe: Recipe) -> tuple["Nested", tuple[int, ...]]:
+        launches = [step.launch for step in recipe.steps]
+        steps = tuple(
+            Inner(
+                each.generator,
+                each.arguments,
+                each.tasks,
+                tuple(map(Fixed, step.tensors or range(each.tensors))),
+                Fixed(len(each.scratch)),
+            )
+            for step, each in zip(recipe.steps, launches, strict=True)
+        )
+        scratch = recipe.temporaries + tuple(size for each in launches for size in each.scratch)
+        return Nested(steps, Fixed(len(recipe.temporaries))), scratch
+
+    def run(self, tensors: list[str], regions: Sequence[str], reported: Variable) -> None:
+        scratch = iter(regions)
+        tensors = tensors + [next(scratch) for _ in range(self.temporaries)]
+        for step in self.steps:
+            own = [next(scratch) for _ in range(step.regions)]
+            inner = Worker(typed(0), typed(step.tasks), [tensors[number] for number in step.tensors], own)
+            report = step.generator(step.arguments, inner)
+            if report is not None:
+                reported.value |= report
+
+
+class Tiling(NamedTuple):
+    recipe: Nested
     columns: Operand
     moves: tuple[tuple[Operand, Operand], ...]
 
 
 def launch(recipe: Recipe, rows: int, columns: int, moves: Sequence[tuple[int, int]]) -> Launch:
     """`recipe` does one piece of a grid. A tensor `moves` by so many bytes a row, and so many a column."""
-    launches = [step.launch for step in recipe.steps]
-    steps = tuple(
-        Inner(
-            each.generator,
-            each.arguments,
-            each.tasks,
-            tuple(map(Fixed, step.tensors or range(each.tensors))),
-            Fixed(len(each.scratch)),
-        )
-        for step, each in zip(recipe.steps, launches, strict=True)
-    )
-    tiling = Tiling(steps, Fixed(len(recipe.temporaries)), columns, tuple(moves))
-    scratch = recipe.temporaries + tuple(size for each in launches for size in each.scratch)
-    work = rows * columns * sum(each.work for each in launches)
-    return Launch(kernel, tiling, len(moves), rows * columns, work, scratch)
+    nested, scratch = Nested.of(recipe)
+    work = rows * columns * sum(step.launch.work for step in recipe.steps)
+    return Launch(kernel, Tiling(nested, columns, tuple(moves)), len(moves), rows * columns, work, scratch)
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value:
     reported = Variable(constant(0, DType.bool))
     for piece in loop(worker.first, worker.end):
         row, column = unravel(piece, tiling.columns)
-        scratch = iter(worker.scratch)
         tensors = [
             Buffer(pointer, DType.uint8).at(row * down + column * across).pointer
             for pointer, (down, across) in zip(worker.tensors, tiling.moves, strict=True)
-        ] + [next(scratch) for _ in range(tiling.temporaries)]
-        for step in tiling.steps:
-            regions = [next(scratch) for _ in range(step.regions)]
-            inner = Worker(typed(0), typed(step.tasks), [tensors[number] for number in step.tensors], regions)
-            report = step.generator(step.arguments, inner)
-            if report is not None:
-                reported.value |= report
+        ]
+        tiling.recipe.run(tensors, worker.scratch, reported)
     return reported.value

@@ -128,6 +128,7 @@ class Tile:
             goes, offset = inside & outputs.real, outputs.input_offset(index, job.planar)
         else:
             goes, offset = outputs.real, outputs.input_offset(outputs.decode(entries, *self.starts))
+            goes = goes & (entries != -1) if job.may_be_empty else goes
         offset += outputs.base * self.tiling.parts.total - self.start
         return where(goes & offset.within(self.length), offset, -1)
 

@@ -125,6 +125,8 @@ class _Strip:
                 gradients = convert(
                     self._load(tile.sources, job.reducer.dtype, offset, soon), tile.values.dtype
                 )
+                if job.may_be_empty:
+                    gradients = where(entries.to(self.entry) == -1, 0.0, gradients)
                 winners = self._distance(entries) + self.corner + corner
                 changed = winners != self.winners.value
                 self.list_sums(changed)

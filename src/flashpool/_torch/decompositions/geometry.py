@@ -117,11 +117,12 @@ def read_window(
     steps = each_axis(steps, rank) if len(steps) > 0 else kernel
     none = [0 for _ in range(rank)]
     if isinstance(padding, str):
-        if padding == "valid":
+        name = padding.lower()
+        if name == "valid":
             return Window(kernel, steps, none, none, gaps, "", ceil_mode)
-        if padding not in ["same", "same_lower"]:
+        if name not in ["same", "same_lower"]:
             raise ValueError(f"flashpool: padding '{padding}' is not 'same', 'same_lower' or 'valid'")
-        window = Window(kernel, steps, none, none, gaps, padding, False)
+        window = Window(kernel, steps, none, none, gaps, name, False)
         is_fixed = are_known(kernel + steps + gaps) and all([step == 1 for step in steps])
         return settle(window, kernel) if is_fixed else window
     pairs = [each_axis(row, 2) for row in rows(padding)]

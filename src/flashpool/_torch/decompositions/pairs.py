@@ -56,7 +56,7 @@ def reduce_pairs(reduction: Any, pairs: Pairs, input: Tensor, valid: Tensor | No
 class WindowPairs:
     """The pairs have the shape of the result, and then a dimension for the taps."""
 
-    def __init__(self, input: Tensor, window: Window) -> None:
+    def __init__(self, input: Tensor, window: Window, footprint: Tensor | None = None) -> None:
         self._rank = rank = len(window.kernel)
         self._sizes = geometry.sizes_of(input, rank)
         indices = torch.zeros([], dtype=torch.int64, device=input.device)
@@ -68,8 +68,10 @@ class WindowPairs:
             positions = positions[apart]
             inside = (positions >= 0) & (positions < size)
             indices, real = indices * size + positions.masked_fill(~inside, 0), real & inside
-        # For each window, a row with the index of each tap in its plane, and one that says which are real.
+        # For each window, a row with the index of each tap in its plane, and one that says which count.
         self.indices, self.real = indices.flatten(rank), real.flatten(rank)
+        if footprint is not None:
+            self.real = self.real & (footprint.to(input.device) != 0)
 
     def of_elements(self, elements: Tensor, padding: float) -> Tensor:
         return elements.flatten(elements.dim() - self._rank)[..., self.indices].masked_fill(

@@ -4,6 +4,8 @@ The fallback runs these, and a graph that is saved from `pool` holds them.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,13 +13,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from flashpool._core import reductions
-from flashpool._core.dtypes import WIDE_RANGED, in_dtype
+from flashpool._core.dtypes import WIDE_RANGED, DType, holds, in_dtype
 from flashpool._core.reductions import Reduction
-from flashpool._torch.decompositions import geometry, medians, norms, pools
+from flashpool._core.reductions.reading import lacks_empty
+from flashpool._core.windows.taps import vectors_of
+from flashpool._torch.decompositions import geometry, norms, pools, ranks
 from flashpool._torch.decompositions.geometry import Window
 from flashpool._torch.decompositions.numerics import halves, without_overflow
 from flashpool._torch.decompositions.pairs import WindowPairs, reduce_pairs
-from flashpool._torch.tensors import DTYPES, HALVES
+from flashpool._torch.tensors import DTYPES, HALVES, widest_float
 
 Found: TypeAlias = tuple[Tensor, Tensor | None]
 """The values and, for a reduction that selects, perhaps their indices."""
@@ -30,6 +34,23 @@ class Task(NamedTuple):
     reduction: Any
     valid: Tensor | None = None  # in the shape of the input
     with_indices: bool = False
+    footprint: Tensor | None = None  # these two are as in `Windows`
+    weights: Tensor | None = None
+
+    def pairs(self, input: Tensor) -> WindowPairs:
+        return WindowPairs(input, self.window, self.footprint)
+
+    def vectors(self, like: Tensor) -> list[Any]:
+        """The weights along each axis, or None for each."""
+        if self.weights is None:
+            return [None] * len(self.window.kernel)
+        return vectors_of(self.weights.to(like), self.window.kernel)
+
+    def weight_of_each_tap(self, like: Tensor) -> Tensor:
+        total = like.new_ones([])
+        for vector in self.vectors(like) if self.weights is not None else ():
+            total = total.unsqueeze(-1) * vector
+        return total.flatten()
 
 
 def _empty(task: Task, dtype: torch.dtype) -> float:
@@ -51,7 +72,15 @@ def _taps(tensor: Tensor, window: Window, axis: int) -> Tensor:
     return geometry.expose(tensor, axis - rank, positions)
 
 
-def _sums(tensor: Tensor, window: Window) -> Tensor:
+def _sums(tensor: Tensor, task: Task) -> Tensor:
+    if task.footprint is not None:
+        pairs = task.pairs(tensor)
+        return pools.sum_taps(pairs.of_elements(tensor, 0) * task.weight_of_each_tap(tensor))
+    window = task.window
+    if task.weights is not None:
+        for axis, vector in enumerate(task.vectors(tensor)):
+            tensor = (_taps(tensor, window, axis) * vector).sum(-1)
+        return tensor
     rank, is_usual = len(window.kernel), _is_fixed(window) and not geometry.is_dilated(window)
     # ONNX has no divisor.
     if is_usual and tensor.is_floating_point() and not torch.onnx.is_in_onnx_export():
@@ -66,11 +95,11 @@ def _sums(tensor: Tensor, window: Window) -> Tensor:
     return tensor
 
 
-def _ones(input: Tensor, task: Task) -> Tensor:
+def _ones(input: Tensor, task: Task, dtype: torch.dtype | None = None) -> Tensor:
     """1 for each element that counts."""
     if task.valid is not None:
-        return task.valid.to(input.dtype)
-    return input.new_ones([1, 1, *geometry.sizes_of(input, len(task.window.kernel))])
+        return task.valid.to(dtype or input.dtype)
+    return input.new_ones([1, 1, *geometry.sizes_of(input, len(task.window.kernel))], dtype=dtype)
 
 
 def _zeroed(input: Tensor, task: Task) -> Tensor:
@@ -78,19 +107,19 @@ def _zeroed(input: Tensor, task: Task) -> Tensor:
 
 
 def _sum(input: Tensor, task: Task) -> Found:
-    return _sums(_zeroed(input, task), task.window), None
+    return _sums(_zeroed(input, task), task), None
 
 
 def _mean(input: Tensor, task: Task) -> Found:
     if input.dtype == torch.int64 and task.reduction.result_dtype is not None:
-        high, low = halves(_zeroed(input, task), torch.float64)
-        total = _sums(high, task.window) + _sums(low, task.window)
-        return total / _sums(_ones(low, task), task.window).clamp(min=1), None
-    if task.valid is None and _is_fixed(task.window):
+        high, input = halves(_zeroed(input, task), torch.float64)
+        total = _sums(high, task) + _sums(input, task)
+    elif task.valid is None and task.footprint is None and task.weights is None and _is_fixed(task.window):
         return pools.mean(input, task.window, task.reduction.count_padding, task.reduction.divisor), None
-    return _sums(_zeroed(input, task), task.window) / _sums(_ones(input, task), task.window).clamp(
-        min=1
-    ), None
+    else:
+        total = _sums(_zeroed(input, task), task)
+    count = _sums(_ones(input, task), task)
+    return (total / count.masked_fill(count == 0, 1)).masked_fill(count == 0, _empty(task, total.dtype)), None
 
 
 def _norm(input: Tensor, task: Task) -> Found:
@@ -103,24 +132,34 @@ def _norm(input: Tensor, task: Task) -> Found:
     ), None
 
 
+def _stages(input: Tensor, task: Task) -> list[tuple[Callable[[Tensor], Tensor], Tensor | None]]:
+    """For each axis, or for a whole footprint, a function that lists a tensor's taps, and their weights."""
+    if task.footprint is not None:
+        return [(partial(task.pairs(input).of_elements, padding=0), task.weight_of_each_tap(input))]
+    return [
+        (partial(_taps, window=task.window, axis=axis), each) for axis, each in enumerate(task.vectors(input))
+    ]
+
+
 def _variance(input: Tensor, task: Task) -> Found:
     """Merges counts, means and sums of squared distances an axis at a time, as Chan and others showed."""
     input = _zeroed(input, task)
     bases, means = halves(input, torch.float64) if input.dtype == torch.int64 else (None, input.double())
     counts, scatters = _ones(means, task), torch.zeros_like(means)
-    for axis in range(len(task.window.kernel)):
-        weights, parts = _taps(counts, task.window, axis), _taps(means, task.window, axis)
+    for taps_of, factors in _stages(means, task):
+        weights, parts = taps_of(counts) if factors is None else taps_of(counts) * factors, taps_of(means)
         counts = weights.sum(-1)
         if bases is not None:  # The means of int64 are measured from these, which are exact.
-            highs = _taps(bases, task.window, axis)
+            highs = taps_of(bases)
             bases = highs.masked_fill(weights == 0, -torch.inf).amax(-1).masked_fill(counts == 0, 0)
             parts = highs - bases.unsqueeze(-1) + parts
         # Measuring from one of the elements makes equal elements give exactly 0.
         pivots = parts.detach().masked_fill(weights == 0, -torch.inf).amax(-1).masked_fill(counts == 0, 0)
         distances = parts - pivots.unsqueeze(-1)
-        shifts = (weights * distances).sum(-1) / counts.clamp(min=1)
+        shifts = (weights * distances).sum(-1) / counts.masked_fill(counts == 0, 1)
         squares = (distances - shifts.unsqueeze(-1)).masked_fill(weights == 0, 0).square()
-        means, scatters = pivots + shifts, (_taps(scatters, task.window, axis) + weights * squares).sum(-1)
+        inner = taps_of(scatters) if factors is None else taps_of(scatters) * factors
+        means, scatters = pivots + shifts, (inner + weights * squares).sum(-1)
     freedom = counts - task.reduction.correction
     spread = scatters / freedom.masked_fill(freedom <= 0, 1)
     if task.reduction.is_root:  # No gradient flows where the deviation is 0.
@@ -138,6 +177,8 @@ def _select(input: Tensor, task: Task, smallest: bool) -> Found:
 
 def _extreme(input: Tensor, task: Task) -> Found:
     smallest = not task.reduction.largest
+    if task.footprint is not None:
+        return _ranked(input, task)
     if task.valid is None:
         return _select(input, task, smallest)
     input = input.to(torch.uint8) if input.dtype == torch.bool else input
@@ -152,18 +193,33 @@ def _extreme(input: Tensor, task: Task) -> Found:
     return values, torch.where(values == worst, first_valid, indices)
 
 
+def _ranked(input: Tensor, task: Task) -> Found:
+    # ONNX sorts neither bool nor the narrow integers.
+    input = input if input.is_floating_point() else input.long()
+    pairs = task.pairs(input)
+    taps = pairs.of_elements(input, 0)
+    counted = (
+        pairs.real.expand_as(taps) if task.valid is None else pairs.of_elements(task.valid.int(), 0) != 0
+    )
+    winners = ranks.winners(task.reduction, taps, counted)
+    indices = pairs.indices.expand_as(taps).gather(-1, winners).squeeze(-1) if task.with_indices else None
+    return taps.gather(-1, winners).squeeze(-1), indices
+
+
 def _integer_limits(dtype: torch.dtype) -> tuple[int, int]:
     return torch.iinfo(dtype).min, torch.iinfo(dtype).max
 
 
 def _pairwise(input: Tensor, task: Task) -> Found:
-    return reduce_pairs(task.reduction, WindowPairs(input, task.window), input, task.valid), None
+    return reduce_pairs(task.reduction, task.pairs(input), input, task.valid), None
 
 
 COMPOSITIONS: dict[type[Reduction], Callable[[Tensor, Task], Found]] = {
     reductions.Max: _extreme,
     reductions.Min: _extreme,
-    reductions.Median: lambda input, task: medians.median(input, task.window, task.valid, task.with_indices),
+    reductions.Median: _ranked,
+    reductions.Quantile: _ranked,
+    reductions.Mode: _ranked,
     reductions.Sum: _sum,
     reductions.Mean: _mean,
     reductions.Norm: _norm,
@@ -174,14 +230,33 @@ COMPOSITIONS: dict[type[Reduction], Callable[[Tensor, Task], Found]] = {
 
 def _working_dtype(reduction: Reduction, dtype: torch.dtype) -> torch.dtype:
     if reduction.selects:
-        return torch.int32 if dtype == torch.uint16 else dtype
+        return {torch.uint16: torch.int32, torch.uint32: torch.int64}.get(dtype, dtype)
     if reduction.result_dtype is not None and not dtype.is_floating_point:
-        return (
-            torch.float64
-            if reduction.result_dtype.is_floating_point and dtype != torch.int64
-            else torch.int64
-        )
+        keeps_bits = dtype == torch.int64 and not isinstance(reduction, reductions.Sum)
+        return torch.float64 if reduction.result_dtype.is_floating_point and not keeps_bits else torch.int64
     return torch.float32 if dtype in HALVES else dtype
+
+
+def _elements(input: Tensor, task: Task) -> Tensor:
+    """How many count in each window."""
+    return _sums(_ones(input, task, widest_float(input.device)), task._replace(weights=None))
+
+
+def _of_uint64(input: Tensor, task: Task) -> Found:
+    """PyTorch has no arithmetic for it. With the top bit flipped, int64 has the same order and distances."""
+    reduction, bits, top = task.reduction, input.view(torch.int64), torch.iinfo(torch.int64).min
+    if reduction.selects:
+        shifted = replace(reduction, empty=0.0)
+        values, indices = compose(bits ^ top, task._replace(reduction=shifted))
+        values = values ^ top
+    elif reduction.result_dtype is None:  # A sum or a product wraps around alike in both.
+        values, indices = compose(bits, task._replace(reduction=replace(reduction, empty=0.0)))
+    else:
+        return compose(bits ^ top if isinstance(reduction, reductions.Variance) else input.double(), task)
+    if holds(DType.uint64, reduction.value_if_empty):
+        empty = (int(_empty(task, torch.uint64)) - top) % 2**64 + top
+        values = values.masked_fill(_elements(input, task) < max(reduction.min_count, 1), empty)
+    return values.view(torch.uint64), indices
 
 
 def compose(input: Tensor, task: Task) -> Found:
@@ -189,14 +264,24 @@ def compose(input: Tensor, task: Task) -> Found:
     reduction, valid = task.reduction, task.valid
     if reduction.skip_nan:
         valid = input == input if valid is None else valid & (input == input)
-    wide = input.to(_working_dtype(reduction, input.dtype))
-    composition, task = COMPOSITIONS.get(type(reduction), _pairwise), task._replace(valid=valid)
+    task = task._replace(valid=valid)
+    if reduction.interpolates:
+        lower, higher = [compose(input, task._replace(reduction=each))[0] for each in reduction.neighbours]
+        return ranks.interpolated(reduction, lower, higher, _elements(input, task)), None
+    if input.dtype == torch.uint64:
+        return _of_uint64(input, task)
+    wide, composition = (
+        input.to(_working_dtype(reduction, input.dtype)),
+        COMPOSITIONS.get(type(reduction), _pairwise),
+    )
     if reduction.selects or DTYPES[input.dtype] not in WIDE_RANGED:
         values, indices = composition(wide, task)
     else:
         values, indices = without_overflow(reduction, wide, lambda it: composition(it, task)[0]), None
-    if valid is None or reduction.neutral is not None:
+    may_be_empty = reduction.neutral is None and (valid is not None or task.footprint is not None)
+    if not (may_be_empty or reduction.min_count):
         return values, indices
-    nothing = _sums(valid.float(), task.window) == 0
-    values = values.masked_fill(nothing, _empty(task, values.dtype))
+    nothing = _elements(input, task) < max(reduction.min_count, 1)
+    if not lacks_empty(reduction, DTYPES[input.dtype]):  # Otherwise no window is empty.
+        values = values.masked_fill(nothing, _empty(task, values.dtype))
     return values, None if indices is None else indices.masked_fill(nothing, -1)

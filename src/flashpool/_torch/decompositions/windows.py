@@ -5,6 +5,7 @@ Pooling itself is the composition that saved graphs hold. The rest is arithmetic
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from flashpool._core.call import Call
 from flashpool._core.contract import Declined, Plan
 from flashpool._core.geometry import Axis, Kind, sliding
-from flashpool._core.reductions import Max, Mean
+from flashpool._core.reductions import Max, Mean, Reduction
 from flashpool._core.windows.operands import VALID
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
@@ -21,6 +22,7 @@ from flashpool._torch.decompositions import geometry, pools
 from flashpool._torch.decompositions.geometry import Window
 from flashpool._torch.decompositions.pairs import PAIRWISE
 from flashpool._torch.decompositions.reductions import COMPOSITIONS, Found, Task, compose
+from flashpool._torch.schemas import as_tensor
 from flashpool._torch.tensors import TORCH_DTYPES
 
 
@@ -52,9 +54,21 @@ def record(operation: Operation, call: Call, input: Tensor, _: None, valid: Tens
     rank, result_dtype = call.groups.rank, call.reduction.result_dtype
     shape = [-1, 1, *geometry.sizes_of(input, rank)]
     valid = None if valid is None else valid.expand_as(input).reshape(shape)
-    values = compose(input.reshape(shape), Task(geometry.window_of(call.groups), call.reduction, valid))[0]
+    values = compose(
+        input.reshape(shape), _task(geometry.window_of(call.groups), call.groups, call.reduction, valid)
+    )[0]
     values = values.reshape(*input.shape[:-rank], *values.shape[2:])
     return values.to(input.dtype if result_dtype is None else TORCH_DTYPES[result_dtype])
+
+
+def _task(
+    window: Window, taps: Any, reduction: Reduction, valid: Tensor | None, with_indices: bool = False
+) -> Task:
+    """`taps` has the footprint and the weights."""
+    footprint, weights = [
+        None if each is None else as_tensor(each) for each in (taps.footprint, taps.weights)
+    ]
+    return Task(window, reduction, valid, with_indices, footprint, weights)
 
 
 def index_error(
@@ -221,7 +235,7 @@ def _compose(
     if input.is_complex():
         return input.mean(tuple(range(2, input.dim()))), None
     if not _is_adaptive(problem):
-        return compose(input, Task(_window(problem), problem.reduction, valid, with_indices))
+        return compose(input, _task(_window(problem), problem, problem.reduction, valid, with_indices))
     counts = [axis.outputs for axis in _axes(problem)]
     if problem.reduction.selects:
         return pools.adaptive_maximum(input, counts, with_indices)
@@ -244,14 +258,20 @@ def _pool_with_winners(
     values, indices = _compose(problem, input, starts, valid, with_indices=True)
     assert indices is not None
     (winners,) = _encode(problem, indices, starts)
-    return values, winners.masked_fill(indices[..., None] < 0, 255) if problem.reduction.omits else winners
+    return values, winners.masked_fill(indices[..., None] < 0, 255) if problem.may_be_empty else winners
 
 
 def _backward(
-    problem: WindowProblem, gradient: Tensor, saved: Tensor | None = None, starts: Tensor | None = None
+    problem: WindowProblem,
+    gradient: Tensor,
+    saved: Tensor | None = None,
+    starts: Tensor | None = None,
+    valid: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     shape = (problem.batch, problem.channels, *(axis.size for axis in _axes(problem)))
     if problem.reduction.selects and saved is not None:
+        if problem.may_be_empty:
+            gradient = gradient.masked_fill((saved == 255).all(-1), 0)
         indices = _planes(problem, *_locate(problem, saved, starts)).clamp(0, problem.input_plane - 1)
         total = gradient.new_zeros(shape, dtype=_summed_as(problem)).flatten(2)
         return (total.scatter_add_(2, indices, _planes(problem, gradient).to(total.dtype)),)
@@ -259,8 +279,10 @@ def _backward(
     with torch.inference_mode(False), torch.enable_grad():
         input = torch.zeros(shape, dtype=_summed_as(problem), device=gradient.device)
         input = (input if saved is None else input.copy_(_batched(problem, saved))).requires_grad_()
+        if valid is not None:
+            valid = _batched(problem, valid.expand(*problem.planes, *shape[2:])).clone()
         problem = problem._replace(planes=shape[:2])
-        (output,) = _pool(problem, input)
+        (output,) = _pool(problem, input, None, valid)
         (result,) = torch.autograd.grad(output, input, gradient.reshape(output.shape).to(output.dtype))
         if saved is None:
             return (result,)

@@ -4,6 +4,7 @@ Every factor is a differentiable call, so autograd can go on to any order.
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Any
 
@@ -29,7 +30,7 @@ class Linearization(ABC):
         self.dtype = (
             torch.promote_types(like.dtype, torch.float32) if is_linear else widest_float(like.device)
         )
-        self._given = input
+        self._given, self.like = input, like
 
     @cached_property
     def input(self) -> Any:
@@ -49,6 +50,10 @@ class Linearization(ABC):
     @abstractmethod
     def count(self) -> Tensor: ...
 
+    def elements(self) -> Tensor:
+        """As `count`, whatever their weights."""
+        return self.count()
+
     @property
     def size(self) -> float:
         raise NotImplementedError("only windows have a size")
@@ -57,10 +62,17 @@ class Linearization(ABC):
         return self.reduce(Sum(), elements)
 
     def result(self) -> Any:
-        return self.reduce(self.call.reduction, self.input, self._mask)
+        return self.reduce(replace(self.call.reduction, min_count=0), self.input, self._mask)
 
     def push_forward(self, tangent: Tensor) -> Tensor:
         """The tangent of the result."""
+        return _only(self._enough(), self._push_forward(tangent))
+
+    def _enough(self) -> Tensor | None:
+        least = self.call.reduction.min_count
+        return self.elements() >= least if least else None
+
+    def _push_forward(self, tangent: Tensor) -> Tensor:
         if isinstance(jacobian := self._jacobian(), PairwiseJacobian):
             pairs = self.pairs()
             return pairs.total(self._sloped(jacobian, pairs, pairs.of_elements(tangent, 0))).to(tangent.dtype)
@@ -72,20 +84,13 @@ class Linearization(ABC):
 
     def pull_back(self, gradient: Tensor) -> Tensor:
         """The gradient of the input."""
-        reduction = self.call.reduction
-        has_neutral = reduction.neutral is not None and not reduction.is_linear
-        if has_neutral and reduction.omits and not torch.is_grad_enabled():
-            # The reduction's own kernels serve, since a neutral element is as good as none.
-            return _only(
-                self.valid, self.spread(reduction.of_every_element(), gradient, self._filled(self._given))
-            )
         if isinstance(jacobian := self._jacobian(), PairwiseJacobian):
             pairs = self.pairs()
             return pairs.onto_elements(self._sloped(jacobian, pairs, pairs.of_groups(gradient))).to(
                 gradient.dtype
             )
         linear, terms, stopped = jacobian
-        flowing = None if stopped is None else ~stopped
+        flowing = _both(None if stopped is None else ~stopped, self._enough())
         parts = [
             _along(slope, self.spread(linear, _only(flowing, _times(weight, _only(flowing, gradient)))))
             for weight, slope in terms
@@ -104,6 +109,8 @@ class Linearization(ABC):
         """Each pair's slope times its change, and 0 for a pair that does not count."""
         valid = torch.ones_like(self.input, dtype=torch.bool) if self.valid is None else self.valid
         counts = pairs.of_elements(valid.expand_as(self.input), False)
+        if (enough := self._enough()) is not None:
+            counts = counts & pairs.of_groups(enough)
         elements, results = pairs.of_elements(self.input, 0), pairs.of_groups(self.result())
         return _only(
             counts, jacobian.slope(_only(counts, elements), _only(counts, results)) * _only(counts, changes)
@@ -113,6 +120,10 @@ class Linearization(ABC):
 def _only(kept: Tensor | None, tensor: Any) -> Tensor:
     """Zero elsewhere. A product would let a NaN through."""
     return tensor if kept is None else torch.where(kept, tensor, 0)
+
+
+def _both(left: Tensor | None, right: Tensor | None) -> Tensor | None:
+    return left if right is None else right if left is None else left & right
 
 
 def _times(factor: Tensor | None, tensor: Tensor) -> Tensor:

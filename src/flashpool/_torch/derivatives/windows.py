@@ -20,9 +20,12 @@ from flashpool._core.windows.operands import VALID
 from flashpool._core.windows.operations import Operation
 from flashpool._torch.decompositions.geometry import window_of
 from flashpool._torch.decompositions.pairs import WindowPairs
+from flashpool._torch.decompositions.ranks import interpolated
 from flashpool._torch.derivatives.jacobians import Linearization
 from flashpool._torch.operators import apply, define
 from flashpool._torch.rules import Operands, Rules, invoke
+from flashpool._torch.schemas import as_tensor, map_constants
+from flashpool._torch.tensors import DTYPES
 
 
 def pool(call: Call, input: Tensor, starts: Tensor | None, with_indices: bool) -> Any:
@@ -44,15 +47,32 @@ class WindowLinearization(Linearization):
         return apply(Operation.BACKWARD, self.call.of(reduction), groups, input)
 
     def pairs(self) -> WindowPairs:
-        return WindowPairs(self.input, window_of(self.call.groups))
+        windows = map_constants(self.call, as_tensor).groups
+        return WindowPairs(self.input, window_of(windows), windows.footprint)
 
     def count(self) -> Any:
-        sizes = self.call.groups.sizes
-        valid = self.input.new_ones([1] * len(sizes), dtype=torch.bool) if self.valid is None else self.valid
-        counting = self.call.of(Sum(result_dtype=DType.int64)).over(channels_last=False)
+        return self._total_of_valid(self.call)
+
+    def elements(self) -> Any:
+        return self._total_of_valid(self.call.over(weights=None))
+
+    def _total_of_valid(self, call: Call) -> Any:
+        sizes = call.groups.sizes
+        valid = self.like.new_ones([1] * len(sizes), dtype=torch.bool) if self.valid is None else self.valid
+        dtype = DType.int64 if call.groups.weights is None else DTYPES[self.dtype]
+        counting = call.of(Sum(result_dtype=dtype)).over(channels_last=False)
         return apply(Operation.POOL, counting, valid.expand(*valid.shape[: -len(sizes)], *sizes)).to(
             self.dtype
         )
+
+
+def _between_neighbours(call: Call, input: Tensor, valid: Tensor | None) -> Tensor:
+    """A quantile that lies between two elements, from the two calls that select them."""
+    neighbours = [
+        apply(Operation.POOL, call.of(each), input, None, valid) for each in call.reduction.neighbours
+    ]  # type: ignore[attr-defined]
+    count = WindowLinearization(call, input.detach(), valid, input).count()
+    return interpolated(call.reduction, *neighbours, count).to(input.dtype)
 
 
 class WindowRules(Rules):
@@ -77,9 +97,13 @@ class WindowRules(Rules):
         return invoke(operation, call, expanded)
 
     def composed(self, operation: Operation, call: Call, operands: Operands) -> Any:
-        if operation is Operation.BACKWARD and call.reduction.saves is Saves.INPUT:
-            gradient, input, _ = operands
-            return WindowLinearization(call, input, None, gradient).pull_back(gradient)
+        reduction = call.reduction
+        if operation is Operation.POOL and reduction.interpolates:
+            return _between_neighbours(call, operands[0], operands[2])
+        is_plain_sum = reduction.is_linear and not reduction.omits
+        if operation is Operation.BACKWARD and not (reduction.selects or is_plain_sum):
+            gradient, input, _, valid = operands
+            return WindowLinearization(call, input, valid, gradient).pull_back(gradient)
         return None
 
     def recorded(self, operation: Operation, call: Call) -> Operation:
@@ -109,9 +133,9 @@ class WindowRules(Rules):
     ) -> Operands:
         match operation:
             case Operation.POOL | Operation.POOL_WITH_WINNERS:
-                return [_backward(call, gradient, *saved)]
+                return [apply(Operation.BACKWARD, call, gradient, *saved)]
             case Operation.BACKWARD if call.reduction.selects:
-                return [_at_winners(call, gradient, *saved)]
+                return [_at_winners(call, gradient, *saved[:2])]
             case Operation.BACKWARD:
                 return [apply(Operation.POOL, call, gradient)]
             case Operation.UNPOOL:
@@ -123,30 +147,23 @@ class WindowRules(Rules):
             return apply(operation, call, tangents[0], *saved)
         kept, starts, valid = saved
         if call.reduction.selects:
-            return _unless_empty(call, _at_winners(call, tangents[0], kept, starts), kept)
+            return _at_winners(call, tangents[0], kept, starts)
         if call.reduction.is_linear and not call.reduction.omits:
             return apply(operation, call, tangents[0])
         return WindowLinearization(call, kept, valid, tangents[0]).push_forward(tangents[0])
 
 
-def _backward(call: Call, gradient: Tensor, kept: Any, starts: Any, valid: Any) -> Any:
-    if call.reduction.selects:
-        gradient = _unless_empty(call, gradient, kept)
-    elif call.reduction.omits:
-        return WindowLinearization(call, kept, valid, gradient).pull_back(gradient)
-    return apply(Operation.BACKWARD, call, gradient, kept, starts)
-
-
-def _unless_empty(call: Call, small: Tensor, winners: Tensor) -> Tensor:
-    """Zero for each window without a winner. Kernels then add that zero somewhere harmless, or nowhere."""
-    # Every byte of `WinnerFormat.nothing` is 255.
-    return small.masked_fill((winners == 255).all(-1), 0) if call.reduction.omits else small
-
-
 def _at_winners(call: Call, large: Tensor, winners: Tensor, starts: Tensor | None) -> Any:
-    indices = apply(Operation.LOCATE, call, winners, starts)
-    by_index = call.over(kind=Kind.INDEXED, outputs=tuple(indices.shape[-call.groups.rank :]))
-    return apply(Operation.TAKE, by_index, large, indices) if indices.numel() else indices.to(large.dtype)
+    """Zero for a window that has no winner."""
+    indices, nothing = apply(Operation.LOCATE, call, winners, starts), None
+    if not indices.numel():
+        return indices.to(large.dtype)
+    if call.reduction.omits or call.groups.footprint is not None:
+        nothing = (winners == 255).all(-1)  # Every byte of `WinnerFormat.nothing` is 255.
+        indices = indices.masked_fill(nothing, 0)
+    by_index = call.over(kind=Kind.INDEXED, outputs=tuple(indices.shape[-call.groups.rank :]), footprint=None)
+    taken = apply(Operation.TAKE, by_index, large, indices)
+    return taken if nothing is None else taken.masked_fill(nothing, 0)
 
 
 def _added_at(call: Call, values: Tensor, indices: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 
 from flashpool._core.contract import AnyOperation, AnyProblem, Declined, Plan
-from flashpool._core.dtypes import FLOATS, INTEGERS, DType
+from flashpool._core.dtypes import COMPLEX, WIDE_UNSIGNED, DType
 from flashpool._core.reductions import Max, Mean, Min, Norm
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
@@ -46,7 +46,9 @@ def plan(operation: AnyOperation, problem: AnyProblem) -> Plan:
         raise Declined(f"there is no Triton kernel for the reduction {problem.reduction.name}")
     if problem.reduction.omits:
         raise Declined("there is no Triton kernel that leaves elements out")
-    if problem.dtype not in (*FLOATS, *INTEGERS) or problem.pooled_dtype is not problem.dtype:
+    if not problem.is_box:
+        raise Declined("there is no Triton kernel for a footprint or weights")
+    if problem.dtype in (*COMPLEX, *WIDE_UNSIGNED) or problem.pooled_dtype is not problem.dtype:
         raise Declined(f"there is no Triton kernel for this reduction of {problem.dtype}")
     if device == "npu" and problem.dtype in (DType.float64, DType.uint16):
         raise Declined(f"Ascend's Triton has no {problem.dtype}")

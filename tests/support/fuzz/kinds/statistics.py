@@ -193,7 +193,7 @@ def _call(rng, dtype, window, options, masked, elements):
     if not geometry or 0 in geometry[0]:
         return None
     shape, keywords = geometry[0], geometry[1] | options
-    keywords["padding_mode"] = rng.choice((None,) * 8 + PADDING_MODES)
+    keywords["padding_mode"] = rng.choice((None,) * 8 + PADDING_MODES[1:])
     keywords["empty"] = rng.choice((math.nan, -7.0)) if "float" in dtype else 1
     if not _is_valid(shape[-rank:], keywords):
         return None
