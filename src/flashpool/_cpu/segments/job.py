@@ -7,7 +7,7 @@ sources are the input's rows. Backward they change places, so no thread adds to 
 from typing import NamedTuple
 
 from flashpool._cpu.reducers import Place, Reducer, State
-from flashpool._cpu.reducers.base import Masked
+from flashpool._cpu.reducers.options import Masked
 from flashpool._cpu.segments.arguments import Numbers, Stored
 from flashpool._cpu.segments.columns import Columns
 from flashpool._cpu.segments.sorting import Bounds
