@@ -34,7 +34,7 @@ FAULTS = {
     "kernel_size": (*COUNTS, None),
     "stride": COUNTS,
     "dilation": COUNTS,
-    "padding": (-1, 1.0, "SAME", "full", (0, 0, 0, 0), 2**62),
+    "padding": (-1, 1.0, "alike", "full", (0, 0, 0, 0), 2**62),
     "ceil_mode": (1, "yes"),
     "divisor_override": (0, 1.5, 2**64),
     "norm_type": (0, "2"),
