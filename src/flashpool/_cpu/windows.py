@@ -11,7 +11,7 @@ from flashpool._core.windows.operands import INPUT, VALID
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
 from flashpool._core.windows.taps import may_miss
-from flashpool._cpu import medians, tiles
+from flashpool._cpu import ranks, tiles
 from flashpool._cpu.choosing import choose, choose_routing, suits_streaks
 from flashpool._cpu.recipes import Recipe, Slices, Step, Variant
 from flashpool._cpu.reducers import Reducer, Request, reducers_for
@@ -171,7 +171,7 @@ def whole_batch(
     if operation not in (*_FORWARD, Operation.BACKWARD):
         return Recipe((_by_index(operation, problem, planar, variant),))
     if not backward and not problem.reduction.is_associative:
-        return medians.recipe(operation, problem, isa)
+        return ranks.recipe(operation, problem, isa, view)
 
     def steps(*reducers: Reducer) -> Recipe:
         if backward and problem.reduction.selects:
@@ -203,17 +203,15 @@ def _in_place(operation: Operation, problem: WindowProblem, variant: Variant) ->
     if operation not in _FORWARD or is_small(problem):
         return None
     # A caller's mask is read at the input's offsets, so the two must lie alike.
-    if problem.reduction.is_associative and problem.is_box and problem.valid is None:
-        in_order = operation is Operation.POOL_WITH_WINNERS
+    if (problem.is_box or not problem.reduction.is_associative) and problem.valid is None:
+        in_order = operation is Operation.POOL_WITH_WINNERS or not problem.is_box
         for restated, view in ways_to_read(problem, variant.strides or (), in_order):
             return whole_batch(operation, restated, variant, view)
     return _in_tiles(operation, problem, variant)
 
 
 def _unpadded(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
-    assert variant.border is not None
-    pads_as_it_reads = not problem.reduction.is_associative and variant.strides is None
-    found = medians.unpadded(problem, variant.isa, variant.border) if pads_as_it_reads else None
+    found = None if problem.reduction.is_associative else ranks.unpadded(operation, problem, variant)
     return found or _in_tiles(operation, problem, variant)
 
 

@@ -70,6 +70,12 @@ def small_to_float64(integer: Value) -> Value:
     return (integer + _ROUNDER_BITS).view(DType.float64) - _ROUNDER
 
 
+def floor(value: Value) -> Value:
+    """Of a float64 under 2^51 in magnitude."""
+    nearest = value + _ROUNDER - _ROUNDER
+    return where(nearest > value, nearest - 1.0, nearest)
+
+
 def _polynomial(variable: Value, coefficients: list[float]) -> Value:
     total: Operand = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
