@@ -2,9 +2,11 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
+from support import statistics
 from support.isolation import isolated
 from support.marks import quick_first
 from support.zoo import ADDED, FRACTIONAL, PYTORCHS, Cage, Zoo, draw_inputs, pool, run_onnx
@@ -212,9 +214,10 @@ class Statistics(nn.Module):
         return [
             result
             for reduce in self.reductions
+            for pool in [partial(flashpool.pool, input, reduce, **statistics.required(reduce))]
             for result in (
-                flashpool.pool(input, reduce, (3, 2), 2, "same", padding_mode="symmetric", skip_nan=True),
-                flashpool.pool(input, reduce, (None,), mask=mask, empty=-1.0),
+                pool((3, 2), 2, "same", padding_mode="symmetric", skip_nan=True),
+                pool((None,), mask=mask, empty=-1.0),
             )
         ]
 

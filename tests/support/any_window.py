@@ -1,12 +1,17 @@
 """Draws calls of `pool` with all its arguments, on arrays as people hold them, and checks them."""
 
 import math
+import os
 import random
+from unittest import mock
 
 import numpy as np
+import torch
 
 import flashpool
+from flashpool._engine import dispatch
 from support import windows_in_numpy
+from support.comparing import differentiate
 
 ASSOCIATIVE = ("max", "min", "sum", "mean", "var", "std", "prod", "logsumexp")
 RANKS = ("median", "quantile", "mode")
@@ -114,3 +119,23 @@ def check(input, reduce, arguments):
     )
     np.testing.assert_array_equal(input, before)
     return found
+
+
+def as_tensor(array):
+    """It lies in memory as the array does, but for flips, which PyTorch lacks."""
+    return torch.from_numpy(array.copy("K") if min(array.strides) < 0 else array)
+
+
+def check_gradient(input, reduce, arguments):
+    """Our kernels and our decomposition must both give NumPy's values, and agree on the gradient."""
+    expected, found = windows_in_numpy.pool(input, reduce, **arguments), {}
+    if "mask" in arguments:
+        arguments = arguments | {"mask": as_tensor(arguments["mask"])}
+    for backend in "cpu", "torch":
+        with mock.patch.dict(os.environ, FLASHPOOL_BACKEND=backend), dispatch.recording() as ran:
+            values, found[backend] = differentiate(
+                lambda leaf: flashpool.pool(leaf, reduce, **arguments), as_tensor(input)
+            )
+        assert {choice.backend for choice in ran} == {backend}
+        assert_same(values.detach().numpy(), expected, 1)
+    torch.testing.assert_close(found["cpu"], found["torch"], equal_nan=True)

@@ -16,9 +16,9 @@ from flashpool._core.reductions.reading import lacks_empty
 from flashpool._core.windows.operands import VALID
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
+from flashpool._cpu import staging
 from flashpool._cpu.recipes import Recipe, Step, Variant
-from flashpool._cpu.strategies import staged
-from flashpool._cpu.strategies.staged import Cut, Source
+from flashpool._cpu.staging import Cut, Source
 from flashpool._jit.launch import Fixed
 
 TILE_BYTES, SMALLEST_TILE_BYTES, LARGEST_TILE_BYTES = 256 * 1024, 32 * 1024, 4 * 2**20
@@ -57,7 +57,7 @@ def recipe(
         return None
     inner, cuts = on_tile(tile.in_simplest_layout()), _cuts(axes, parts, variant)
     results = [problem.pooled_dtype, *[DType.uint8] * has_winners]
-    launch = staged.launch(inner, cuts, _sources(problem, variant, cuts, is_masked), results)
+    launch = staging.launch(inner, cuts, _sources(problem, variant, cuts, is_masked), results)
     return Recipe((Step(inner.name, launch),), has_exact_variant=inner.has_exact_variant)
 
 

@@ -50,7 +50,8 @@ class WindowArguments(NamedTuple):
         dims = [reader.integer("dim", self.dim, entry) for entry in entries]
         if not all(-input.ndim <= dim < input.ndim for dim in dims):
             raise IndexError(reader.complaint("dim", self.dim, f"the input has shape {tuple(input.shape)}"))
-        dims = [dim % input.ndim for dim in dims]
+        # Indexing makes a compiler fix an axis that it holds as a symbol, which `in` would never find.
+        dims = [list(range(input.ndim))[dim] for dim in dims]
         if not 1 <= len(dims) <= 3 or len(set(dims)) < len(dims):
             raise ValueError(reader.complaint("dim", self.dim, "it must name 1 to 3 different axes"))
         if isinstance(kernel, (tuple, list)) and len(kernel) not in (1, len(dims)):
