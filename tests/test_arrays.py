@@ -157,7 +157,7 @@ def test_indices_offsets_and_weights():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: pool([1.0, 2.0], "max", (2,)), TypeError, "must be a tensor or a NumPy array"),
+        (lambda: pool({1.0, 2.0}, "max", (2,)), TypeError, "must be a tensor or an array"),
         (lambda: pool(np.array(["a", "b"]), "max", (2,)), TypeError, "dtype <U1, which cannot be pooled"),
         (lambda: pool(np.array([None, 1]), "max", (2,)), TypeError, "dtype object"),
         (lambda: pool(np.ones(4), "max", (2,), mask=np.ones(4)), TypeError, "mask has dtype float64"),

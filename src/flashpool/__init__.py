@@ -11,7 +11,7 @@ from flashpool._functions.segments import segment_pool
 from flashpool._functions.windows import pool
 
 if _typing.TYPE_CHECKING:
-    from flashpool import ascend, nn, ops
+    from flashpool import ascend, moving, ndimage, nn, ops
     from flashpool._torch.explain import explain
     from flashpool._torch.functional import (
         adaptive_avg_pool1d,
@@ -88,6 +88,8 @@ __all__ = [
     "min_pool1d",
     "min_pool2d",
     "min_pool3d",
+    "moving",
+    "ndimage",
     "nn",
     "ops",
     "pool",

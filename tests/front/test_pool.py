@@ -266,7 +266,7 @@ IMAGE, BYTES = torch.ones(4, 6), torch.ones(4, 6, dtype=torch.uint8)
         (IMAGE, ("var", (2, 2)), {"correction": -1}, ValueError, "at least 0"),
         (IMAGE, ("var", (2, 2)), {"skip_nan": 1}, TypeError, "skip_nan is 1"),
         (IMAGE.cfloat(), ("max", (2, 2)), {}, NotImplementedError, "complex64, but max takes only"),
-        (IMAGE.tolist(), ("max", (2, 2)), {}, TypeError, "must be a tensor or a NumPy array"),
+        ("image.png", ("max", (2, 2)), {}, TypeError, "must be a tensor or an array"),
     ],
 )
 def test_bad_input(input, arguments, options, error, message):

@@ -13,7 +13,7 @@ import flashpool.ascend
 import flashpool.ops
 
 HERE = Path(__file__).parent
-MODULES = flashpool, flashpool.nn, flashpool.ops, flashpool.ascend
+MODULES = flashpool, flashpool.nn, flashpool.ops, flashpool.ascend, flashpool.ndimage, flashpool.moving
 
 
 def signature(function):
@@ -37,7 +37,13 @@ def test_names_and_signatures_are_those_promised():
 
 def test_nothing_else_looks_public():
     modules = {module.name for module in pkgutil.iter_modules(flashpool.__path__)}
-    assert {name for name in modules if not name.startswith("_")} == {"ascend", "nn", "ops"}
+    assert {name for name in modules if not name.startswith("_")} == {
+        "ascend",
+        "moving",
+        "ndimage",
+        "nn",
+        "ops",
+    }
     assert {name for name in vars(flashpool) if not name.startswith("_")} <= {*flashpool.__all__, *modules}
 
 

@@ -1,5 +1,6 @@
 """Reading and making NumPy arrays. They always run on the CPU kernels, on the calling thread."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy
 
 from flashpool._arrays.launcher import ArrayLauncher, strides_of
 from flashpool._core import dtypes
+from flashpool._core.arguments import describe
 from flashpool._core.call import Call, Read
 from flashpool._core.contract import AnyOperation
 from flashpool._core.dtypes import DType
@@ -36,29 +38,67 @@ def _prepare(read: Read, arguments: tuple[Any, ...], _: object, *forms: Form | N
     return None if reading.converts else Prepared(reading, ArrayLauncher)
 
 
-def _has_mask(value: object) -> bool:
-    # Asking for the class would import `numpy.ma`.
-    return type(value) is not numpy.ndarray and isinstance(value, numpy.ma.MaskedArray)
+def has_mask(value: object) -> bool:
+    # Asking for the class would import `numpy.ma`, without which there is no such array.
+    return "numpy.ma" in sys.modules and isinstance(value, numpy.ma.MaskedArray)
+
+
+def is_array_like(value: object) -> bool:
+    """A list, a column of a table, an image, or anything else that offers its elements to NumPy."""
+    offers = any(hasattr(value, name) for name in ("__array__", "__array_interface__"))
+    return offers or (isinstance(value, Sequence) and not isinstance(value, (str, bytes)))
+
+
+def as_array(function: str, name: str, value: object) -> Array:
+    """A plain array, or a masked one if the value or its rows have masks, which `asarray` would drop."""
+    try:
+        if _has_masked_rows(value):
+            return numpy.ma.stack([as_array(function, name, row) for row in value])  # type: ignore[attr-defined]
+        array = numpy.asanyarray(value)
+    except ValueError as error:
+        raise ValueError(f"{function}: {name} is {describe(value)}, which is no array: {error}") from None
+    if not has_mask(array):
+        return numpy.asarray(array)
+    return numpy.ma.MaskedArray(numpy.asarray(array), numpy.ma.getmask(array))
+
+
+def _has_masked_rows(value: object) -> bool:
+    if "numpy.ma" not in sys.modules or not isinstance(value, (list, tuple)):
+        return False
+    kinds = set(map(type, value))
+    if any(issubclass(kind, numpy.ma.MaskedArray) for kind in kinds):
+        return True
+    return not kinds.isdisjoint((list, tuple)) and any(map(_has_masked_rows, value))
 
 
 class ArrayLibrary(Library):
     array_type = numpy.ndarray
 
     def accept(self, function: str, name: str, value: object) -> Array:
-        if _has_mask(value) and numpy.ma.is_masked(value):
-            raise TypeError(
-                f"{function}: {name} has masked elements, but only the input of pool may have any"
-            )
-        array = numpy.asarray(value)
+        array: Array = value
+        if type(array) is not numpy.ndarray:
+            array = as_array(function, name, value)
+            if has_mask(array) and numpy.ma.is_masked(array):
+                raise TypeError(
+                    f"{function}: {name} has masked elements, but only the input of pool may have any"
+                )
+            array = numpy.asarray(array)
         if array.dtype not in _DTYPES:
-            if array.dtype.kind not in "biufc" or array.dtype.newbyteorder() not in _DTYPES:
-                raise TypeError(f"{function}: {name} has dtype {array.dtype}, which cannot be pooled")
+            self.check_dtype(function, name, array.dtype)
             array = array.astype(array.dtype.newbyteorder())
         return array.copy() if strides_of(array) is None else array
 
+    def check_dtype(self, function: str, name: str, dtype: Any) -> None:
+        """Either byte order will do."""
+        if dtype not in _DTYPES and (dtype.kind not in "biufc" or dtype.newbyteorder() not in _DTYPES):
+            raise TypeError(f"{function}: {name} has dtype {dtype}, which cannot be pooled")
+
     def masked(self, input: Array, mask: Array | None) -> tuple[Array, Array | None]:
-        if not _has_mask(input) or input.mask is numpy.ma.nomask:
+        if type(input) is not numpy.ndarray:
+            input = as_array("pool", "input", input)
+        if not has_mask(input) or input.mask is numpy.ma.nomask:
             return input, mask
+        self.check_dtype("pool", "input", input.dtype)
         valid = ~self.accept("pool", "the input's mask", input.mask)
         if mask is not None:
             mask = self.accept("pool", "mask", mask)

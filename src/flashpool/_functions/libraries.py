@@ -2,7 +2,7 @@
 
 import importlib
 
-from flashpool._arrays.library import ARRAYS
+from flashpool._arrays.library import ARRAYS, is_array_like
 from flashpool._core.arguments import describe
 from flashpool._engine.library import LIBRARIES, Library
 
@@ -15,7 +15,9 @@ def library_of(function: str, input: object) -> Library | None:
     if hasattr(type(input), "__torch_function__"):
         importlib.import_module("flashpool._torch")  # If PyTorch's side could not load, this says why.
         return None
-    raise TypeError(f"{function}: input is {describe(input)}, but it must be a tensor or a NumPy array")
+    if is_array_like(input):
+        return ARRAYS
+    raise TypeError(f"{function}: input is {describe(input)}, but it must be a tensor or an array")
 
 
 def defer(function: object, input: object, *arguments: object, **keywords: object) -> object:

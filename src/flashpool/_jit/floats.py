@@ -5,7 +5,7 @@ import math
 from flashpool._core.dtypes import DType
 from flashpool._jit.function import current
 from flashpool._jit.neon import resize
-from flashpool._jit.values import Operand, Value, apply, constant, intrinsic, where
+from flashpool._jit.values import Operand, Value, apply, constant, integer_like, intrinsic, where
 
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
 
@@ -74,6 +74,22 @@ def floor(value: Value) -> Value:
     """Of a float64 under 2^51 in magnitude."""
     nearest = value + _ROUNDER - _ROUNDER
     return where(nearest > value, nearest - 1.0, nearest)
+
+
+def nearest(value: Value, dtype: DType) -> Value:
+    """The integer of this type that is nearest to a float. A half goes to the even side, and NaN gives 0.
+
+    A float32 serves only for types of up to 16 bits. A bool comes as a byte.
+    """
+    value = where(value == value, value, 0.0).clamp(float(dtype.min), float(dtype.max))
+    if dtype.itemsize < 8:
+        rounded = value + 1.5 / value.dtype.eps
+        return rounded.view(integer_like(value.dtype)).to(DType.uint8 if dtype is DType.bool else dtype)
+    size = abs(value)
+    whole = intrinsic("copysign", where(size < 2.0**52, size + 2.0**52 - 2.0**52, size), value)
+    is_largest = whole == float(dtype.max)  # That float is one more than the type holds.
+    signed = where(is_largest, 0.0, where(whole < 2.0**63, whole, whole - 2.0**64)).to(DType.int64)
+    return where(is_largest, dtype.max if dtype.is_signed else -1, signed).to(dtype)
 
 
 def _polynomial(variable: Value, coefficients: list[float]) -> Value:

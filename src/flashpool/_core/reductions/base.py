@@ -94,6 +94,7 @@ class Reduction:
     min_count: int = 0  # a group in which fewer elements count gives `empty`, even if there is a `neutral`
     empty: float | None = None  # None is NaN, which as part of a key would never equal itself
     result_dtype: DType | None = None  # if it is not the input's
+    to_nearest: bool = False  # it is worked out in floats, and rounded to that dtype, which is an integer
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

@@ -24,6 +24,7 @@ class ReductionArguments(NamedTuple):
     q: Any = None
     interpolation: Any = None
     min_count: Any = None
+    result: str | None = None  # the name of the result's dtype, for a reduction that computes it in floats
 
     def read(self, reader: Reader, names: Sequence[str], dtype: DType, **others: Any) -> Reduction:
         """`names` are those that the function offers, and `others` are fields of the reduction."""
@@ -43,9 +44,13 @@ class ReductionArguments(NamedTuple):
             **others,
         )
         result_dtype = reduction.dtype_of_result(dtype, dtypes.BY_NAME[self.default_float])
+        if self.result is not None:
+            result_dtype = dtypes.BY_NAME[self.result]
+            reduction = replace(reduction, to_nearest=result_dtype in INTEGERS)
         if kind.neutral is None or reduction.min_count:
             self._check_empty(reader, empty, result_dtype)
-        return reduction if result_dtype is dtype else replace(reduction, result_dtype=result_dtype)
+        is_plain = result_dtype is dtype and not reduction.to_nearest
+        return reduction if is_plain else replace(reduction, result_dtype=result_dtype)
 
     def _check_empty(self, reader: Reader, empty: float, dtype: DType) -> None:
         """It is carried as a float. Whether a narrow integer holds it matters only if a group is empty."""

@@ -129,7 +129,7 @@ def _reduction(
         return reduction
     taps.check_reduction(reader.function, reduction)
     is_weighted = any(vector is not None for vector in given_taps.weights)
-    if is_weighted and dtype in INTEGERS:
+    if is_weighted and dtype in INTEGERS and statistic.result is None:
         return replace(reduction, result_dtype=dtypes.BY_NAME[statistic.default_float])
     return reduction
 

@@ -97,7 +97,11 @@ def _check_taps(call: Call, axes: Sequence[Axis], dtype: DType) -> None:
     if windows.as_pytorch or windows.kind is not Kind.SLIDING:
         raise ValueError(f"{function}: only the windows of pool take a footprint or weights")
     taps.check_values(function, reduction, windows.kernel, windows.footprint, windows.weights)
-    if windows.weights is not None and (reduction.result_dtype or dtype) in INTEGERS:
+    if (
+        windows.weights is not None
+        and (reduction.result_dtype or dtype) in INTEGERS
+        and not reduction.to_nearest
+    ):
         raise ValueError(f"{function}: a result with weights must have a float type")
     is_known = taps.is_known(windows.footprint)
     if is_known and lacks_empty(reduction, dtype) and taps.may_miss(axes, windows.footprint):

@@ -1,8 +1,8 @@
-"""What all reductions share, as wrappers of their reducers: `mask`, `skip_nan`, `min_count`, and bools."""
+"""What all reductions share, as wrappers of their reducers: `mask`, `skip_nan`, `min_count`, and dtypes."""
 
 import functools
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flashpool._core.dtypes import DType, in_dtype
 from flashpool._cpu.reducers.base import (
@@ -15,7 +15,7 @@ from flashpool._cpu.reducers.base import (
     float_lane,
     plain_reducers,
 )
-from flashpool._jit.floats import convert
+from flashpool._jit.floats import convert, nearest
 from flashpool._jit.values import Operand, Value, Width, constant, integer_like, where
 
 
@@ -124,8 +124,37 @@ class OfBools(Wrapper):
         return self.inner.lift(values[0].clamp(max=1))
 
 
+@dataclass(frozen=True)
+class Rounded(Wrapper):
+    """Stores a float result as the nearest value of an integer type."""
+
+    result: DType
+
+    @property
+    def signature(self) -> Signature:
+        return self.inner.signature._replace(
+            results=(DType.uint8 if self.result is DType.bool else self.result,)
+        )
+
+    def finalize(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
+        return (nearest(self.inner.finalize(state, target, *companions)[0], self.result),)
+
+
+def _rounded(request: Request) -> Reducer:
+    """float32 serves if it holds each sum, and no quotient can be rounded onto a half on the way."""
+    dtype, result = request.dtype, request.result_dtype
+    is_narrow = not (dtype.is_floating_point or request.weighted) and result.itemsize <= 2
+    floats = DType.float32 if is_narrow and request.taps * (dtype.max + 1) <= 2**23 else DType.float64
+    (inner,) = reducers_for(
+        request._replace(reduction=replace(request.reduction, result_dtype=floats, to_nearest=False))
+    )
+    return Rounded(inner.dtype, inner.lane, inner, result)
+
+
 def reducers_for(request: Request) -> tuple[Reducer, ...]:
     """The reducer of each pass, with the reduction's options."""
+    if request.reduction.to_nearest:
+        return (_rounded(request),)
     if request.backward and request.reduction.selects:  # The winners, or the caller, have dealt with those.
         request = request._replace(reduction=request.reduction.of_every_element(), uneven=False)
     reduction, is_bool = request.reduction, request.dtype is DType.bool

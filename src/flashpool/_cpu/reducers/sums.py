@@ -80,7 +80,7 @@ class Spread(Total):
 class Sum(Total):
     def finalize(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
         # Adding zero makes the sum of negative zeros positive, as PyTorch's is.
-        return (state[0] + 0.0,) if self.lane.is_floating_point else state
+        return (self._total(state) + 0.0,) if self.lane.is_floating_point else state
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,110 @@
+"""SciPy's statistics of labelled regions, as calls of `segment_pool`."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy
+
+from flashpool._core.forms import Array
+from flashpool._fronts.arrays import elementwise, held, is_lazy, is_masked, real, unmasked
+from flashpool._fronts.calls import Statistic, segment_pool
+
+
+def measure(function: str, statistic: Statistic, input: Any, labels: Any, index: Any) -> Any:
+    input = (held if statistic.reduce in ("sum", "mean", "var", "std") else real)(function, "input", input)
+    if input.dtype.kind == "c":
+        return _of_complex(partial(measure, function, labels=labels, index=index), statistic, input)
+    if labels is None:
+        labels, index = True, None
+    input, labels = _broadcast(function, input, real(function, "labels", labels))
+    wanted = None if index is None else numpy.asarray(real(function, "index", index))
+    # SciPy adds up a single region of integers as integers. Any other sum or mean is a float64.
+    is_one = wanted is None or not wanted.ndim
+    keeps_integers = is_one and statistic.reduce == "sum" and input.dtype.kind != "f"
+    if statistic.reduce not in ("min", "max", "median") and not keeps_integers:
+        statistic = statistic._replace(result="d")
+    segments, places, size = _segments(input, labels, wanted)
+    if is_one and statistic.reduce in ("min", "max") and not is_lazy(segments) and segments.all():
+        raise ValueError(f"{function}: the region holds no element")
+    return segment_pool(*_flat(unmasked(input)[0], segments), size, statistic)[places]
+
+
+def _of_complex(of: Any, statistic: Statistic, input: Array) -> Any:
+    if statistic.reduce in ("sum", "mean"):
+        return of(statistic, input.real) + 1j * of(statistic, input.imag)
+    variance = of(Statistic("var"), input.real) + of(Statistic("var"), input.imag)
+    return variance if statistic.reduce == "var" else numpy.sqrt(variance)
+
+
+def _broadcast(function: str, input: Array, labels: Array) -> tuple[Array, Array]:
+    if input.shape == labels.shape:
+        return input, labels
+    try:
+        shape = numpy.broadcast_shapes(input.shape, labels.shape)
+    except ValueError:
+        raise ValueError(
+            f"{function}: labels has shape {labels.shape}, but it must broadcast with {input.shape}"
+        ) from None
+    return _expanded(input, shape), _expanded(labels, shape)
+
+
+def _expanded(array: Array, shape: tuple[int, ...]) -> Array:
+    if not is_masked(array):
+        return numpy.broadcast_to(array, shape)
+    data, valid = (numpy.broadcast_to(each, shape) for each in unmasked(array))  # type: ignore[arg-type]
+    return elementwise(numpy.ma.MaskedArray, data, ~valid)
+
+
+def _segments(input: Array, labels: Array, wanted: Any) -> tuple[Array, Any, int]:
+    """The segment of each element, that of each wanted label, and how many segments there are."""
+    if wanted is not None and wanted.ndim and (size := _size_as_segments(input, labels, wanted)):
+        # The last segment has no element, and stands for each label that is not there.
+        return labels, numpy.where((wanted >= 0) & (wanted < size), wanted, size).astype(numpy.intp), size + 1
+    distinct = None if wanted is None else numpy.unique(wanted)
+    segments = elementwise(partial(_numbered, distinct), labels, *[input] * is_masked(input))
+    if is_lazy(input) and not is_lazy(segments):
+        segments = numpy.asarray(segments, like=input)
+    return (
+        (segments, 0, 2) if distinct is None else (segments, distinct.searchsorted(wanted), len(distinct) + 1)
+    )
+
+
+def _size_as_segments(input: Array, labels: Array, wanted: Any) -> int:
+    """How many segments there are if the labels can serve as their numbers, or else 0."""
+    is_plain = not any(is_lazy(each) or is_masked(each) for each in (input, labels))
+    if not is_plain or not labels.size or labels.dtype.kind not in "iu" or wanted.dtype.kind not in "iu":
+        return 0
+    # Read as unsigned, a negative label is too large, so one pass finds both faults.
+    largest = int(labels.view(labels.dtype.str.replace("i", "u")).max())
+    return largest + 1 if largest <= min(labels.size, numpy.iinfo(labels.dtype).max - 1) else 0
+
+
+def _numbered(distinct: Any, labels: Array, *masked: Array) -> Array:
+    """Each label's place among the wanted ones, or their number if it is not wanted or is masked.
+
+    If none are named, all the positive labels are one region.
+    """
+    data = numpy.asarray(labels)
+    if distinct is None or len(distinct) == 1:
+        rest, numbers = 1, ~(data > 0) if distinct is None else data != distinct[0]
+        numbers = numpy.asarray(numbers).view(numpy.uint8)
+    else:
+        rest, numbers = len(distinct), distinct.searchsorted(data)
+        if rest:
+            numbers = numpy.where(distinct.take(numbers, mode="clip") == data, numbers, rest)
+    for each in filter(is_masked, (labels, *masked)):
+        numbers[numpy.ma.getmaskarray(each)] = rest
+    return numbers
+
+
+def _flat(input: Array, segments: Array) -> list[Array]:
+    """Both along one axis, in whichever order is cheapest."""
+    if is_lazy(segments):
+        chunked = numpy.broadcast_arrays(input, segments)
+        return [numpy.concatenate([block.ravel() for block in each.blocks.ravel()]) for each in chunked]
+    if not input.flags.c_contiguous:
+        forwards = tuple([slice(None, None, -1 if stride < 0 else 1) for stride in input.strides])
+        order = sorted(range(input.ndim), key=lambda axis: -abs(input.strides[axis]) or -math.inf)
+        input, segments = (each[forwards].transpose(order) for each in (input, segments))
+    return [input.reshape(-1), segments.reshape(-1)]

@@ -1,0 +1,86 @@
+"""Runs a chain of filters on one tile at a time, so that no result between them is as large as the input."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+
+from flashpool._core.forms import Array
+from flashpool._core.geometry import ceil_divide
+from flashpool._fronts.arrays import is_lazy, is_masked
+
+TILE_BYTES = 4 * 2**20
+"""Enough to keep many threads busy, and little enough to stay in the last cache."""
+HALOS_PER_TILE = 8
+"""A tile is at least so many halos long, since the work on a halo is done twice."""
+
+
+class Halo(NamedTuple):
+    """Along one axis, how far from an element its result may reach."""
+
+    length: int = 0
+    wraps: bool = False
+
+
+def computed(
+    compute: Callable[..., Array],
+    operands: Sequence[Array],
+    halos: Callable[[], Sequence[Halo]],
+    dtype: Any,
+    output: Array | None = None,
+) -> Array:
+    """`compute(*operands)` in this dtype, or in `output`. All these arrays have one shape."""
+    input = operands[0]
+    itemsize = max(input.itemsize, dtype.itemsize)
+    if input.size * itemsize <= TILE_BYTES or not _can_cut(operands, output):
+        result = compute(*operands).astype(dtype, copy=False)
+        if output is None:
+            return result
+        output[...] = result
+        return output
+    if output is None:
+        make = numpy.ma.empty_like if is_masked(input) else numpy.empty_like
+        output = make(input, dtype, subok=is_masked(input))
+    along = halos()
+    lengths = _lengths(input, along, itemsize)
+    for corner in itertools.product(*map(range, [0] * input.ndim, input.shape, lengths)):
+        place, read, kept = zip(*map(_cut, corner, lengths, input.shape, along), strict=True)
+        output[place] = compute(*[_tile(operand, read) for operand in operands])[kept]
+    return output
+
+
+def _can_cut(operands: Sequence[Array], output: Array | None) -> bool:
+    """dask has chunks of its own. If the output is an operand, a tile would spoil the next one's halo."""
+    if any(map(is_lazy, (*operands, output))):
+        return False
+    return output is None or not any(numpy.may_share_memory(output, each) for each in operands)
+
+
+def _lengths(input: Array, halos: Sequence[Halo], itemsize: int) -> list[int]:
+    """The outermost axes in memory are cut first."""
+    lengths = list(input.shape)
+    for axis in sorted(range(input.ndim), key=lambda axis: -abs(input.strides[axis])):
+        least = max(HALOS_PER_TILE * halos[axis].length, 1)
+        while math.prod(lengths) * itemsize > TILE_BYTES and lengths[axis] >= 2 * least:
+            lengths[axis] = ceil_divide(lengths[axis], 2)
+    return lengths
+
+
+def _cut(start: int, length: int, size: int, halo: Halo) -> tuple[slice, Any, slice]:
+    """Along one axis: a tile's place, the elements that it reads, and its own among those."""
+    stop = min(start + length, size)
+    first, end = start - halo.length, stop + halo.length
+    if halo.wraps and length < size and (first < 0 or end > size):
+        return slice(start, stop), numpy.arange(first, end) % size, slice(start - first, stop - first)
+    first = max(first, 0)
+    return slice(start, stop), slice(first, end), slice(start - first, stop - first)
+
+
+def _tile(array: Array, read: Sequence[Any]) -> Array:
+    array = array[tuple([each if isinstance(each, slice) else slice(None) for each in read])]
+    for axis, each in enumerate(read):
+        if not isinstance(each, slice):
+            array = array[(slice(None),) * axis + (each,)]
+    return array
