@@ -4,13 +4,14 @@ import random
 
 import pytest
 import torch
+from support.catalogue.entry import forced_plan
 from support.contract import check
 from support.marks import quick_first
 from support.problems import make_problem, operations, random_problem
 
 from flashpool._core.dtypes import DType
 from flashpool._core.windows.operations import Operation
-from flashpool._cpu import recipes, windows
+from flashpool._cpu import choosing, recipes, windows
 from flashpool._cpu.shared import job, outputs, pixels
 from flashpool._cpu.strategies import (
     broadcast,
@@ -30,13 +31,22 @@ from flashpool._jit import threads
 from flashpool._torch import cpu
 
 
-def check_operations(problem, seed, wanted=None):
+def check_operations(problem, seed, wanted=None, kernel=""):
     ran = set()
     for operation in wanted or operations(problem):
-        plan = cpu.plan(operation, problem)
-        check(plan, operation, problem, seed, special=seed % 2 == 1)
+        with choosing.forcing(kernel):
+            plan = cpu.plan(operation, problem)
+            check(plan, operation, problem, seed, special=seed % 2 == 1)
         ran.add(plan.kernel)
     return ran
+
+
+def any_kernel(rng, operation, problem, isa):
+    """One of those that take the last step, whatever it costs."""
+    with choosing.forcing() as choices:
+        windows.recipe(operation, problem, recipes.Variant(isa))
+    able = [each.name for last in choices[-1:] for each in last.strategies if each.plan(last.subject, isa)]
+    return rng.choice(able or [""])
 
 
 @pytest.fixture
@@ -74,8 +84,10 @@ def test_small_tensors_share_general_kernels(seed, isa):
 
 @pytest.mark.parametrize("seed", quick_first(8, range(24)))
 def test_tiles_meet_without_a_seam(seed, isa, small_tiles):
-    problem = random_problem(random.Random(f"tiles {isa.name} {seed}"), elements=6000)
-    check_operations(problem, seed, operations(problem)[:3])
+    rng = random.Random(f"tiles {isa.name} {seed}")
+    problem = random_problem(rng, elements=6000)
+    for operation in operations(problem)[:3]:
+        check_operations(problem, seed, [operation], any_kernel(rng, operation, problem, isa))
 
 
 @pytest.mark.parametrize("layout", ["default", "channels_last"])
@@ -87,7 +99,8 @@ def test_tiles_meet_without_a_seam(seed, isa, small_tiles):
 def test_scans_cross_tiles(window, reduction, layout, small_tiles):
     sizes, *arguments = window
     problem = make_problem(reduction, (1, 5, *sizes), *arguments, layout=layout, count_padding=False)
-    assert any("separable" in kernel for kernel in check_operations(problem, 1, operations(problem)[:3]))
+    kernel = "separable" if layout == "default" else "separable_channels"
+    assert kernel in check_operations(problem, 1, operations(problem)[:3], kernel)
 
 
 @pytest.mark.parametrize("seed", quick_first(2, range(6)))
@@ -112,12 +125,12 @@ def test_many_channels_from_main_memory_are_read_in_order(reduction, dtype, isa,
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_16_bit_gradient_of_windows_that_do_not_overlap(dtype, isa, tuned):
     problem = make_problem("max", (9, 3, 18, 13), 7, 7, 2, layout="channels_last", dtype=dtype)
-    assert check_operations(problem, 0, [Operation.BACKWARD]) == {"scatter"}
+    assert check_operations(problem, 0, [Operation.BACKWARD], "scatter") == {"scatter"}
 
 
 def test_a_gradient_whose_sources_are_further_apart_than_a_tile():
     problem = make_problem("mean", (1, 1, 700, 200), (2, 40), (1, 3), dilation=(300, 1))
-    assert check_operations(problem, 0, [Operation.BACKWARD]) == {"separable"}
+    assert check_operations(problem, 0, [Operation.BACKWARD], "separable") == {"separable"}
 
 
 @pytest.mark.parametrize("layout", ["default", "channels_last"])
@@ -126,10 +139,12 @@ def test_a_gradient_whose_sources_are_further_apart_than_a_tile():
 def test_window_too_wide_for_scratch_memory(layout, dilation, tuned, monkeypatch):
     for module in (separable, separable_channels):
         monkeypatch.setattr(module, "SCRATCH_LIMIT", 200)
-    allowed = {"contiguous_reduce", "channels", "separable_channels", "scatter", "streaks"}
     for reduction in ("max", "mean"):
         problem = make_problem(reduction, (1, 4, 12, 60), (5, 21), (1, 2), (2, 9), dilation, layout=layout)
-        assert check_operations(problem, 1, operations(problem)[:3]) <= allowed
+        assert "separable" not in check_operations(problem, 1, [Operation.POOL], "separable")
+        assert "separable_channels" in check_operations(
+            problem, 1, operations(problem)[:3], "separable_channels"
+        )
 
 
 @pytest.mark.parametrize(
@@ -145,8 +160,8 @@ def test_window_too_wide_for_scratch_memory(layout, dilation, tuned, monkeypatch
 def test_a_lone_nan_is_noticed_anywhere(shape, window, layout, tuned):
     """Kernels look for NaN in only some of their loads."""
     problem = make_problem("max", shape, *window, layout=layout)
-    plan, (source,), (result,) = cpu.plan(Operation.POOL, problem), *Operation.POOL.slots(problem)
-    assert plan.kernel == ("direct" if layout == "default" else "channels")
+    plan = forced_plan("direct" if layout == "default" else "channels", Operation.POOL, problem)
+    (source,), (result,) = Operation.POOL.slots(problem)
     source, result = (torch.empty_strided(slot.shape, slot.strides) for slot in (source, result))
     for position in range(shape[2] * shape[3]):
         source.zero_()[0, 0].view(-1)[position] = torch.nan

@@ -19,11 +19,12 @@ from flashpool._cpu.strategies import cascade, scans
 from flashpool._torch import cpu
 
 
-def check_reductions(problem, seed):
+def check_reductions(problem, seed, kernel=""):
     ran = set()
     for operation in operations(problem)[:3]:
-        plan = cpu.plan(operation, problem)
-        check(plan, operation, problem, seed, special=seed % 2 == 1)
+        with choosing.forcing(kernel):
+            plan = cpu.plan(operation, problem)
+            check(plan, operation, problem, seed, special=seed % 2 == 1)
         ran.add(plan.kernel)
     return ran
 
@@ -75,8 +76,7 @@ def test_large_windows_at_a_stride_of_one(seed, isa, tuned):
 
 @pytest.mark.parametrize("seed", quick_first(2, range(16)))
 def test_a_cascade_takes_any_window_at_a_stride_of_one(seed, isa, tuned, monkeypatch):
-    """Small tiles give it seams along both axes. The rules would leave many of these to other strategies."""
-    monkeypatch.setattr(choosing, "_suits_cascade", cascade.takes)
+    """Small tiles give it seams along both axes."""
     for name, value in {"MOST_STEPS": 1, "WINDOWS_PER_TILE": 1, "WANTED_TASKS": ((64, 1),)}.items():
         monkeypatch.setattr(cascade, name, value)
     rng = random.Random(f"cascade {isa.name} {seed}")
@@ -86,7 +86,7 @@ def test_a_cascade_takes_any_window_at_a_stride_of_one(seed, isa, tuned, monkeyp
         slides = all(axis.kind is Kind.SLIDING and axis.dilation == 1 for axis in problem.axes)
         if slides and is_valid(problem):
             break
-    assert "cascade" in check_reductions(problem, seed)
+    assert "cascade" in check_reductions(problem, seed, "cascade")
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
@@ -101,7 +101,7 @@ def test_the_passes_of_a_cascade_cover_the_window(overlaps):
 
 def test_a_group_of_scans_is_cut_to_fit_its_scratch_memory(tuned, monkeypatch):
     monkeypatch.setattr(scans, "SCRATCH_LIMIT", 300)
-    assert check_reductions(make_problem("mean", (1, 1, 1500), 400, 1, 150), 1) == {"scans"}
+    assert check_reductions(make_problem("mean", (1, 1, 1500), 400, 1, 150), 1, "scans") == {"scans"}
 
 
 @pytest.mark.parametrize("layout", ["default", "channels_last"])
@@ -141,11 +141,12 @@ def test_streaks_follow_a_mask_that_changes_at_every_window():
     """On a ramp every window has a winner of its own, so the list fills up many times in one tile."""
     ramp = torch.arange(2 * 90 * 300.0).view(1, 2, 90, 300).requires_grad_()
     upstream = torch.randint(9, ramp.shape, generator=torch.Generator().manual_seed(0)).float()
-    problem = make_problem("max", ramp.shape, 5, 1, 2)
-    assert cpu.plan(Operation.BACKWARD, problem).kernel == "streaks"
-    ours, theirs = (
-        torch.autograd.grad(module.max_pool2d(ramp, 5, 1, 2), ramp, upstream)[0] for module in (flashpool, F)
-    )
+    with choosing.forcing("streaks") as choices:
+        ours, theirs = (
+            torch.autograd.grad(module.max_pool2d(ramp, 5, 1, 2), ramp, upstream)[0]
+            for module in (flashpool, F)
+        )
+    assert choices[-1].strategy.name == "streaks"
     assert ours.equal(theirs)
 
 

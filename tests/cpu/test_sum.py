@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.catalogue.entry import forced_plan
 from support.catalogue.windows import ENTRIES
 from support.contract import check
 
@@ -12,8 +13,8 @@ from flashpool._core.reductions import Mean, Sum
 from flashpool._core.windows.groups import Windows
 from flashpool._core.windows.operations import Operation
 from flashpool._engine import dispatch
-from flashpool._torch import cpu, gpu
 from flashpool._torch import decompositions as aten
+from flashpool._torch import gpu
 from flashpool._torch.operators import apply
 
 MEANS = [entry for entry in ENTRIES if entry.problem(20, entry.dtype).reduction.name == "mean"]
@@ -23,8 +24,7 @@ MEANS = [entry for entry in ENTRIES if entry.problem(20, entry.dtype).reduction.
 def test_a_strategy_takes_the_sum(entry, tuned):
     mean = entry.problem(20, entry.dtype)._replace(reduction=Mean(divisor=1))
     total = mean._replace(reduction=Sum())
-    plan = cpu.plan(entry.operation, total)
-    assert plan.kernel == entry.kernel
+    plan = forced_plan(entry.kernel, entry.operation, total)
     check(plan, entry.operation, mean, special=True)
     if all(axis.kind is Kind.SLIDING for axis in mean.axes):
         check(aten.plan(entry.operation, total), entry.operation, mean, ulps=1)

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from support.catalogue.entry import forced_plan
 from support.catalogue.windows import ENTRIES
 from support.contract import check
 from support.marks import quick_first
@@ -35,8 +36,8 @@ def with_gaps(problem, rng):
     return tuple(strides)
 
 
-def check_view(operation, problem, strides, seed):
-    plan = cpu.plan(operation, problem)
+def check_view(operation, problem, strides, seed, kernel=None):
+    plan = forced_plan(kernel, operation, problem) if kernel else cpu.plan(operation, problem)
     run = plan.restride(strides)
     assert run is not None, (strides, problem)
     with guarded_memory(at_end=seed % 2 == 0) as allocate:
@@ -58,7 +59,9 @@ def check_view(operation, problem, strides, seed):
 def test_every_kernel_reads_a_view(entry, tuned):
     problem = entry.problem(max(entry.sizes or [35]), entry.dtype)
     for seed in range(2):
-        check_view(entry.operation, problem, with_gaps(problem, random.Random(f"{entry} {seed}")), seed)
+        check_view(
+            entry.operation, problem, with_gaps(problem, random.Random(f"{entry} {seed}")), seed, entry.kernel
+        )
 
 
 @pytest.mark.parametrize("seed", quick_first(3, range(24)))

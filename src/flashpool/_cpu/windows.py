@@ -12,20 +12,18 @@ from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
 from flashpool._core.windows.taps import may_miss
 from flashpool._cpu import ranks, tiles
-from flashpool._cpu.choosing import choose, choose_routing, suits_streaks
 from flashpool._cpu.recipes import Recipe, Slices, Step, Variant
 from flashpool._cpu.reducers import Reducer, Request, reducers_for
 from flashpool._cpu.reducers.stages import Stage
 from flashpool._cpu.shared.job import Job, is_small, make_job, position_dtype
 from flashpool._cpu.shared.stencils import Stencil, total_weight
 from flashpool._cpu.shared.views import View, ways_to_read
-from flashpool._cpu.strategies import chords, indices, scatter, streaks, weighted
+from flashpool._cpu.strategies import chords, indices, scatter, weighted
+from flashpool._cpu.strategies.candidates import LONGEST_FLOAT32_SUM, choose, choose_routing
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed
 from flashpool._jit.values import integer_like
 
-LONGEST_FLOAT32_SUM = 160
-"""So many float32 additions in a chain err by under 1e-5 of the terms' magnitudes. More need float64."""
 FEWEST_PIECES = 16
 CHANNELS_PER_PIECE = 256
 PART_ELEMENTS = 32 * 1024
@@ -111,16 +109,9 @@ def _gradient(problem: WindowProblem, reducers: tuple[Reducer, ...], isa: Instru
 
 def _routing(problem: WindowProblem, route: Reducer, variant: Variant) -> Step:
     """The gradient of a reduction that selects."""
-    isa = variant.isa
-    job = make_job(problem, Reducer(route.dtype, route.lane))._replace(may_be_empty=problem.may_be_empty)
-    has_streaks = suits_streaks(job, isa)
-    gathers = position_dtype(problem) is DType.int32 and not has_streaks
-    if gathers and (step := choose_routing(make_job(problem, route, backward=True), isa)):
-        return step
-    # Even without streaks, that strategy shares the geometry that `scatter` works out for every channel.
-    if has_streaks or (job.channels > 1 and streaks.takes(job, isa)):
-        return Step("streaks", streaks.launch(job, isa, variant.threads, problem.winners.dtype))
-    return Step("scatter", scatter.launch(job, isa, variant.threads, problem.winners.dtype, unpools=False))
+    job = make_job(problem, route, backward=True)
+    forward = make_job(problem, Reducer(route.dtype, route.lane))._replace(may_be_empty=problem.may_be_empty)
+    return choose_routing(scatter.Routing(job, forward, problem.winners.dtype, variant.threads), variant.isa)
 
 
 def _by_index(operation: Operation, problem: WindowProblem, planar: bool, variant: Variant) -> Step:

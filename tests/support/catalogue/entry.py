@@ -7,11 +7,24 @@ from typing import NamedTuple
 import torch
 
 from flashpool._core.contract import AnyOperation
-from flashpool._cpu import planner
+from flashpool._cpu import choosing, planner
 from flashpool._cpu.recipes import Variant
 from flashpool._torch import cpu
 from support import contract
 from support.oracle import Oracle
+
+
+def forced_plan(kernel, operation, problem):
+    """A plan with this kernel, as are those that it makes later: for an input with NaN, or for a view."""
+
+    def forced(function):
+        return function and choosing.forcing(kernel)(function)
+
+    plan = forced(cpu.plan)(operation, problem)
+    assert plan.kernel == kernel, problem
+    return plan._replace(
+        run=forced(plan.run), restride=lambda strides: forced(forced(plan.restride)(strides))
+    )
 
 
 class Entry(NamedTuple):
@@ -34,11 +47,13 @@ class Entry(NamedTuple):
     def steps(self, isa):
         """The launches of a large problem, for any instruction set."""
         problem = self.problem(max(self.sizes or [300]), self.dtype)
-        return planner.module_of(problem.kind).recipe(self.operation, problem, Variant(isa, threads=2)).steps
+        with choosing.forcing(self.kernel):
+            return (
+                planner.module_of(problem.kind).recipe(self.operation, problem, Variant(isa, threads=2)).steps
+            )
 
     def checker(self, size):
         """Plans the problem of this size, and returns a function that takes `contract.check`'s options."""
         problem = self.problem(size, self.dtype)
-        plan = cpu.plan(self.operation, problem)
-        assert plan.kernel == self.kernel, size
+        plan = forced_plan(self.kernel, self.operation, problem)
         return partial(contract.check, plan, self.operation, problem, size, oracle=self.oracle)

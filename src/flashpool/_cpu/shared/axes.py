@@ -103,6 +103,12 @@ class AxisWindows(NamedTuple):
         """The reads of a direct reduction, for each element on the larger side."""
         return self.longest * self.targets / max(self.sources, self.targets)
 
+    @property
+    def plateaus(self) -> int:
+        """Backward, about how many stretches of elements there are that lie in the same windows."""
+        edges_meet = self.slides and self.axis.extent % self.axis.stride == 0
+        return int(min(self.sources * (1 if edges_meet else 2), self.targets))
+
     def reach(self, targets: int) -> int:
         """A bound on the length of the hull of this many targets."""
         axis = self.axis

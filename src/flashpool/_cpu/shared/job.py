@@ -70,6 +70,12 @@ class Job(NamedTuple):
         return bool(self.pixel != self.channels)
 
     @property
+    def has_plain_rows(self) -> bool:
+        """Whether lanes can run along the width: a row is one channel's elements, with nothing between."""
+        is_general = self.small or self.position is not DType.int32
+        return bool(self.channels == 1 and not (self.has_gaps or is_general))
+
+    @property
     def backward(self) -> bool:
         return self.axes[-1].backward
 

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flashpool._core.geometry import smaller
+from flashpool._core.geometry import ceil_divide, smaller
 from flashpool._cpu.reducers import Place, Reducer, State, join
 from flashpool._cpu.shared.axes import AxisWindows, Span
+from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.walks import fold
 from flashpool._jit.control import Variable, at_most_once, loop, when
@@ -46,6 +47,21 @@ class AxisPass(NamedTuple):
     @property
     def scans(self) -> bool:
         return not isinstance(self.group, int) or self.group > 1
+
+    def cost(self, rates: Rates, targets: int, registers: int, element: float, ordered: bool = True) -> float:
+        """To reduce so many targets of one line, if `element` is what it costs to come by one source."""
+        windows = self.windows
+        if not self.scans:
+            return targets * rates.folding(mean_taps(windows), registers, element, ordered)
+        groups, advance = ceil_divide(targets, self.group), windows.sources / windows.targets
+        reads = (targets - groups) * min(advance, windows.axis.stride) + groups * min(
+            windows.most, windows.sources
+        )
+        creeps = windows.backward or windows.axis.stride == 1
+        combine = (rates.combine if ordered else rates.unordered) * (1 + self.blocked)
+        edges = 2 * (rates.prices.span + (rates.step if creeps else rates.loop))
+        joining = targets * (edges + registers * (2 * rates.scratch() + combine))
+        return 2 * groups * rates.loop + rates.folding(reads, registers, element, ordered) + joining
 
 
 class Line(NamedTuple):

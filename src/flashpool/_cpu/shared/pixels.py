@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from flashpool._core.geometry import ceil_divide, smaller
 from flashpool._cpu.reducers import Place, State
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import registers_for, round_up
@@ -44,6 +45,16 @@ class Channels(NamedTuple):
     @property
     def widest_block(self) -> int:
         return unfixed(self.size + self.total % self.size)
+
+    @property
+    def groups_in_all(self) -> int:
+        earlier = (self.blocks - 1) * ceil_divide(self.size, self.width.total)
+        return int(earlier + ceil_divide(self.widest_block, self.width.total))
+
+    def writing(self, job: Job, rates: Rates) -> float:
+        """What it costs to write one group of one pixel."""
+        transposing = job.planar * rates.transposing(job.reducer.dtype, self.width.lanes)
+        return rates.step + self.width.registers * (rates.write + transposing)
 
     def bounds(self, block: Value) -> tuple[Value, Value]:
         return block * self.size, where(block == self.blocks - 1, self.total, (block + 1) * self.size)

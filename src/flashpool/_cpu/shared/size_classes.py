@@ -1,53 +1,60 @@
-"""A job that stands for all those of about its size, so that they can share one ranking of the strategies."""
+"""A job that stands for all those of about its size, so that they can share one ranking of the strategies.
 
-from flashpool._core.geometry import Axis, Kind
+A ranking takes as long as a hundred replayed plans, so there must be few classes.
+"""
+
+from flashpool._core.geometry import Axis, Kind, ceil_divide, smaller
+from flashpool._core.replay import opaque
 from flashpool._cpu.shared.axes import AxisWindows, Counting
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.validity import Broadcasting
+from flashpool._jit.launch import unfixed
 
-LARGEST_EXACT_SIZE = 32
-SIGNIFICANT_BITS = 3
+COARSE, FINE = 2, 3
+"""The bits that a size keeps. It needs more if lanes run along it."""
+LARGEST_EXACT_SIZE = 8
 
 
-def rounded(size: int) -> int:
+@opaque
+def rounded(size: int, bits: int = COARSE) -> int:
     """Upward, which keeps the number of vectors that a short row fills."""
     if size <= LARGEST_EXACT_SIZE:
-        return size + 0  # No longer `Fixed`, which a cache could not tell from a plain integer.
-    dropped = size.bit_length() - SIGNIFICANT_BITS
+        return unfixed(size)  # A cache could not tell `Fixed` from a plain integer.
+    dropped = size.bit_length() - bits
     return -(-size >> dropped) << dropped
 
 
-def _rounded_axis(axis: Axis) -> Axis:
+def _rounded_axis(axis: Axis, bits: int) -> Axis:
     """Windows that span the axis still do, and so do those that tile it."""
-    size, outputs = rounded(axis.size), rounded(axis.outputs)
     if axis.kind is not Kind.SLIDING:
-        return axis._replace(size=size, outputs=outputs, kernel=rounded(axis.kernel))
+        size, outputs = rounded(axis.size, bits), rounded(axis.outputs, bits)
+        kernel = smaller(ceil_divide(size, outputs) + 1, size) if axis.kind is Kind.ADAPTIVE else axis.kernel
+        return axis._replace(size=size, outputs=outputs, kernel=kernel)
     if axis.outputs == 1 and axis.kernel == axis.size:
-        return axis._replace(size=size, kernel=size, stride=rounded(axis.stride))
-    spare = axis.size - axis.start(axis.outputs - 1) - axis.extent
-    spare = rounded(spare) if spare > 0 else spare
-    return axis._replace(size=axis.start(outputs - 1) + axis.extent + spare, outputs=outputs)
+        size = rounded(axis.size, bits)
+        return axis._replace(size=size, kernel=size, stride=smaller(rounded(axis.stride, bits), size))
+    if axis.outputs <= LARGEST_EXACT_SIZE:
+        return axis
+    outputs = rounded(axis.outputs, bits)
+    return axis._replace(size=axis.start(outputs - 1) + axis.extent - axis.after, outputs=outputs)
 
 
-def _rounded_windows(windows: AxisWindows) -> AxisWindows:
+def _rounded_windows(windows: AxisWindows, bits: int) -> AxisWindows:
     """It matters whether there are tags and whether the divisor varies, but not what they are."""
     divisor = windows.divisor if isinstance(windows.divisor, Counting) else 1
     return windows._replace(
-        axis=_rounded_axis(windows.axis), radix=1 if windows.radix else 0, divisor=divisor
+        axis=_rounded_axis(windows.axis, bits), radix=1 if windows.radix else 0, divisor=divisor
     )
 
 
 def rounded_job(job: Job) -> Job:
     """Only its cost means anything. It must never run."""
-    axes, images, channels = (
-        tuple(map(_rounded_windows, job.axes)),
-        rounded(job.images),
-        rounded(job.channels),
-    )
+    axes = tuple(map(_rounded_windows, job.axes, (COARSE, COARSE, FINE)))
+    images, channels = rounded(job.images), rounded(job.channels, FINE)
     broadcasting, view = job.broadcasting and Broadcasting((), (), job.broadcasting.repeats, 0), job.view
     if view is not None:
         # Rows and levels that follow each other still do. Any gap between them becomes one element.
-        pixel = max(rounded(view.pixel), channels + 1) if job.has_gaps else channels
+        pixel = max(rounded(view.pixel, FINE), channels + 1) if job.has_gaps else channels
         row = axes[2].sources * pixel + (0 if view.row == job.axes[2].sources * view.pixel else 1)
         level = axes[1].sources * row + (0 if view.level == job.axes[1].sources * view.row else 1)
         group, image = rounded(view.group), axes[0].sources * level + 1

@@ -11,9 +11,10 @@ For windows of 2 by 2:
 import functools
 from typing import NamedTuple
 
-from flashpool._core.dtypes import DType
+from flashpool._core.geometry import ceil_divide
 from flashpool._cpu.reducers import Reducer, State, join
 from flashpool._cpu.shared.axes import Span
+from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import Blocks, fold, round_up
@@ -42,8 +43,7 @@ def takes(job: Job, isa: InstructionSet) -> bool:
     """Tags would need the elements in their order."""
     depth, height, width = job.axes
     return (
-        job.channels == 1
-        and job.position is DType.int32
+        job.has_plain_rows
         and not (job.backward or job.reducer.needs.tag)
         and all(windows.slides for windows in job.axes)
         and 1 < width.axis.kernel == width.axis.extent == width.axis.stride <= WIDEST_WINDOW
@@ -60,6 +60,17 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     columns = Blocks.of(width.targets, COLUMNS_PER_TASK // width.axis.stride, lanes)
     tiling = Tiling(job, columns, Width(lanes))
     return Launch(kernel, tiling, job.tensors, job.lines * columns.number, job.work)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, columns, vector = tiling
+    _, height, width = job.axes
+    kernel = width.axis.kernel
+    down = rates.folding(mean_taps(height), kernel, rates.read) + (not width.whole) * kernel * rates.keep
+    odd = kernel // (kernel & -kernel)
+    across = (2 * (kernel - odd) + odd * (odd - 1)) * rates.shuffle + (kernel - 1) * rates.combine
+    written = rates.place(width) + rates.write + rates.partial
+    return job.lines * ceil_divide(columns.total, vector.lanes) * (down + across + written)
 
 
 def _across(reducer: Reducer, columns: State, taps: int) -> State:

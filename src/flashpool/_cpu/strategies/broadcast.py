@@ -8,8 +8,10 @@ Lanes run along the elements of one window. All get the same share, so the kerne
 
 from typing import NamedTuple
 
+from flashpool._core.geometry import ceil_divide
 from flashpool._cpu.reducers import Place
 from flashpool._cpu.shared.axes import Counting
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import Blocks
@@ -35,13 +37,16 @@ class Tiling(NamedTuple):
         return 1
 
 
-def takes(job: Job) -> bool:
+def takes(job: Job, isa: InstructionSet) -> bool:
+    if not job.backward or job.channels > 1:
+        return False
+    job = job.with_rows_joined()
     width = job.axes[-1]
-    is_long = width.axis.kernel >= SHORTEST_RUN and not isinstance(width.divisor, Counting)
-    return job.backward and job.channels == 1 and job.is_tiled and is_long
+    return job.is_tiled and width.axis.kernel >= SHORTEST_RUN and not isinstance(width.divisor, Counting)
 
 
 def launch(job: Job, isa: InstructionSet) -> Launch:
+    job = job.with_rows_joined()
     length = job.axes[-1].axis.kernel
     lanes = min(isa.lanes(job.reducer.lane), 1 << (length.bit_length() - 1))
     windows = Blocks.of(job.images * job.source_plane, ELEMENTS_PER_TASK // length)
@@ -53,6 +58,15 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
         windows.number * parts.number,
         job.work,
     )
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    _, windows, parts, (lanes, _) = tiling
+    stores = (
+        ceil_divide(parts.total, lanes) * (rates.step + rates.write)
+        + (parts.total % lanes > 0) * rates.partial
+    )
+    return windows.total * (rates.read + rates.position + rates.loop + stores)
 
 
 def kernel(tiling: Tiling, worker: Worker) -> None:

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple, TypeAlias
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide, smaller
 from flashpool._cpu.reducers import Place, Reducer, State, join
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import regions, tables
 from flashpool._cpu.shared.pixels import Channels
@@ -99,7 +100,7 @@ def takes(job: Job, isa: InstructionSet) -> bool:
     fills_row = not job.has_gaps and min(width.sources, width.targets) * job.channels >= lanes
     return (
         job.position is DType.int32
-        and not (job.planar or job.reducer.is_costly)
+        and not (job.small or job.planar or job.reducer.is_costly)
         and depth.is_unit
         and all(
             each.slides
@@ -144,6 +145,34 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     scratch = regions(reducer, len(tiling.passes) * pitch, (ring + 2) * pitch)
     scratch += (pitch * reducer.lane.itemsize,) * len(Place._fields)
     return Launch(kernel, tiling, job.tensors, unfixed(others * rows.number), job.work, scratch)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, rows, columns, channels, vector, pitch = tiling
+    (_, height, width), registers, (*earlier, last) = job.axes, vector.registers, tiling.passes
+    targets, band = ceil_divide(columns.total, columns.number), rows.total / rows.number
+    read, written, padded = (
+        ceil_divide(length * tiling.pixel, vector.total)
+        for length in (width.reach(targets), targets, targets + width.axis.kernel - 1)
+    )
+    # The shifted loads of a pass along the width mostly straddle two lines of the cache.
+    shifted = rates.scratch() * (2 if channels is None else 1) + rates.position + rates.combine
+    jump = rates.jump * (channels is not None and channels.groups_in_all > 1)
+    row = rates.loop + rates.jump + read * (rates.step + jump + registers * (rates.read + rates.scratch()))
+    row += sum(rates.loop + padded * (rates.step + registers * len(parts) * shifted) for parts in earlier)
+    row += rates.loop + written * (rates.step + registers * len(last) * shifted)
+    line = rates.place(height) + written * (jump + registers * rates.write)
+    if height.axis.kernel > 1:
+        queued = rates.scratch(sum(regions(job.reducer, (height.longest + len(earlier) + 3) * pitch)))
+        row += rates.loop + written * (rates.step + registers * (6 * queued + 2 * rates.combine))
+        line += 2 * rates.prices.span + written * registers * (queued + rates.combine)
+    sources = max(
+        min(band + (height.axis.kernel - 1) * (1 - 1 / rows.number), height.sources),
+        height.sources / rows.number,
+    )
+    groups, blocks = (1, 1) if channels is None else (channels.groups_in_all, channels.blocks)
+    setup = blocks * (2 * padded * registers * rates.scratch() + written * registers * rates.place(width))
+    return job.images * rows.number * columns.number * (setup + groups * (sources * row + band * line))
 
 
 class _Queue:

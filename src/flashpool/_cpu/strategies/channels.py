@@ -21,6 +21,7 @@ from flashpool._core.geometry import ceil_divide, smaller
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.reducers.extremes import Route
 from flashpool._cpu.shared.axes import AxisWindows, Span, Steady
+from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import regions, tables
 from flashpool._cpu.shared.pixels import Channels, Pixels
@@ -86,6 +87,10 @@ class Tiling(NamedTuple):
         return PREFETCH_BYTES // self.job.reducer.dtype.itemsize
 
 
+def takes(job: Job, isa: InstructionSet) -> bool:
+    return True
+
+
 def _reuse(job: Job, unrolled: bool) -> Reuse:
     width = job.axes[-1]
     if job.small or isinstance(job.reducer, Route) or width.axis.dilation > 1:
@@ -96,8 +101,9 @@ def _reuse(job: Job, unrolled: bool) -> Reuse:
 
 
 def launch(job: Job, isa: InstructionSet) -> Launch:
-    reducer, taps = job.reducer, math.prod(windows.most for windows in job.axes)
-    unrolled = taps <= UNROLLED_TAPS and all(windows.slides for windows in job.axes)
+    job = job.with_rows_joined()
+    reducer, most = job.reducer, math.prod(windows.most for windows in job.axes)
+    unrolled = most <= UNROLLED_TAPS and all(windows.slides for windows in job.axes)
     unrolled &= not (job.small or reducer.is_costly)
     reuse = _reuse(job, unrolled)
     unrolled &= reuse is not Reuse.EVERYTHING
@@ -139,6 +145,42 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     tiling = Tiling(job, columns, channels, steady, unrolled, reuse, Fixed(ways), stretch)
     scratch = Pixels.staging_bytes(job, isa, columns.size, channels.widest_block), *regions(reducer, totals)
     return Launch(kernel, tiling, job.tensors, rows * columns.number * channels.blocks, job.work, scratch)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, columns, channels, steady = tiling[:4]
+    (depth, height, width), registers = job.axes, channels.width.registers
+    outer, along = mean_taps(depth) * mean_taps(height), mean_taps(width)
+    element = rates.read + rates.position
+    row_bytes = width.sources * job.channels * job.reducer.dtype.itemsize
+    element += (
+        rates.spill(row_bytes * outer)
+        * (1 - 1 / max(depth.overlap * height.overlap, 1))
+        / max(width.overlap, 1)
+    )
+    places = sum(map(rates.place, job.axes))
+    window = outer * rates.folding(along / max(tiling.ways, 1), registers * max(tiling.ways, 1), element)
+    window += job.backward * outer * along * rates.place(width)
+    inner = max(min(steady.end, width.targets) - steady.first, 0)
+    sets, reduced = min(width.targets - inner + columns.number * steady.period, width.targets), width.targets
+    if tiling.reuse is Reuse.EVERYTHING:
+        sets = reduced = width.plateaus
+    elif tiling.unrolled:
+        usual = registers * (outer * along * (element + rates.combine) - rates.combine)
+        if tiling.reuse is Reuse.COLUMNS:
+            usual = registers * (
+                outer * (element + rates.combine) + (along - 1) * (rates.position + rates.unordered)
+            )
+            usual += rates.jump * (channels.groups_in_all > 1)
+        share = (
+            inner / width.targets * math.prod(min(mean_taps(each) / each.most, 1) for each in (depth, height))
+        )
+        window = share * usual + (1 - share) * window
+    geometry = rates.span(width) * (1 + 2 * (tiling.reuse is Reuse.EVERYTHING)) + places + 2 * rates.loop
+    line = channels.groups_in_all * (reduced * window + width.targets * channels.writing(job, rates))
+    line += channels.blocks * (sets * geometry + columns.number * (rates.span(depth) + rates.span(height)))
+    line += (channels.blocks > 1) * channels.blocks * outer * width.sources * rates.jump
+    return job.lines * line
 
 
 def _alike(tiling: Tiling, first: Value, end: Value) -> Iterator[tuple[Value, Operand]]:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from flashpool._core.geometry import ceil_divide
 from flashpool._cpu.reducers import Place, Reducer, State, join
 from flashpool._cpu.reducers.base import choose
+from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import BLOCKED_TERMS, Blocks, chain_of_blocks, fold_in_blocks, positions
@@ -53,19 +54,20 @@ class Tiling(NamedTuple):
         return unfixed(depth * height * (along + self.stride.registers) + self.period.registers + 8)
 
 
-def period(job: Job, lanes: int) -> Width:
+def _period(job: Job, lanes: int) -> Width:
     return Width(lanes, job.pixel // math.gcd(job.pixel, lanes))
 
 
 def takes(job: Job, isa: InstructionSet) -> bool:
     is_run = job.axes[-1].axis.dilation == 1
     few_channels = job.channels <= job.pixel <= min(MOST_CHANNELS, isa.lanes(job.reducer.lane))
-    return is_run and few_channels and not job.backward and not job.planar
+    return is_run and few_channels and not (job.backward or job.planar or job.small)
 
 
 def launch(job: Job, isa: InstructionSet) -> Launch:
+    job = job.with_rows_joined()
     lanes, length = isa.lanes(job.reducer.lane), job.axes[-1].longest * job.pixel
-    cycle = period(job, lanes)
+    cycle = _period(job, lanes)
     is_long = length >= 8 * lanes and not job.reducer.is_costly
     stride = Width(lanes, max(REGISTERS // cycle.registers if is_long else 1, 1) * cycle.registers)
     job = job._replace(
@@ -82,6 +84,28 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     ahead = ceil_divide(PREFETCH_BYTES, plane) if job.view and plane <= 8 * PREFETCH_BYTES else None
     tiling = Tiling(job, windows, stride, cycle, blocked, job.is_uncached or stride == cycle, ahead)
     return Launch(kernel, tiling, job.tensors, windows.number, job.work)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, windows, stride, period = tiling[:4]
+    depth, height, width = job.axes
+    strides, rest = divmod(round(mean_taps(width)) * job.pixel, stride.total)
+    periods, rest = divmod(rest, period.total)
+    element = rates.read + rates.position * (1 + (job.pixel > 1))
+    run = rates.folding(strides, stride.registers, element)
+    run += (
+        rates.folding(periods + (rest > 0), period.registers, element)
+        + (rest > 0) * period.registers * rates.keep
+    )
+    parted = (job.pixel > 1) * period.registers * rates.keep + (period.registers - 1) * rates.unordered
+    window = (
+        mean_taps(depth) * mean_taps(height) * run + (stride.registers - period.registers) * rates.unordered
+    )
+    window += job.channels * (rates.step + parted + rates.scratch())
+    window += sum(rates.span(each) + (each.targets > 1) * rates.prices.span for each in job.axes)
+    halving = (stride.lanes - 1) * (rates.step + 3 * rates.scratch() + 2 * rates.shuffle + rates.unordered)
+    written = sum(map(rates.place, job.axes)) + rates.write + rates.partial
+    return windows.total * window + windows.number * (halving + written)
 
 
 def _across_lanes(reducer: Reducer, staged: Table, vector: Width) -> State:

@@ -15,9 +15,9 @@ import functools
 import operator
 from typing import NamedTuple
 
-from flashpool._core.dtypes import DType
 from flashpool._core.geometry import Axis, ceil_divide, larger
 from flashpool._cpu.reducers import Place, State, join
+from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.taps import Taps
 from flashpool._cpu.shared.tensors import Tensors
@@ -52,6 +52,16 @@ class Tiling(NamedTuple):
     def longest_chain(self) -> int:
         return self.job.longest_window
 
+    @property
+    def strips(self) -> int:
+        """Across the whole width."""
+        return int(ceil_divide(self.columns.total, self.vector.total))
+
+    @property
+    def walks(self) -> int:
+        """Down a strip of one band."""
+        return int(self.job.images * self.job.axes[0].targets * self.rows.number * self.strips)
+
     def corner(self, task: Value) -> tuple[Operand, Operand]:
         """Where a task's tile starts among the elements and among the windows."""
         depth, height, width = (windows.axis for windows in self.job.axes)
@@ -71,11 +81,11 @@ class Tiling(NamedTuple):
         return tuple(map(operator.sub, self.corner(task + 1), self.corner(task)))
 
 
-def takes(job: Job) -> bool:
+def is_short(job: Job) -> bool:
+    """Whether the windows are short enough to be unrolled."""
     depth, height, width = (windows.axis for windows in job.axes)
     return (
-        job.channels == 1
-        and job.position is DType.int32
+        job.has_plain_rows
         and all(windows.slides for windows in job.axes)
         and max(height.stride, width.stride) <= LONGEST_STRIDE
         and max(height.kernel, width.kernel) <= LONGEST_WINDOW
@@ -83,6 +93,10 @@ def takes(job: Job) -> bool:
         and depth.kernel <= 3
         and not (job.reducer.is_costly and height.kernel + height.stride * width.kernel > COSTLY_COPIES)
     )
+
+
+def takes(job: Job, isa: InstructionSet) -> bool:
+    return not job.backward and is_short(job)
 
 
 def _open_windows(axis: Axis) -> int:
@@ -115,6 +129,24 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     held = _open_windows(height.axis) * len(job.reducer.members)
     tiling, tasks = tile(job, isa, height.targets, width.targets, held)
     return Launch(kernel, tiling, job.tensors, tasks, job.work)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, _, rows, _, (_, registers) = tiling
+    depth, height, width = job.axes
+    down, across, edges = height.axis, width.axis, min(2 / tiling.strips, 1)
+    phases, loaded = min(across.kernel, across.stride), registers + (across.extent > across.stride)
+    lifting = rates.lift + (across.stride - 1) * rates.prices.shuffle + edges * (not width.whole) * rates.keep
+    row = rates.step + loaded * (across.stride * rates.load + phases * lifting)
+    row += registers * ((across.kernel - phases) * rates.shuffle + across.kernel * rates.position)
+    row += registers * (across.kernel - 1) * rates.combine
+    if not depth.is_untouched:
+        row = mean_taps(depth) * (row + registers * rates.unordered)
+    combine = rates.combine if depth.axis.kernel == 1 else rates.unordered
+    step = min(down.kernel, down.stride) * row + registers * (down.kernel - 1) * combine
+    written = rates.step + registers * (rates.write + edges * rates.partial) + rates.place(height)
+    band, shared = rows.total / rows.number, _open_windows(down) * (1 - 1 / rows.number / 2)
+    return tiling.walks * (rates.loop + rates.span(depth) + (band + shared) * step + band * written)
 
 
 class _Strip:

@@ -19,6 +19,7 @@ from typing import TypeAlias
 from flashpool._core.geometry import Axis, ceil_divide
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.reducers.extremes import Route
+from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.taps import Taps
 from flashpool._cpu.shared.tensors import Tensors
@@ -35,8 +36,8 @@ _Sums: TypeAlias = dict[tuple[int, int, int], State]
 """Partial gradients by cell row, counted from the current row of windows, and by phase down and across."""
 
 
-def takes(job: Job) -> bool:
-    return job.backward and direct.takes(job) and job.axes[0].axis.dilation == 1
+def takes(job: Job, isa: InstructionSet) -> bool:
+    return job.backward and direct.is_short(job) and job.axes[0].axis.dilation == 1
 
 
 def launch(job: Job, isa: InstructionSet) -> Launch:
@@ -46,6 +47,26 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     sums = height.most * height.axis.stride * width.axis.stride
     tiling, tasks = direct.tile(job, isa, unfixed(rows), unfixed(columns), held=sums + width.most)
     return Launch(kernel, tiling, job.tensors, tasks, job.work)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, _, rows, _, (_, registers) = tiling
+    depth, height, width = job.axes
+    down, across, edges = height.axis, width.axis, min(2 / tiling.strips, 1)
+    shifts, phases = len(dict(_shifts_and_phases(across))), min(across.kernel, across.stride)
+    row = rates.step + (registers + (shifts > 1)) * (rates.read + edges * rates.keep)
+    row += registers * (shifts - 1) * len(job.reducer.signature.sources) * rates.prices.shuffle
+    if isinstance(job.reducer, Route):
+        row += registers * down.kernel * across.kernel * (rates.position + rates.combine)
+    else:
+        row += (registers + (shifts > 1)) * rates.position + rates.place(height)
+        row += registers * (across.kernel - phases + (down.kernel - 1) * phases) * rates.combine
+    stored = rates.write + edges * rates.partial + (across.stride - 1) * rates.shuffle
+    written = down.stride * (rates.step + registers * across.stride * stored)
+    band, shared = rows.total / rows.number, (down.extent - 1) // down.stride * (1 - 1 / rows.number)
+    return tiling.walks * (
+        rates.loop + rates.span(depth) + (band + shared) * mean_taps(depth) * row + band * written
+    )
 
 
 def _shifts_and_phases(axis: Axis) -> list[tuple[int, int]]:

@@ -15,9 +15,9 @@ Down, a strip of columns keeps the rows of its window in a `_Queue`, whose cost 
 
 from typing import NamedTuple
 
-from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide
 from flashpool._cpu.reducers import Place, Reducer, State, join
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import regions, tables
 from flashpool._cpu.shared.tensors import Tensors
@@ -53,8 +53,7 @@ class Tiling(NamedTuple):
 def takes(job: Job, isa: InstructionSet) -> bool:
     depth, height, width = job.axes
     return (
-        job.channels == 1
-        and job.position is DType.int32
+        job.has_plain_rows
         and depth.is_unit
         and all(each.slides and each.axis.stride == each.axis.dilation == 1 for each in (height, width))
         # A strip loads a window more than it stores, and all of that must fit in the registers.
@@ -86,6 +85,33 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     tiling = Tiling(direct.Tiling(job, images, rows, columns, vector), loaded, ring)
     tasks = images.number * rows.number * columns.number
     return Launch(kernel, tiling, job.tensors, tasks, job.work, regions(reducer, ring * vector.total))
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    tiles, loaded = tiling.tiles, tiling.loaded.registers
+    job, registers, edges = tiles.job, tiles.vector.registers, min(2 / tiles.strips, 1)
+    _, height, width = job.axes
+    kernel = width.axis.kernel
+    steps = (
+        (kernel - 1).bit_length()
+        if job.reducer.is_idempotent
+        else kernel.bit_length() + kernel.bit_count() - 2
+    )
+    row = (
+        rates.step
+        + rates.jump * (tiles.strips > 1)
+        + loaded * (rates.read + edges * rates.keep + rates.position)
+    )
+    row += steps * (rates.wait + (loaded + registers) / 2 * (rates.shuffle + rates.combine))
+    written = rates.step + registers * (rates.write + edges * rates.partial) + rates.place(height)
+    band = tiles.rows.total / tiles.rows.number
+    read = min(band + (height.axis.kernel - 1) * (1 - 1 / tiles.rows.number), height.sources)
+    read = max(read, height.sources / tiles.rows.number)
+    if height.axis.kernel > 1:
+        scratch = rates.scratch(sum(regions(job.reducer, tiling.ring * tiles.vector.total)))
+        row += rates.step + registers * (rates.position + 3 * scratch + 2 * rates.combine)
+        written += rates.prices.span + rates.loop + registers * (scratch + rates.combine)
+    return tiles.walks * (rates.loop + read * row + band * written)
 
 
 def _across(reducer: Reducer, row: State, taps: int) -> State:

@@ -14,9 +14,10 @@ import operator
 from typing import NamedTuple
 
 from flashpool._core.dtypes import DType
-from flashpool._core.geometry import smaller
+from flashpool._core.geometry import ceil_divide, smaller
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.axes import Span
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.outputs import MOST_GATHERED_LANES, Outputs, task_size, vectors
 from flashpool._cpu.shared.tensors import Tensors
@@ -38,8 +39,8 @@ class Tiling(NamedTuple):
         return self.job.longest_window
 
 
-def takes(job: Job) -> bool:
-    is_plain = not job.planar and job.broadcasting is None and job.position is DType.int32
+def takes(job: Job, isa: InstructionSet) -> bool:
+    is_plain = not (job.planar or job.small) and job.broadcasting is None and job.position is DType.int32
     return is_plain and all(windows.congruence is None for windows in job.axes)
 
 
@@ -47,6 +48,18 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     targets = Blocks.of(job.images * job.channels * job.target_plane, task_size(job))
     tiling = Tiling(job, targets, Width(min(isa.lanes(job.reducer.lane), MOST_GATHERED_LANES)))
     return Launch(kernel, tiling, job.tensors, targets.number, job.work)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, targets, (lanes, _) = tiling
+    pooled = sum(not windows.is_unit for windows in job.axes)
+    element = len(job.reducer.signature.sources) * lanes * (rates.prices.lane + rates.prices.scratch)
+    element += rates.lift + rates.keep + rates.position + pooled * rates.prices.span
+    # Each lane divides its number to find its own target.
+    geometry = sum(rates.span(windows) + rates.place(windows) for windows in job.axes)
+    geometry += (pooled + (job.channels > 1) + (job.view is not None)) * 2 * rates.prices.span
+    window = geometry + rates.folding(job.longest_window, 1, element) + rates.write + rates.partial
+    return ceil_divide(targets.total, lanes) * window
 
 
 def _reduce(tiling: Tiling, tensors: Tensors, targets: Outputs) -> State:

@@ -12,10 +12,10 @@ that have a vector's worth of windows and no padding.
 
 from typing import NamedTuple
 
-from flashpool._core.dtypes import DType
-from flashpool._core.geometry import smaller
+from flashpool._core.geometry import ceil_divide, smaller
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.axes import Span
+from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.outputs import MOST_GATHERED_LANES
 from flashpool._cpu.shared.tensors import Tensors
@@ -49,7 +49,7 @@ def _lanes(job: Job, isa: InstructionSet) -> int:
 
 def takes(job: Job, isa: InstructionSet) -> bool:
     width = job.axes[2]
-    is_plain = job.channels == 1 and job.broadcasting is None and job.position is DType.int32
+    is_plain = job.has_plain_rows and job.broadcasting is None
     return (
         is_plain and not job.backward and width.slides and width.whole and width.targets >= _lanes(job, isa)
     )
@@ -65,6 +65,15 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     columns = Cuts.of(width.targets, max(WINDOWS_PER_TASK, lanes))
     tiling = Tiling(job, columns, Width(lanes), unfixed(ahead), Fixed(sharing))
     return Launch(kernel, tiling, job.tensors, job.lines * columns.number, job.work)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, _, (lanes, _) = tiling[:3]
+    depth, height, width = job.axes
+    element = len(job.reducer.signature.sources) * lanes * rates.prices.lane + rates.lift + rates.position
+    line = rates.step + width.axis.kernel * (element + rates.combine)
+    window = mean_taps(depth) * mean_taps(height) * line + rates.loop + rates.place(width) + rates.write
+    return job.lines * ceil_divide(width.targets, lanes) * window
 
 
 def _reduce(tiling: Tiling, tensors: Tensors, image: Value, outer: list[Span], column: Value) -> State:

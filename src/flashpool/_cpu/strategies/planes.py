@@ -10,10 +10,12 @@ A stack of planes is transposed into scratch memory, where it is one image with 
 `channels` or `separable_channels` pools that image, and its result is transposed back.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from flashpool._core.dtypes import DType
-from flashpool._core.geometry import smaller
+from flashpool._core.geometry import ceil_divide, smaller
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.walks import round_up
 from flashpool._jit.control import Variable, loop
@@ -24,7 +26,7 @@ from flashpool._jit.memory import Buffer, Part
 from flashpool._jit.shuffles import BLOCK_BYTES, transpose
 from flashpool._jit.values import Operand, Value, Width, constant, typed, where
 
-LARGEST_PLANE = 512
+LARGEST_PLANE = 1024
 REGISTERS = 4
 
 
@@ -54,7 +56,7 @@ def takes(job: Job, isa: InstructionSet) -> bool:
     fills_blocks = all(job.source_plane * dtype.itemsize >= BLOCK_BYTES for dtype in sources)
     is_small = max(job.source_plane, job.target_plane) <= LARGEST_PLANE
     return (
-        job.channels == 1 and job.images >= _stack(job, isa) and is_small and fills_blocks and not companions
+        job.has_plain_rows and job.images >= _stack(job, isa) and is_small and fills_blocks and not companions
     )
 
 
@@ -71,6 +73,21 @@ def launch(job: Job, isa: InstructionSet, inner: Launch) -> Launch:
     scratch = tuple(round_up(size, isa.lanes(dtype)) * stack * dtype.itemsize for size, dtype in planes)
     tiling = Tiling(job, Fixed(stack), inner.generator, inner.arguments, inner.tasks)
     return Launch(kernel, tiling, job.tensors, job.images // stack, job.work, scratch + inner.scratch)
+
+
+def cost(inner: Callable[[Any, Rates], float], tiling: Tiling, rates: Rates) -> float:
+    job, stack, (sources, _, results) = tiling.job, tiling.stack, tiling.job.reducer.signature
+    spill = rates.spill(stack * (job.source_plane + job.target_plane) * job.reducer.dtype.itemsize)
+    total = inner(tiling.arguments, rates.in_cache()) + tiling.tasks * rates.task
+    for dtype in sources:
+        lanes, block = min(rates.isa.lanes(dtype), BLOCK_BYTES), BLOCK_BYTES // dtype.itemsize
+        vector = rates.transposing(dtype, lanes) + rates.prices.load + 2 * spill
+        total += stack // lanes * round_up(job.source_plane, block) * vector
+    for dtype in results:
+        lanes = min(rates.isa.lanes(dtype), BLOCK_BYTES)
+        vector = rates.transposing(dtype, lanes) + rates.prices.store + rates.prices.partial + 2 * spill
+        total += stack * ceil_divide(job.target_plane, lanes) * vector
+    return ceil_divide(job.images, stack) * total
 
 
 def _block_and_vector(dtype: DType) -> tuple[Width, Width]:

@@ -8,9 +8,11 @@ up once, in one lane, and stored across the whole plateau:
     gradient    a a a a + + b b b b 0 0       where + is a + b
 """
 
+import math
 from typing import NamedTuple
 
 from flashpool._cpu.reducers import Place, State, join
+from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import Blocks, fold
@@ -21,8 +23,6 @@ from flashpool._jit.memory import Part
 from flashpool._jit.values import SCALAR, Operand, Value, Width
 
 ELEMENTS_PER_TASK = 16 * 1024
-SHORTEST_PLATEAU = 24
-"""On average, for each window that is added up."""
 PREFETCH_BYTES = 8192
 
 
@@ -36,10 +36,8 @@ class Tiling(NamedTuple):
         return self.job.longest_window
 
 
-def takes(job: Job) -> bool:
-    width = job.axes[2]
-    is_long = width.targets >= max(SHORTEST_PLATEAU, 4 * job.longest_window) * width.sources
-    return job.backward and job.channels == 1 and width.axis.dilation == 1 and is_long
+def takes(job: Job, isa: InstructionSet) -> bool:
+    return job.backward and job.has_plain_rows and job.axes[2].axis.dilation == 1
 
 
 def launch(job: Job, isa: InstructionSet) -> Launch:
@@ -48,6 +46,16 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     return Launch(
         kernel, Tiling(job, columns, Width(lanes)), job.tensors, job.lines * columns.number, job.work
     )
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, _, (lanes, _) = tiling
+    width = job.axes[2]
+    count = width.plateaus
+    share = rates.read + rates.position + sum(map(rates.place, job.axes))
+    total = 3 * rates.span(width) + rates.folding(math.prod(map(mean_taps, job.axes)), 1, share)
+    stores = width.targets // count // lanes * (rates.step + rates.write) + rates.write + rates.partial
+    return job.lines * count * (total + rates.loop + stores)
 
 
 def _total(job: Job, tensors: Tensors, image: Value, *target: Operand) -> State:

@@ -16,6 +16,7 @@ from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide, sliding, smaller
 from flashpool._cpu.reducers import Place, State
 from flashpool._cpu.shared.axes import AxisWindows
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import SCRATCH_LIMIT, AxisPass, Line, reduce_along, regions, tables
 from flashpool._cpu.shared.tensors import Tensors
@@ -42,11 +43,10 @@ class Tiling(NamedTuple):
         return self.across.longest_chain
 
 
-def takes(job: Job) -> bool:
+def takes(job: Job, isa: InstructionSet) -> bool:
     depth, height, width = job.axes
     return (
-        job.channels == 1
-        and job.position is DType.int32
+        job.has_plain_rows
         and not any(job.reducer.needs)
         and not job.reducer.misses_nan
         and depth.is_untouched
@@ -75,6 +75,17 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
         return None
     tasks = ceil_divide(job.lines * pieces.number, lanes)
     return Launch(kernel, Tiling(job, across, pieces, Width(lanes)), job.tensors, tasks, job.work, scratch)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, across, pieces, (lanes, _) = tiling
+    local, (sources, companions, results) = across.windows, job.reducer.signature
+    staging = local.sources * sum(rates.transposing(dtype, lanes) + rates.prices.load for dtype in sources)
+    staging += local.targets * sum(rates.transposing(dtype, lanes) for dtype in companions + results)
+    element = len(sources) * rates.prices.scratch + rates.lift + (not job.axes[2].whole) * rates.keep
+    scan = across.cost(rates, local.targets, 1, element) + local.targets * (rates.write + rates.partial)
+    starts = lanes * (4 * rates.prices.span + rates.jump)
+    return ceil_divide(job.lines * pieces.number, lanes) * (starts + staging + scan)
 
 
 class _Piece(NamedTuple):

@@ -16,9 +16,9 @@ not depend on the window, and only the suffixes of one group need scratch memory
 
 from typing import NamedTuple
 
-from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide, larger, smaller
 from flashpool._cpu.reducers import Place, Reducer, State, join
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import SCRATCH_LIMIT, regions, tables
 from flashpool._cpu.shared.tensors import Tensors
@@ -30,8 +30,6 @@ from flashpool._jit.memory import Part
 from flashpool._jit.shuffles import pick
 from flashpool._jit.values import Operand, Value, Width, lane_numbers
 
-SHORTEST_WINDOW = 4
-"""In vectors."""
 PREFETCH_BYTES = 4096
 
 
@@ -48,13 +46,12 @@ class Tiling(NamedTuple):
 def takes(job: Job, isa: InstructionSet) -> bool:
     depth, height, width = job.axes
     return (
-        job.channels == 1
-        and job.position is DType.int32
+        job.has_plain_rows
         and depth.is_unit
         and height.is_unit
         and width.slides
         and width.axis.stride == width.axis.dilation == 1
-        and min(width.axis.kernel - 1, width.axis.outputs) >= SHORTEST_WINDOW * isa.lanes(job.reducer.lane)
+        and min(width.axis.kernel - 1, width.axis.outputs) >= isa.lanes(job.reducer.lane)
     )
 
 
@@ -66,6 +63,18 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     groups = Blocks(width.targets, size, ceil_divide(width.targets, size))
     tiling = Tiling(job, groups, Width(lanes))
     return Launch(kernel, tiling, job.tensors, job.images * groups.number, job.work, regions(reducer, size))
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, groups, (lanes, _) = tiling
+    width, levels = job.axes[2], lanes.bit_length() - 1
+    scan = rates.step + rates.prices.span + rates.read + rates.keep + rates.position + rates.place(width)
+    scan += (levels + 1) * (rates.shuffle + rates.wait) + (levels + 2) * rates.combine
+    vectors = ceil_divide(width.targets, lanes)
+    middles = groups.number * ceil_divide(max(width.longest - 1 - min(groups.size, width.targets), 0), lanes)
+    scratch = rates.scratch(sum(regions(job.reducer, groups.size)))
+    written = 2 * scratch + rates.combine + rates.write + rates.partial
+    return job.images * ((2 * vectors + middles) * scan + vectors * written)
 
 
 class _Scan:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide, smaller
 from flashpool._cpu.shared.axes import AxisWindows
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.outputs import Outputs, vectors
 from flashpool._cpu.shared.walks import Blocks
@@ -32,6 +33,15 @@ FEWEST_TASKS = 4
 LARGEST_STAGED_TILE = 2**20
 CHUNK = 8 * 368  # no power of two, so that streams do not walk down the same columns
 UNROLLED = 8
+
+
+class Routing(NamedTuple):
+    """The gradient of a reduction that selects, as the strategies that gather it and that scatter it need."""
+
+    job: Job  # backward, with the reducer `Route`
+    forward: Job
+    entry: DType  # of the winners
+    threads: int
 
 
 class Tiling(NamedTuple):
@@ -80,6 +90,42 @@ def launch(job: Job, isa: InstructionSet, threads: int, entry: DType, unpools: b
     tiling = Tiling(job, images, parts, Fixed(lanes), entry, unpools, axis, crowded)
     scratch = ((images.size * parts.size + lanes) * reducer.lane.itemsize,) if staged else ()
     return Launch(kernel, tiling, 3 + job.is_fractional, images.number * parts.number, job.work, scratch)
+
+
+def route(routing: Routing, isa: InstructionSet) -> Launch:
+    return launch(routing.forward, isa, routing.threads, routing.entry, unpools=False)
+
+
+def cost_of_tiles(tiling: Tiling, rates: Rates) -> float:
+    """To zero them, and to convert those that are staged."""
+    job, prices = tiling.job, rates.prices
+    vectors = job.images * job.channels * job.source_plane / rates.isa.lanes(job.reducer.lane)
+    if not needs_staging(job):
+        return vectors * job.reducer.dtype.itemsize / job.reducer.lane.itemsize * prices.store
+    staged = prices.scratch + rates.spill(tiling.parts.size * job.reducer.lane.itemsize)
+    return vectors * (2 * staged + rates.step + rates.write)
+
+
+def visited(tiling: Tiling) -> float:
+    """The outputs that all the parts look at. Some windows reach into two."""
+    job, parts = tiling.job, tiling.parts.number
+    outputs = job.images * job.channels * job.target_plane
+    if tiling.axis is None:
+        return outputs * parts
+    axis = job.axes[tiling.axis].axis
+    return outputs * min(1 + (parts - 1) * (axis.extent - 1) / axis.size, parts)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, prices = tiling.job, rates.prices
+    pooled = [windows for windows in job.axes if not windows.is_unit]
+    # Each lane divides its number to find its window, and its winner's entry to find the tap.
+    digits = len(pooled) + (job.channels > 1)
+    if tiling.entry is DType.uint8:
+        digits += len(pooled) - 1 + sum(not windows.slides for windows in pooled)
+    vector = rates.step + rates.read + 2 * prices.scratch + (digits + 1) * 2 * prices.span
+    element = 2 * prices.lane + 2 * prices.scratch
+    return cost_of_tiles(tiling, rates) + visited(tiling) * (vector / tiling.lanes + element)
 
 
 def _reaching(tiling: Tiling, low: Value, high: Value) -> tuple[Operand, Operand]:

@@ -14,11 +14,13 @@ Here the windows are 2x2, A is a with e, and each line is a vector. Both passes 
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 from flashpool._core.geometry import ceil_divide, smaller
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.axes import Span
+from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import (
     SCRATCH_LIMIT,
@@ -36,8 +38,10 @@ from flashpool._jit.control import loop, stepping, unravel
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed, Launch, Worker, unfixed
 from flashpool._jit.memory import Part
+from flashpool._jit.shuffles import BLOCK_BYTES
 from flashpool._jit.values import Operand, Value, Width, lane_numbers, where
 
+MOST_CHANNELS = 64
 ROW_ELEMENTS = 512
 TILE_BYTES = 16 * 1024
 FEWEST_TASKS = 16
@@ -65,6 +69,10 @@ class Tiling(NamedTuple):
     @property
     def longest_chain(self) -> int:
         return self.job.axes[0].longest * self.down.longest_chain + self.across.longest_chain
+
+
+def takes(job: Job, isa: InstructionSet) -> bool:
+    return not (job.planar or job.has_gaps) and job.channels <= MOST_CHANNELS
 
 
 def _cut_columns(job: Job, elements: int) -> Blocks:
@@ -136,6 +144,49 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     tiling = Tiling(job, down, across, down_last, sheets, rows, columns, strip, stack, pitch, ahead)
     tasks = sheets.number * rows.number * columns.number
     return Launch(kernel, tiling, job.tensors, tasks, job.work, scratch)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, down, across, down_last, sheets, rows, columns, strip, stack, pitch, _ = tiling
+    (depth, height, width), lanes, reducer = job.axes, strip.lanes, job.reducer
+    targets, band = ceil_divide(columns.total, columns.number), ceil_divide(rows.total, rows.number)
+    read, written = width.reach(targets) * job.channels, targets * job.channels
+    count = sheets.total / sheets.number * (height.reach(band) if down_last else band)
+    scratch = rates.scratch(sum(regions(reducer, int(count * pitch))))
+
+    element = rates.read + rates.position
+    if not depth.is_untouched:
+        element = mean_taps(depth) * (element + rates.combine + (rates.step + rates.jump) / strip.registers)
+    if down_last:
+        gathering = count * ceil_divide(read, lanes) * (rates.step + element + scratch)
+    else:
+        strips = ceil_divide(read, strip.total)
+        element += rates.jump * (down.scans and strips > 1) / strip.registers
+        line = down.cost(rates, band, strip.registers, element) + band * strip.registers * scratch
+        gathering = count / band * strips * line + count * rates.span(height)
+
+    turned = rates.scratch(sum(regions(reducer, (read + written) * stack.total)))
+    transposing = len(reducer.members) * rates.transposing(reducer.lane, lanes) + turned + scratch
+    block = BLOCK_BYTES // reducer.lane.itemsize
+    crossing = ceil_divide(math.ceil(count), lanes) * round_up(read, block) * transposing
+    crossing += ceil_divide(written, lanes) * round_up(math.ceil(count), block) * transposing
+    line = across.cost(rates, targets, stack.registers, turned + rates.position, ordered=False)
+    line += targets * stack.registers * turned + job.backward * mean_taps(width) * targets * rates.place(
+        width
+    )
+    crossing += math.ceil(count / stack.total) * (job.channels * line + targets * rates.span(width))
+
+    if down_last:
+        line = rates.folding(mean_taps(height), strip.registers, scratch) + strip.registers * rates.write
+        line = ceil_divide(written, strip.total) * line + strip.registers * rates.partial + rates.span(height)
+        writing = sheets.total / sheets.number * band * line
+    else:
+        vector = rates.step + scratch + rates.write + rates.partial + (not job.backward) * rates.place(height)
+        writing = ceil_divide(written, lanes) * (
+            rates.loop + count * (vector + rates.jump * (written > lanes) / 4)
+        )
+    ends = rates.at_an_end(strip, width.sources * job.channels) * depth.overlap * min(height.overlap, 2)
+    return sheets.number * rows.number * columns.number * (gathering + crossing + writing) + ends
 
 
 class _Tile:

@@ -14,7 +14,9 @@ more.
 import functools
 from typing import NamedTuple
 
+from flashpool._core.geometry import ceil_divide
 from flashpool._cpu.reducers import Place, State, join
+from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import (
     SCRATCH_LIMIT,
@@ -54,6 +56,10 @@ class Tiling(NamedTuple):
         return depth.longest * down + self.across.longest_chain
 
 
+def takes(job: Job, isa: InstructionSet) -> bool:
+    return not job.small
+
+
 def launch(job: Job, isa: InstructionSet) -> Launch:
     reducer, (depth, height, width) = job.reducer, job.axes
     down, across = AxisPass.along(height, job), AxisPass.along(width, job)
@@ -80,6 +86,28 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     tiling = Tiling(job, down if held >= 1 else None, across, rows, columns, channels)
     tasks = job.images * depth.targets * rows.number * columns.number * channels.blocks
     return Launch(kernel, tiling, job.tensors, tasks, job.work, scratch)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, down, across, rows, columns, channels = tiling
+    (depth, height, width), registers = job.axes, channels.width.registers
+    targets, band = ceil_divide(columns.total, columns.number), ceil_divide(rows.total, rows.number)
+    hull, jump = width.reach(targets), rates.jump * (channels.groups_in_all > 1)
+    scratch = rates.scratch(sum(regions(job.reducer, band * hull * channels.width.total)))
+    element = rates.read + rates.position + jump / registers
+    if not depth.is_untouched:
+        element = mean_taps(depth) * (element + rates.combine + rates.step / registers)
+    if down is None:
+        tile, element = 0.0, rates.folding(mean_taps(height), registers, element) / registers
+    else:
+        tile = hull * (down.cost(rates, band, registers, element) + band * registers * scratch)
+        element = scratch
+    line = across.cost(rates, targets, registers, element + rates.position, ordered=False)
+    geometry = rates.span(width) * (not across.scans) + rates.place(width) * (
+        mean_taps(width) if job.backward else 1
+    )
+    tile += band * (rates.loop + line + targets * (geometry + channels.writing(job, rates) + jump))
+    return job.images * depth.targets * rows.number * columns.number * channels.groups_in_all * tile
 
 
 class _Tile(NamedTuple):

@@ -19,6 +19,7 @@ from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide, smaller
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.axes import AxisWindows
+from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import (
     AxisPass,
@@ -37,6 +38,7 @@ from flashpool._jit.launch import Fixed, Launch, Worker, unfixed
 from flashpool._jit.memory import Part
 from flashpool._jit.values import Operand, Value, Width, lane_numbers
 
+MOST_CHANNELS = 16
 PIECE_ELEMENTS = 96
 WINDOWS_PER_PIECE = 4
 """A piece reads again what it shares with the piece before, so it is several windows long."""
@@ -59,6 +61,11 @@ class Tiling(NamedTuple):
         return unfixed(self.job.axes[0].longest * self.job.axes[1].longest + self.across.longest_chain)
 
 
+def takes(job: Job, isa: InstructionSet) -> bool:
+    is_plain = job.position is DType.int32 and not (job.small or job.planar or job.has_gaps)
+    return is_plain and job.axes[2].slides and job.channels <= MOST_CHANNELS
+
+
 def _piece(job: Job, lanes: int, stacked: int) -> tuple[AxisWindows, int, int]:
     """The windows of one piece, the first source of the first piece, and the distance between two."""
     width = job.axes[2]
@@ -79,10 +86,8 @@ def _piece(job: Job, lanes: int, stacked: int) -> tuple[AxisWindows, int, int]:
 
 
 def launch(job: Job, isa: InstructionSet) -> Launch | None:
-    """None if the windows do not slide, or are so long that a stack of pieces would not stay in the cache."""
+    """None if the windows are so long that a stack of pieces would not stay in the cache."""
     reducer, (depth, height, width) = job.reducer, job.axes
-    if not width.slides or job.position is not DType.int32:
-        return None
     lanes = isa.lanes(reducer.lane)
     stack = Width(lanes, 1 if reducer.is_costly else min(max(STACKED_PIECES // lanes, 1), 4))
     local, first_source, advance = _piece(job, lanes, stack.total)
@@ -98,6 +103,28 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     ordered = depth.longest == height.longest == 1
     tiling = Tiling(job, AxisPass.along(local, job), first_source, advance, pieces, stack, pitch, ordered)
     return Launch(kernel, tiling, job.tensors, job.lines * pieces.number, job.work, scratch)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    job, across, _, _, pieces, stack, pitch, ordered = tiling
+    (depth, height, width), local, lanes, reducer = job.axes, across.windows, stack.lanes, job.reducer
+    read, written = local.sources * job.channels, local.targets * job.channels
+    scratch = rates.scratch(sum(regions(reducer, (pitch + read + written) * stack.total)))
+    outer = mean_taps(depth) * mean_taps(height)
+    element = rates.read + rates.position
+    element = rates.step + element if depth.is_unit and height.is_unit else rates.folding(outer, 1, element)
+    piece = 2 * rates.loop + ceil_divide(read, lanes) * (
+        element + job.backward * rates.place(width) + scratch
+    )
+    vector = rates.step + scratch + (not job.backward) * rates.place(width) + rates.write + rates.partial
+    piece += ceil_divide(written, lanes) * vector
+    transposing = len(reducer.members) * rates.transposing(reducer.lane, lanes) + 2 * scratch
+    turning = (
+        ceil_divide(pieces.total, lanes) * read + ceil_divide(written, lanes) * pieces.total
+    ) * transposing
+    line = across.cost(rates, local.targets, stack.registers, scratch, ordered)
+    line += local.targets * (stack.registers * scratch + rates.span(local))
+    return job.lines * (pieces.total * piece + turning + pieces.number * job.channels * line)
 
 
 class _Stack:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide
-from flashpool._cpu.shared.job import Job
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.walks import registers_for
 from flashpool._cpu.strategies import scatter
 from flashpool._jit.control import Variable, hopping, loop, stepping, unravel, when
@@ -37,7 +37,8 @@ class Tiling(NamedTuple):
     vector: Width
 
 
-def takes(job: Job, isa: InstructionSet) -> bool:
+def takes(routing: scatter.Routing, isa: InstructionSet) -> bool:
+    job = routing.forward
     _, height, width = job.axes
     lanes = isa.lanes(job.reducer.lane)
     return (
@@ -52,14 +53,33 @@ def takes(job: Job, isa: InstructionSet) -> bool:
     )
 
 
-def launch(job: Job, isa: InstructionSet, threads: int, entry: DType) -> Launch:
-    plain, lanes = scatter.launch(job, isa, threads, entry, unpools=False), isa.lanes(job.reducer.lane)
+def launch(routing: scatter.Routing, isa: InstructionSet) -> Launch:
+    job, entry = routing.forward, routing.entry
+    plain, lanes = scatter.route(routing, isa), isa.lanes(job.reducer.lane)
     vectors = ceil_divide(job.axes[2].targets * job.channels, lanes)
     vector = Width(lanes, registers_for(vectors, min(WIDEST_STRIP, isa.registers // 5)))
     # Dividing a byte by a constant takes a narrow multiplication, which is the quickest kind.
     job = job.fixing("kernel") if entry is DType.uint8 else job
     tiling = Tiling(plain.arguments._replace(job=job, crowded=True), vector)
     return plain._replace(generator=kernel, arguments=tiling)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    (tiles, (lanes, registers)), job, prices = tiling, tiling.tiles.job, rates.prices
+    _, height, width = job.axes
+    pitch = width.targets * job.channels
+    rows, strips = scatter.visited(tiles) / pitch, ceil_divide(pitch, lanes * registers)
+    walks = job.images * max(job.axes[0].targets, tiles.parts.number)
+    vector = rates.read + 8 * prices.operation + prices.select + 4 * prices.shuffle + 2 * prices.scratch
+    walking = rows * (rates.step + 3 * rates.jump * (strips > 1) + registers * vector)
+    walking += walks * (rates.loop + registers * 4 * prices.span)
+    # In random data, this share of the windows have another winner than the one above them.
+    changes = min(2 * height.axis.stride / (height.longest + height.axis.stride), 1)
+    listed = pitch * min(rows * changes + walks, rows)
+    delivering = listed * (
+        2 * prices.lane + prices.scratch + rates.spill(tiles.parts.size * job.reducer.lane.itemsize)
+    )
+    return scatter.cost_of_tiles(tiles, rates) + strips * walking + delivering
 
 
 class _Strip:
