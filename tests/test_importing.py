@@ -11,9 +11,18 @@ def test_arrays_are_pooled_without_loading_torch():
 import sys, numpy, flashpool
 print(flashpool.pool(numpy.arange(9.0).reshape(3, 3), "median", (3, 3)))
 print(flashpool.segment_pool(numpy.arange(3.0), numpy.array([0, 0, 1])))
-print("torch" in sys.modules)
+print({"torch", "dask", "xarray"} & sys.modules.keys())
 """
-    assert run_python("-c", script).splitlines() == ["[[4.]]", "[0.5 2. ]", "False"]
+    assert run_python("-c", script).splitlines() == ["[[4.]]", "[0.5 2. ]", "set()"]
+
+
+@pytest.mark.slow
+def test_dask_and_xarray_need_no_torch():
+    script = """
+import xarray, flashpool.xarray
+print(xarray.DataArray([1.0, 3.0, 5.0, 9.0], dims="x").chunk(1).flashpool.coarsen(x=2).mean().values)
+"""
+    assert run_python("-c", WITHOUT_TORCH + script) == "[2. 7.]\n"
 
 
 @pytest.mark.parametrize(

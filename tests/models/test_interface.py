@@ -43,6 +43,7 @@ def test_nothing_else_looks_public():
         "ndimage",
         "nn",
         "ops",
+        "xarray",
     }
     assert {name for name in vars(flashpool) if not name.startswith("_")} <= {*flashpool.__all__, *modules}
 

@@ -16,6 +16,8 @@ from flashpool._engine.prepared import Prepared
 
 class Library(ABC):
     array_type: ClassVar[type]
+    # If its arrays are graphs: what has a `pool` and a `segment_pool` that take the place of the engine's.
+    lazy: ClassVar[Any] = None
 
     @abstractmethod
     def accept(self, function: str, name: str, value: object) -> Array:

@@ -24,9 +24,11 @@ def pool(
 
     `statistic` has those of `ReductionArguments`.
     """
+    if library.lazy is not None:
+        return library.lazy.pool(library, input, mask, window, statistic)
     input, mask = library.masked(input, mask)
     input = library.accept("pool", "input", input)
-    valid = None if mask is None else _valid(library, library.accept("pool", "mask", mask), input)
+    valid = None if mask is None else fitted_mask(library, library.accept("pool", "mask", mask), input)
     taps = NO_TAPS if window[8] is None and window[9] is None else tap_arguments(library, *window[8:])
     may_derive = library.may_derive(input)
     arguments = (*window[:8], *taps, may_derive, *statistic)
@@ -77,7 +79,7 @@ def _compute(library: Library, call: Call, input: Array, valid: Array | None) ->
     return library.compute(Operation.POOL, in_layout_of(call, library.form(input)), input, None, valid)
 
 
-def _valid(library: Library, mask: Array, input: Array) -> Array:
+def fitted_mask(library: Library, mask: Array, input: Array) -> Array:
     """The mask with the input's number of dimensions, and back at its own size if it has been expanded."""
     form = library.form(mask)
     check_mask(form, library.form(input))

@@ -6,13 +6,9 @@ from typing import Any
 
 import numpy
 
+from flashpool._arrays.chunked import is_lazy as is_lazy
 from flashpool._arrays.library import ARRAYS, as_array, has_mask
 from flashpool._core.forms import Array
-
-
-def is_lazy(array: object) -> bool:
-    dask = sys.modules.get("dask.array")
-    return dask is not None and isinstance(array, dask.Array)
 
 
 def is_masked(array: Array) -> bool:

@@ -2,6 +2,7 @@
 
 import importlib
 
+from flashpool._arrays.chunked import is_lazy
 from flashpool._arrays.library import ARRAYS, is_array_like
 from flashpool._core.arguments import describe
 from flashpool._engine.library import LIBRARIES, Library
@@ -12,6 +13,10 @@ def library_of(function: str, input: object) -> Library | None:
     for library in (*LIBRARIES, ARRAYS):
         if isinstance(input, library.array_type):
             return library
+    if is_lazy(input):
+        from flashpool._arrays.chunked.library import CHUNKED
+
+        return CHUNKED
     if hasattr(type(input), "__torch_function__"):
         importlib.import_module("flashpool._torch")  # If PyTorch's side could not load, this says why.
         return None

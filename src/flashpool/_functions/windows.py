@@ -43,7 +43,7 @@ def pool(
     """Reduces each sliding window along 1 to 3 axes.
 
     Args:
-        input: a tensor or a NumPy array, with any number of axes besides the pooled ones, or none.
+        input: a tensor, a NumPy array or a dask array, with any number of axes besides the pooled ones.
         reduce: `"max"`, `"min"`, `"sum"`, `"mean"`, `"var"`, `"std"`, `"prod"`, `"logsumexp"`, `"median"`,
             `"quantile"` or `"mode"`, which is the most frequent element, and the smallest of several.
         kernel_size: the size of a window, with an entry for each pooled axis. None is the whole axis. With
@@ -80,6 +80,7 @@ def pool(
         pooled axis its size is `(size + before + after - dilation * (kernel_size - 1) - 1) // stride + 1`.
         A reduction that picks an element keeps the dtype. A sum or a product of integers is int64, or for
         uint64 that. Any other result of integers has the default float type, which for an array is float64.
+        A dask array gives a lazy one, whatever its chunks are.
 
     Example:
         >>> signal = torch.tensor([1.0, 3.0, float("nan"), 7.0])

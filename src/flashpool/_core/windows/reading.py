@@ -83,13 +83,11 @@ class WindowArguments(NamedTuple):
 def read(arguments: tuple[Any, ...], input: Form, valid: Form | None) -> Reading:
     """`arguments` are the fields of `WindowArguments`, those of `TapArguments`, whether a derivative may be
     wanted, and the fields of `ReductionArguments`."""
-    window = WindowArguments(*[listed(each, least=1) for each in arguments[:7]], arguments[7])
+    window, dims, asked = as_asked(arguments, input)
     given_taps, may_derive = TapArguments(*arguments[8:11]), arguments[11]
-    window = window._replace(kernel_size=given_taps.kernel_size(Reader("pool"), window.kernel_size))
-    dims = window.dims(input)
-    reader = Reader("pool", [input.shape[dim] for dim in dims])
+    reader = Reader("pool", asked.sizes)
     reduction = _reduction(reader, ReductionArguments(*arguments[12:]), given_taps, input.dtype, valid)
-    asked, modes = sliding(reader, *window[:5], whole_axes=True), window.modes(reader)
+    modes = window.modes(reader)
     given_taps.check_sizes(reader, asked.kernel)
     fill = window.constant(reader, modes, input.dtype)
 
@@ -121,6 +119,16 @@ def read(arguments: tuple[Any, ...], input: Form, valid: Form | None) -> Reading
     )
 
 
+def as_asked(arguments: tuple[Any, ...], input: Form) -> tuple[WindowArguments, list[int], Windows]:
+    """The pooled axes and their windows in the caller's order, from the arguments of `read`."""
+    window = WindowArguments(*[listed(each, least=1) for each in arguments[:7]], arguments[7])
+    kernel_size = TapArguments(*arguments[8:11]).kernel_size(Reader("pool"), window.kernel_size)
+    window = window._replace(kernel_size=kernel_size)
+    dims = window.dims(input)
+    reader = Reader("pool", [input.shape[dim] for dim in dims])
+    return window, dims, sliding(reader, *window[:5], whole_axes=True)
+
+
 def _reduction(
     reader: Reader, statistic: ReductionArguments, given_taps: TapArguments, dtype: DType, valid: Form | None
 ) -> Reduction:
@@ -134,7 +142,7 @@ def _reduction(
     return reduction
 
 
-def _axis(windows: Windows, axis: int) -> Axis:
+def axis_of(windows: Windows, axis: int) -> Axis:
     before, after = windows.padding[2 * axis], windows.padding[2 * axis + 1]
     steps = windows.kernel[axis], windows.stride[axis], before, after, windows.dilation[axis]
     return geometry.sliding(windows.sizes[axis], *steps, windows.ceil_mode)
@@ -202,7 +210,7 @@ def _with_border(
         if mode is not None:
             padding[2 * axis] = padding[2 * axis + 1] = 0
             if windows.ceil_mode:  # It would otherwise add a window that starts in the margin.
-                along = _axis(windows, axis)
+                along = axis_of(windows, axis)
                 reach = along.start(along.outputs - 1) + along.extent
                 after = geometry.smaller(after, geometry.larger(reach - along.size, 0))
         margins.append((before, after))
@@ -234,7 +242,7 @@ def _may_be_empty(call: Call) -> bool:
     windows = call.groups
     if call.reduction.omits or not taps.is_known(windows.footprint):
         return call.reduction.omits
-    return taps.may_miss([_axis(windows, axis) for axis in range(windows.rank)], windows.footprint)
+    return taps.may_miss([axis_of(windows, axis) for axis in range(windows.rank)], windows.footprint)
 
 
 def check_mask(mask: Form, input: Form) -> None:
