@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import skimage
 from PIL import Image
 from support.isolation import ROOT, run_python
 
@@ -24,6 +25,15 @@ def test_denoise_agrees_with_its_peers_and_removes_the_noise(tmp_path):
     before, after = np.hsplit(np.asarray(Image.open(tmp_path / "denoise.png")), 2)
     assert (before == 255).all(-1).mean() > 0.1 > 0.01 > (after == 255).all(-1).mean()
     assert float(re.search(r"(\S+) dB after", printed)[1]) > 25
+
+
+@pytest.mark.slow
+def test_ssim_agrees_with_scikit_image_and_fits_the_photograph(tmp_path):
+    Image.fromarray(skimage.data.astronaut()[:96, 160:256]).save(tmp_path / "small.png")
+    printed = run_python(str(ROOT / "examples" / "ssim.py"), "small.png", folder=tmp_path)
+    (first, _), _, (last, theirs) = re.findall(r"SSIM (\S+), and by scikit-image (\S+)", printed)
+    assert float(first) < 0.1 and float(last) == pytest.approx(float(theirs), abs=2e-4) and float(last) > 0.9
+    assert Image.open(tmp_path / "ssim.png").size == (4 * 96, 96)
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from flashpool._core.dtypes import DType
 from flashpool._core.forms import Layout
 from flashpool._core.geometry import Kind, ceil_divide, larger, sliding
 from flashpool._core.replay import pinned
+from flashpool._core.windows.border import Border
 from flashpool._core.windows.operands import INPUT, VALID
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
@@ -16,6 +17,7 @@ from flashpool._cpu.recipes import Recipe, Slices, Step, Variant
 from flashpool._cpu.reducers import Reducer, Request, reducers_for
 from flashpool._cpu.reducers.stages import Stage
 from flashpool._cpu.shared.job import Job, is_small, make_job, position_dtype
+from flashpool._cpu.shared.ring import without_border
 from flashpool._cpu.shared.stencils import Stencil, total_weight
 from flashpool._cpu.shared.views import View, ways_to_read
 from flashpool._cpu.strategies import chords, indices, scatter, weighted
@@ -76,10 +78,13 @@ def _reduction(job: Job, isa: InstructionSet) -> Recipe:
     return Recipe((first.on(*sources, *states), second.on(*states, *results)), sizes)
 
 
-def _step(problem: WindowProblem, job: Job, isa: InstructionSet) -> Step:
+def _step(problem: WindowProblem, job: Job, isa: InstructionSet, border: Border | None = None) -> Step:
     if problem.is_box:
         return choose(job, isa)
     stencil = Stencil.of(problem, job.backward)
+    if border is not None and (real := without_border(problem, border)):
+        job = make_job(real, job.reducer)
+        stencil = stencil._replace(modes=(None, None, *border.modes)[-3:])
     if stencil.footprint is None:
         return Step("weighted", weighted.launch(job, stencil, isa))
     return Step("chords", chords.launch(job, stencil, isa))
@@ -170,7 +175,7 @@ def whole_batch(
         if backward:
             return _gradient(problem, reducers, isa)
         job = make_job(problem, reducers[0], planar=planar)._replace(view=view)
-        return _reduction(job, isa) if problem.is_box else Recipe((_step(problem, job, isa),))
+        return _reduction(job, isa) if problem.is_box else Recipe((_step(problem, job, isa, variant.border),))
 
     # Arm's own maximum keeps NaN, so there it is never worth a second run.
     keeps_nan = isa.is_arm and operation is Operation.POOL and problem.reduction.selects
@@ -202,8 +207,13 @@ def _in_place(operation: Operation, problem: WindowProblem, variant: Variant) ->
 
 
 def _unpadded(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
-    found = None if problem.reduction.is_associative else ranks.unpadded(operation, problem, variant)
-    return found or _in_tiles(operation, problem, variant)
+    assert variant.border is not None
+    if not problem.reduction.is_associative:
+        return ranks.unpadded(operation, problem, variant) or _in_tiles(operation, problem, variant)
+    is_plain = variant.strides is None and problem.valid is None and problem.result_layout is problem.layout
+    if is_plain and not problem.is_box and without_border(problem, variant.border):
+        return whole_batch(operation, problem, variant)
+    return _in_tiles(operation, problem, variant)
 
 
 def _in_slices(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe:

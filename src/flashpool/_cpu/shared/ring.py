@@ -5,6 +5,9 @@ stride, which makes the gradient a reduction at a stride of 1 with the taps mirr
 
     the windows' gradients   A . B . C        at a stride of 2
     an element's taps          . B .
+
+Padding that repeats elements costs next to nothing here: a row of it is another row of the input, and its
+columns are copied within a line.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,6 +15,8 @@ from typing import Any, NamedTuple
 
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide, larger, smaller
+from flashpool._core.windows.border import Border, repeated
+from flashpool._core.windows.problem import WindowProblem
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.axes import AxisWindows
 from flashpool._cpu.shared.job import Job
@@ -19,7 +24,7 @@ from flashpool._cpu.shared.passes import regions
 from flashpool._cpu.shared.stencils import Stencil
 from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import Blocks, round_up
-from flashpool._jit.control import Variable, both, loop, unravel
+from flashpool._jit.control import Variable, both, loop, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed
 from flashpool._jit.memory import CACHE_LINE, Part, Table
@@ -34,6 +39,8 @@ WINDOWS_PER_TILE = 8
 TASK_BYTES = 64 * 1024
 MOST_CHANNELS = 512
 
+Read = Callable[[Operand, Operand], State]
+
 
 def _step(windows: AxisWindows) -> Operand:
     """From one target's first position to the next one's."""
@@ -44,8 +51,28 @@ def first_position(windows: AxisWindows, target: Operand) -> Any:
     return target * _step(windows) - windows.lead
 
 
-def source_at(windows: AxisWindows, position: Value) -> tuple[Value, Value]:
+def without_border(problem: WindowProblem, border: Border) -> WindowProblem | None:
+    """The problem on the real array, with its margins as padding, if a walk can fill those in."""
+    axes = list(problem.axes)
+    for number, mode, (before, after) in zip(range(-problem.rank, 0), *border[:2], strict=True):
+        axis = axes[number]
+        if mode is None:
+            continue
+        # A line holds the element that a margin repeats if that lies within the same window.
+        is_near = mode not in ("constant", "circular") and 2 * larger(before, after) <= axis.extent
+        if not is_near or axis.is_padded or (mode == "reflect" and 2 * larger(before, after) == axis.extent):
+            return None
+        axes[number] = axis._replace(size=axis.size - before - after, before=before, after=after)
+    return problem._replace(axes=tuple(axes))  # type: ignore[arg-type]
+
+
+def _source_at(windows: AxisWindows, position: Value, mode: str | None = None) -> tuple[Value, Any]:
     """The source at a position, which is any real one unless there is one, and whether there is."""
+    if mode is not None:
+        found = Variable(position)
+        with when(~position.within(windows.sources), rarely=True):
+            found.value = repeated(position, windows.sources, mode, where)
+        return found.value, True
     spacing = windows.axis.stride if windows.backward else 1
     source = position.clamp(min=0) // spacing
     return source.clamp(max=windows.sources - 1), (source * spacing == position) & (source < windows.sources)
@@ -75,9 +102,10 @@ class Ring(NamedTuple):
     pitch: Operand  # of a line of states in scratch memory
     lines: Operand  # that the ring holds for each row
     extent: Operand  # the rows that it holds
+    modes: tuple[str | None, ...]
 
     @staticmethod
-    def of(job: Job, isa: InstructionSet, lines: int, registers: int) -> "Ring":
+    def of(job: Job, stencil: Stencil, isa: InstructionSet, lines: int, registers: int) -> "Ring":
         reducer, (_, height, width) = job.reducer, job.axes
         lanes, state_bytes = isa.lanes(reducer.lane), sum(regions(reducer, 1))
         registers = larger(registers // len(reducer.members), 1)
@@ -97,7 +125,7 @@ class Ring(NamedTuple):
         # An odd number of cache lines keeps the rows of a column in different sets of the cache.
         line = CACHE_LINE // reducer.lane.itemsize
         pitch = (ceil_divide(round_up(staged, vector.total) + vector.total, line) | 1) * line
-        return Ring(job, rows, columns, vector, pitch, lines, height.axis.extent)
+        return Ring(job, rows, columns, vector, pitch, lines, height.axis.extent, stencil.modes)
 
     @property
     def tasks(self) -> int:
@@ -114,8 +142,9 @@ class Tile:
     def __init__(self, ring: Ring, tensors: Tensors, task: Value) -> None:
         self.ring, self.job, self.tensors, self.vector = ring, ring.job, tensors, ring.vector
         depth, _, width = self.job.axes
-        self.image, self.level, band, run = unravel(
-            task, depth.targets, ring.rows.number, ring.columns.number
+        # The next level reads most of what this one does, while that is still in the cache.
+        self.image, band, run, self.level = unravel(
+            task, ring.rows.number, ring.columns.number, depth.targets
         )
         self.rows, (self.first, end) = ring.rows.bounds(band), ring.columns.bounds(run)
         self._top = first_position(self.job.axes[1], self.rows[0])
@@ -127,26 +156,43 @@ class Tile:
     def level_of(self, tap: Operand) -> tuple[Value, Value]:
         """The source of a tap along the depth, and whether it is real."""
         depth = self.job.axes[0]
-        return source_at(depth, typed(first_position(depth, self.level) + tap * depth.axis.dilation))
+        position = typed(first_position(depth, self.level) + tap * depth.axis.dilation)
+        return _source_at(depth, position, self.ring.modes[0])
 
-    def row_start(self, position: Value) -> Value:
-        """Where the ring keeps the lines of a row."""
-        return (position - self._top) % self.ring.extent * (self.ring.lines * self.ring.pitch)
+    def row_at(self, position: Value) -> tuple[Value, Any]:
+        return _source_at(self.job.axes[1], position, self.ring.modes[1])
 
-    def sources(self) -> Iterator[tuple[Value, Callable[[Operand, Operand], State]]]:
-        """Loops over a line. It yields each slot, and a function that reads it from a real level and row."""
-        job, width, total = self.job, self.job.axes[2], self.vector.total
+    def row_start(self, position: Value, tap: Operand = 0) -> Value:
+        """Where the ring keeps the lines of a row. The taps of one window share the division."""
+        ring = self.ring
+        place = (position - self._top) % ring.extent + tap * self.job.axes[1].axis.dilation
+        return where(place < ring.extent, place, place - ring.extent) * (ring.lines * ring.pitch)
+
+    def fill(self, line: Table, vector: Width, state_of: Callable[[Read], State]) -> None:
+        """`state_of` makes a part of the line, given a function that reads it from a real level and row."""
+        job, width, total = self.job, self.job.axes[2], vector.total
         spreads = job.backward and self.is_strided
         for slot in loop(0, self.staged, total):
             start = self.left * job.channels + slot
             fits = (start >= 0) & (start + total <= width.sources * job.channels)
             for inside in both(False if spreads else fits):
-                yield slot, self._reader(slot, inside, spreads)
+                line.store(slot, state_of(self._reader(slot, vector, inside, spreads)))
+        if self.ring.modes[2] is not None:
+            self._repeat_columns(line, self.left, typed(0))
+            self._repeat_columns(line, typed(width.sources), self.left + self.staged // job.channels)
 
-    def _reader(self, slot: Value, inside: bool, spreads: bool) -> Callable[[Operand, Operand], State]:
-        job, tensors, vector, (depth, height, width) = self.job, self.tensors, self.vector, self.job.axes
+    def _repeat_columns(self, line: Table, first: Value, end: Value) -> None:
+        channels, one = self.job.channels, Width(1)
+        for column in loop(first, end):
+            real = repeated(column, self.job.axes[2].sources, self.ring.modes[2], where)
+            for channel in loop(0, channels):
+                state = line.load((real - self.left) * channels + channel, one)
+                line.store((column - self.left) * channels + channel, state)
+
+    def _reader(self, slot: Value, vector: Width, inside: bool, spreads: bool) -> Read:
+        job, tensors, (depth, height, width) = self.job, self.tensors, self.job.axes
         column, channel = unravel(lane_numbers(vector, job.position) + slot, job.channels)
-        column, is_real = source_at(width, column + self.left)
+        column, is_real = _source_at(width, column + self.left)
 
         def read(level: Operand, row: Operand) -> State:
             line = job.source_offset(self.image, level, row, 0)
@@ -160,7 +206,8 @@ class Tile:
             tensors.watch(state)
             place = join(depth.source_place(level), height.source_place(row), width.source_place(column))
             state = job.reducer.add_position(state, place, Place())
-            return state if inside else job.reducer.keep(is_real, state)
+            is_overwritten = self.ring.modes[2] is not None
+            return state if inside or is_overwritten else job.reducer.keep(is_real, state)
 
         return read
 

@@ -14,6 +14,7 @@ from flashpool._core.windows.taps import vectors_of
 class Stencil(NamedTuple):
     footprint: Any  # bools in the shape of the window, or None
     vectors: list[Any] | None  # the weights along each axis
+    modes: tuple[str | None, ...] = (None,) * 3  # of each axis's padding, if the kernel is to fill it in
 
     @staticmethod
     def of(problem: WindowProblem, backward: bool = False) -> "Stencil":
@@ -37,7 +38,8 @@ class Stencil(NamedTuple):
 
     def with_channels_as_width(self) -> "Stencil":
         footprint = None if self.footprint is None else self.footprint[0, :, :, None]
-        return Stencil(footprint, self.vectors and [*self.vectors[1:], self.vectors[0]])
+        vectors = self.vectors and [*self.vectors[1:], self.vectors[0]]
+        return Stencil(footprint, vectors, (*self.modes[1:], None))
 
 
 def total_weight(problem: WindowProblem) -> float:

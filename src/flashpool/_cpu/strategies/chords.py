@@ -9,7 +9,7 @@ each length of chord, from two shorter lines. A result then takes one load for e
 
 The idea is from Urbach and Wilkinson, "Efficient 2-D grayscale morphological transformations with arbitrary
 flat structuring elements", 2008. The chords are data, so one kernel serves every footprint. With weights,
-each tap is a chord of its own.
+each tap is a chord of its own. In a volume, a level that mirrors another is combined with it as it is read.
 """
 
 from typing import Any, NamedTuple
@@ -17,20 +17,21 @@ from typing import Any, NamedTuple
 import numpy
 
 from flashpool._core.dtypes import DType
+from flashpool._cpu.reducers import State
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import regions, tables
-from flashpool._cpu.shared.ring import Ring, Tile, along_rows, source_at
+from flashpool._cpu.shared.ring import Read, Ring, Tile, along_rows
 from flashpool._cpu.shared.stencils import Stencil
 from flashpool._cpu.shared.tensors import Tensors
-from flashpool._jit.control import Variable, both, loop
+from flashpool._jit.control import Variable, both, loop, when
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch, Worker
-from flashpool._jit.memory import Buffer
-from flashpool._jit.values import Operand, Value
+from flashpool._jit.memory import Buffer, Table
+from flashpool._jit.values import Operand, Value, Width, where
 
 REGISTERS = 4
 READ = -1
-"""In the place of a line's first part: the line is read from the level that its second names."""
+"""In the place of a line's first part: the line is read from the two levels that follow, which may be one."""
 
 
 class Tiling(NamedTuple):
@@ -45,15 +46,15 @@ class Tiling(NamedTuple):
 class _Lines:
     """The lines that the ring holds for a row, each of which is made from earlier ones."""
 
-    def __init__(self, may_overlap: bool) -> None:
-        self._may_overlap = may_overlap
+    def __init__(self, may_overlap: bool, twins: dict[int, int]) -> None:
+        self._may_overlap, self._twins = may_overlap, twins
         self.recipes: list[tuple[int, int, int]] = []
         self._numbers: dict[int, dict[int, int]] = {}
 
     def of(self, level: int, length: int) -> int:
         numbers = self._numbers.setdefault(level, {})
         if length not in numbers:
-            recipe = READ, level, 0
+            recipe = READ, level, self._twins.get(level, level)
             if length > 1:
                 longest = max([each for each in numbers if each < length], default=1)
                 first = max(longest, (length + 1) // 2)
@@ -64,26 +65,31 @@ class _Lines:
         return numbers[length]
 
 
-def _chords(stencil: Stencil) -> list[list[int]]:
-    """The level, row, first tap and length of each."""
+def _chords(stencil: Stencil) -> tuple[list[list[int]], dict[int, int]]:
+    """The level, row, first tap and length of each, and the level that each level also stands for."""
+    footprint = stencil.footprint
     if stencil.vectors is not None:
-        return [[*tap, 1] for tap in numpy.argwhere(stencil.footprint).tolist()]
-    edges = numpy.argwhere(numpy.diff(stencil.footprint, prepend=False, append=False)).tolist()
-    return [[*first, end[2] - first[2]] for first, end in zip(edges[::2], edges[1::2], strict=True)]
+        return [[*tap, 1] for tap in numpy.argwhere(footprint).tolist()], {}
+    mirrored = [(level, len(footprint) - 1 - level) for level in range(len(footprint) // 2)]
+    twins = {low: high for low, high in mirrored if (footprint[low] == footprint[high]).all()}
+    edges = numpy.argwhere(numpy.diff(footprint, prepend=False, append=False)).tolist()
+    chords = [[*first, end[2] - first[2]] for first, end in zip(edges[::2], edges[1::2], strict=True)]
+    return [chord for chord in chords if chord[0] not in twins.values()], twins
 
 
 def launch(job: Job, stencil: Stencil, isa: InstructionSet) -> Launch:
     job, stencil = along_rows(job, stencil, isa)
-    chords, lines = _chords(stencil), _Lines(job.reducer.is_idempotent)
+    chords, twins = _chords(stencil)
+    lines = _Lines(job.reducer.is_idempotent, twins)
     for level, length in sorted({(level, length) for level, _, _, length in chords}):
         lines.of(level, length)
-    ring, weights = Ring.of(job, isa, len(lines.recipes), REGISTERS), None
+    ring, weights = Ring.of(job, stencil, isa, len(lines.recipes), REGISTERS), None
     if stencil.vectors is not None:
         weights = stencil.weights[stencil.footprint].astype(job.reducer.lane.name).tobytes()
     places = [(row, lines.of(level, length), first) for level, row, first, length in chords]
     recipes, table = (numpy.array(rows, numpy.int64).tobytes() for rows in (lines.recipes, places))
     tiling = Tiling(
-        ring, recipes, table, len(chords), weights, len(chords) + max(chord[3] for chord in chords)
+        ring, recipes, table, len(chords), weights, len(chords) + max(chord[3] for chord in chords) + 1
     )
     scratch = *regions(job.reducer, ring.length), 8 * len(chords)
     return Launch(kernel, tiling, job.tensors, ring.tasks, job.work * (1 + len(chords) // 8), scratch)
@@ -94,20 +100,20 @@ class _Tile(Tile):
         super().__init__(tiling.ring, tensors, task)
         self.tiling, self.reducer = tiling, self.job.reducer
         (self.held,), self.starts = tables(self.reducer, scratch[:-1]), Buffer(scratch[-1], DType.int64)
+        self.single = Width(self.vector.lanes)  # No step of making a line waits for the one before.
         self.gap = self.job.axes[2].axis.dilation * self.job.channels
 
     def _entry(self, table: str, number: Value) -> list[Value]:
         return [Buffer(table, DType.int64).load(3 * number + field) for field in range(3)]
 
     def take(self, position: Value) -> None:
-        reducer, vector, pitch = self.reducer, self.vector, self.ring.pitch
-        lines, (row, is_real) = self.held.at(self.row_start(position)), source_at(self.job.axes[1], position)
+        reducer, vector, pitch = self.reducer, self.single, self.ring.pitch
+        lines, (row, is_real) = self.held.at(self.row_start(position)), self.row_at(position)
         for number in loop(0, self.ring.lines):
             (first, second, shift), line = self._entry(self.tiling.lines, number), lines.at(number * pitch)
             for is_read in both(first == READ):
                 if is_read:
-                    level, has_level = self.level_of(second)
-                    self._read(line, level, row, is_real & has_level)
+                    self._read(line, second, shift, row, is_real)
                     continue
                 earlier, later = lines.at(first * pitch), lines.at(second * pitch + shift * self.gap)
                 for slot in loop(0, self.staged - shift * self.gap, vector.total):
@@ -115,20 +121,29 @@ class _Tile(Tile):
                         slot, reducer.combine(earlier.load(slot, vector), later.load(slot, vector), False)
                     )
 
-    def _read(self, line: Any, level: Value, row: Value, is_real: Value) -> None:
-        for real in both(is_real):
+    def _read(self, line: Table, tap: Value, twin_tap: Value, row: Value, has_row: Value) -> None:
+        (level, has_level), (twin, has_twin) = self.level_of(tap), self.level_of(twin_tap)
+        level, has_both = where(has_level, level, twin), (tap != twin_tap) & has_level & has_twin
+
+        def state_of(read: Read) -> State:
+            state = Variable(read(level, row))
+            if isinstance(self.job.axes[0].axis.kernel, Value):  # Otherwise there is one level.
+                with when(has_both):
+                    state.value = self.reducer.combine(state.value, read(twin, row), ordered=False)
+            return state.value
+
+        for real in both(has_row & (has_level | has_twin)):
             if real:
-                for slot, read in self.sources():
-                    line.store(slot, read(level, row))
+                self.fill(line, self.single, state_of)
             else:
-                for slot in loop(0, self.staged, self.vector.total):
-                    line.store(slot, self.reducer.identity(self.vector))
+                for slot in loop(0, self.staged, self.single.total):
+                    line.store(slot, self.reducer.identity(self.single))
 
     def finish(self, row: Value, top: Value) -> None:
         reducer, tiling = self.reducer, self.tiling
         for chord in loop(0, tiling.count):
             down, line, first = self._entry(tiling.chords, chord)
-            start = self.row_start(top + down * self.job.axes[1].axis.dilation)
+            start = self.row_start(top, down)
             self.starts.store(chord, start + line * self.ring.pitch + first * self.gap)
         for slot, load in self.targets():
             total = Variable(reducer.identity(self.vector))

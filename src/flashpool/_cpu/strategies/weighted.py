@@ -16,14 +16,14 @@ from flashpool._core.dtypes import DType
 from flashpool._cpu.reducers import State
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import regions, tables
-from flashpool._cpu.shared.ring import Ring, Tile, along_rows, source_at
+from flashpool._cpu.shared.ring import Read, Ring, Tile, along_rows
 from flashpool._cpu.shared.stencils import Stencil
 from flashpool._cpu.shared.tensors import Tensors
 from flashpool._jit.control import Variable, both, loop, when
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch, Worker
 from flashpool._jit.memory import Buffer, Table
-from flashpool._jit.values import Operand, Value, where
+from flashpool._jit.values import Operand, Value, Width, where
 
 REGISTERS = 8
 """So many sums must be under way at once, or each multiplication would wait for the one before."""
@@ -40,7 +40,7 @@ class Tiling(NamedTuple):
 
 def launch(job: Job, stencil: Stencil, isa: InstructionSet) -> Launch:
     job, stencil = along_rows(job, stencil, isa)
-    ring, lane = Ring.of(job, isa, 1, REGISTERS), job.reducer.lane
+    ring, lane = Ring.of(job, stencil, isa, 1, REGISTERS), job.reducer.lane
     depth, height, width = stencil.vectors or ()
     is_plain = [vector.tolist() == [1] for vector in (depth, width)]
     along = zip((depth, height, width), (is_plain[0], False, is_plain[1]), strict=True)
@@ -57,6 +57,8 @@ class _Tile(Tile):
     def __init__(self, tiling: Tiling, tensors: Tensors, scratch: list[str], task: Value) -> None:
         super().__init__(tiling.ring, tensors, task)
         self.reducer = self.job.reducer
+        # Memory limits reading, and a line is seldom a whole number of wide vectors.
+        self.read = Width(self.vector.lanes, min(self.vector.registers, 2))
         self.weights = [pointer and Buffer(pointer, self.reducer.lane) for pointer in tiling.vectors]
         self.held, self.line = tables(self.reducer, scratch[:-2])
         self.levels, self.starts = (Buffer(pointer, DType.int64) for pointer in scratch[-2:])
@@ -65,7 +67,8 @@ class _Tile(Tile):
             self.levels.store(tap, where(is_real, level, -1))
 
     def _along(self, axis: int, element: Callable[[Operand], State]) -> State:
-        total, weights = Variable(self.reducer.identity(self.vector)), self.weights[axis]
+        vector = self.vector if axis else self.read
+        total, weights = Variable(self.reducer.identity(vector)), self.weights[axis]
         for tap in loop(0, self.job.axes[axis].axis.kernel):
             with when(axis > 0 or self.levels.load(tap) >= 0):
                 if weights is None:
@@ -74,7 +77,7 @@ class _Tile(Tile):
                     total.value = self.reducer.add_weighted(total.value, element(tap), weights.load(tap))
         return total.value
 
-    def _deep(self, read: Callable[[Operand, Operand], State], row: Value) -> State:
+    def _deep(self, read: Read, row: Value) -> State:
         return self._along(0, lambda tap: read(self.levels.load(tap), row))
 
     def _across(self, load: Callable[[Table], State]) -> State:
@@ -85,22 +88,21 @@ class _Tile(Tile):
         return self._along(1, lambda tap: column.at(self.starts.load(tap)).load(0, self.vector))
 
     def take(self, position: Value) -> None:
-        kept, (row, is_real) = self.held.at(self.row_start(position)), source_at(self.job.axes[1], position)
+        kept, (row, is_real) = self.held.at(self.row_start(position)), self.row_at(position)
         goes_across = self.weights[2] is not None or self.is_strided
         for real in both(is_real):
             if not real:
                 for slot in loop(0, self.written, self.vector.total):
                     kept.store(slot, self.reducer.identity(self.vector))
                 continue
-            for slot, read in self.sources():
-                (self.line if goes_across else kept).store(slot, self._deep(read, row))
+            self.fill(self.line if goes_across else kept, self.read, lambda read: self._deep(read, row))
             for slot, load in self.targets() if goes_across else ():
                 kept.store(slot, self._across(load))
 
     def finish(self, row: Value, top: Value) -> None:
         height = self.job.axes[1].axis
         for tap in loop(0, height.kernel):
-            self.starts.store(tap, self.row_start(top + tap * height.dilation))
+            self.starts.store(tap, self.row_start(top, tap))
         for slot in loop(0, self.written, self.vector.total):
             self.write(row, slot, self._down(self.held.at(slot)))
 
