@@ -1,4 +1,4 @@
-"""Fits an image to a photograph under an SSIM loss that is made from `pool`, and saves the stages as a picture.
+"""Fits an image to a photograph under an SSIM loss that is made from `pool`, and saves a picture.
 
 The structural similarity is that of Wang, Bovik, Sheikh and Simoncelli (2004), under their 11-tap Gaussian.
 """
