@@ -1,13 +1,15 @@
 """What a size that has not been seen costs, as in mini-batches of graphs, of detectors' images and of text.
 
-A stream of calls has random sizes, of which none comes twice. It is taken in rounds, and each round is run a
-second time, when its sizes are known. The first rounds pay for compiling and for recording the planner.
+A stream of calls has random sizes, of which none comes twice. It is taken in rounds, and each round is then run
+on other data of the same sizes. The first rounds pay for compiling and for recording the planner.
 """
 
 import itertools
 import random
 import statistics
 import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -16,39 +18,42 @@ from benchmarks.judging import at_most
 from benchmarks.kit import Benchmark
 from benchmarks.tables import figures
 from flashpool._bench.results import Figure
+from flashpool._engine import dispatch
 
 ROUNDS, FIRST_ROUNDS, CALLS_PER_ROUND = 100, 60, 25
 WINDOWS_US, SEGMENTS_US = 60, 30
 
 
-def distinct(*ranges):
-    return random.Random(0).sample(list(itertools.product(*ranges)), ROUNDS * CALLS_PER_ROUND)
+class Stream(NamedTuple):
+    ranges: Sequence[range]
+    arguments: Callable[..., Sequence]  # given a number from each range
+
+    def rounds(self):
+        sizes = random.Random(0).sample(list(itertools.product(*self.ranges)), ROUNDS * CALLS_PER_ROUND)
+        return [sizes[start::ROUNDS] for start in range(ROUNDS)]
+
+    def converted(self, convert):
+        return self._replace(arguments=lambda *sizes: convert(*self.arguments(*sizes)))
 
 
-def images():
-    return ([torch.ones(1, 8, *sizes)] for sizes in distinct(range(48, 112), range(48, 112)))
+IMAGES = Stream([range(48, 112)] * 2, lambda *sizes: [torch.ones(1, 8, *sizes)])
+TEXTS = Stream([range(8, 17), range(100, 400)], lambda batch, length: [torch.ones(batch, 16, length)])
+GRAPHS = Stream(
+    [range(200, 300), range(600, 900)],
+    lambda nodes, edges: [torch.ones(nodes, 16), *torch.randint(nodes, (2, edges)), nodes],
+)
+DETECTIONS = Stream(
+    [range(8, 24), range(25, 40), range(25, 40)],
+    lambda count, *sizes: [torch.ones(1, 16, *sizes), torch.tensor([0.0, 2, 3, 15, 20]).repeat(count, 1)],
+)
 
 
-def texts():
-    return ([torch.ones(batch, 16, length)] for batch, length in distinct(range(8, 17), range(100, 400)))
+def as_arrays(*arguments):
+    return [each.numpy() if torch.is_tensor(each) else each for each in arguments]
 
 
-def graphs():
-    for nodes, edges in distinct(range(200, 300), range(600, 900)):
-        yield torch.ones(nodes, 16), *torch.randint(nodes, (2, edges)), nodes
-
-
-def detections():
-    for height, width, count in distinct(range(25, 40), range(25, 40), range(8, 24)):
-        yield torch.ones(1, 16, height, width), torch.tensor([[0.0, 2, 3, 15, 20]]).repeat(count, 1)
-
-
-def as_arrays(stream):
-    return ([each.numpy() if torch.is_tensor(each) else each for each in call] for call in stream)
-
-
-def with_gradients(stream):
-    return ([input.requires_grad_(), *others] for input, *others in stream)
+def with_gradient(input, *others):
+    return input.requires_grad_(), *others
 
 
 def trained(function):
@@ -90,38 +95,35 @@ def neighbours(input, source, target, nodes):
 
 def cases():
     return [
-        ("max_pool2d", WINDOWS_US, stem, images()),
-        ("max_pool2d, with backward", WINDOWS_US, trained(stem), with_gradients(images())),
-        ("max_pool2d, compiled", WINDOWS_US, compiled(stem), images()),
-        ("adaptive_avg_pool2d", WINDOWS_US, to_grid, images()),
-        ("adaptive_max_pool1d to 1", WINDOWS_US, over_time, texts()),
-        ("pool", WINDOWS_US, box_filter, images()),
-        ("pool of an array", WINDOWS_US, box_filter, as_arrays(images())),
-        ("roi_align", WINDOWS_US, heads, detections()),
-        ("segment_pool", SEGMENTS_US, neighbours, graphs()),
-        ("segment_pool, with backward", SEGMENTS_US, trained(neighbours), with_gradients(graphs())),
-        ("segment_pool, compiled", SEGMENTS_US, compiled(neighbours), graphs()),
-        ("segment_pool of arrays", SEGMENTS_US, neighbours, as_arrays(graphs())),
+        ("max_pool2d", WINDOWS_US, stem, IMAGES),
+        ("max_pool2d, with backward", WINDOWS_US, trained(stem), IMAGES.converted(with_gradient)),
+        ("max_pool2d, compiled", WINDOWS_US, compiled(stem), IMAGES),
+        ("adaptive_avg_pool2d", WINDOWS_US, to_grid, IMAGES),
+        ("adaptive_max_pool1d to 1", WINDOWS_US, over_time, TEXTS),
+        ("pool", WINDOWS_US, box_filter, IMAGES),
+        ("pool of an array", WINDOWS_US, box_filter, IMAGES.converted(as_arrays)),
+        ("roi_align", WINDOWS_US, heads, DETECTIONS),
+        ("segment_pool", SEGMENTS_US, neighbours, GRAPHS),
+        ("segment_pool, with backward", SEGMENTS_US, trained(neighbours), GRAPHS.converted(with_gradient)),
+        ("segment_pool, compiled", SEGMENTS_US, compiled(neighbours), GRAPHS),
+        ("segment_pool of arrays", SEGMENTS_US, neighbours, GRAPHS.converted(as_arrays)),
     ]
 
 
-def extra_seconds(function, calls):
-    """For each call. The inputs are read beforehand, so that both runs find them in the same cache."""
-    for input, *_ in calls:
-        input.sum()
-    seconds = []
-    for _ in range(2):
-        start = time.perf_counter()
-        for arguments in calls:
-            function(*arguments)
-        seconds.append(time.perf_counter() - start)
-    return (seconds[0] - seconds[1]) / len(calls)
+def seconds_of(function, stream, sizes):
+    calls = [stream.arguments(*each) for each in sizes]
+    start = time.perf_counter()
+    for arguments in calls:
+        function(*arguments)
+    return (time.perf_counter() - start) / len(calls)
 
 
 def new_sizes():
     for name, limit, function, stream in cases():
+        dispatch.forget()
         rounds = [
-            extra_seconds(function, list(itertools.islice(stream, CALLS_PER_ROUND))) for _ in range(ROUNDS)
+            seconds_of(function, stream, sizes) - seconds_of(function, stream, sizes)
+            for sizes in stream.rounds()
         ]
         later, first = statistics.median(rounds[FIRST_ROUNDS:]), sum(rounds[:FIRST_ROUNDS]) * CALLS_PER_ROUND
         yield Figure(name, "extra time for a new size", later * 1e6, at_most(limit), " µs")
