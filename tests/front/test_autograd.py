@@ -180,6 +180,13 @@ def test_inference_computes_no_mask(input):
         assert [choice.operation.value for choice in ran] == ["pool"]
 
 
+def test_enable_grad_records_nothing_in_inference_mode(input):
+    input.requires_grad_()
+    with torch.inference_mode(), torch.enable_grad():
+        results = flashpool.max_pool2d(input, 2), flashpool.pool(input * 2, "var", (2, 2))
+    assert not any(result.requires_grad for result in results)
+
+
 def test_the_input_can_be_freed(input):
     hidden = input.requires_grad_() * 2
     storage = weakref.ref(hidden.untyped_storage())
