@@ -15,7 +15,7 @@ from flashpool._core.geometry import Kind
 from flashpool._core.windows.operations import Operation
 from flashpool._cpu import choosing, planner, recipes, windows
 from flashpool._cpu.shared.passes import SCRATCH_LIMIT
-from flashpool._cpu.strategies import cascade, scans
+from flashpool._cpu.strategies import candidates, cascade, scans
 from flashpool._torch import cpu
 
 
@@ -87,6 +87,45 @@ def test_a_cascade_takes_any_window_at_a_stride_of_one(seed, isa, tuned, monkeyp
         if slides and is_valid(problem):
             break
     assert "cascade" in check_reductions(problem, seed, "cascade")
+
+
+@pytest.mark.parametrize("seed", quick_first(3, range(18)))
+def test_dilated_windows_are_scanned_phase_by_phase(seed, isa, tuned):
+    rng = random.Random(f"phases {isa.name} {seed}")
+    kernel = ("separable", "separable_channels", "signals")[seed % 3]
+    while True:
+        taps, gaps = [rng.choice((1, 5, 9)), rng.choice((11, 13, 70))], [rng.randint(2, 4), rng.randint(2, 5)]
+        taps[0], sizes = (1, (2, 3000)) if kernel == "signals" else (taps[0], (40, taps[1] * gaps[1]))
+        shape = 1, rng.choice((1, 3)), sizes[0], sizes[1] + rng.randint(30, 200)
+        padding = [(rng.randrange(count), rng.randrange(2 * count)) for count in taps]
+        window = taps, [1, rng.choice((1, 1, 2))], padding, gaps, rng.random() < 0.5
+        options = {"layout": "channels_last", "count_padding": False}
+        if is_valid(problem := make_problem(rng.choice(("mean", "mean", "max")), shape, *window, **options)):
+            break
+    assert kernel in check_reductions(problem, seed, kernel)
+    with choosing.forcing(kernel):
+        (step,) = windows.recipe(Operation.POOL, problem, recipes.Variant(isa)).steps
+    assert step.launch.arguments.across.scans
+
+
+@pytest.mark.parametrize("seed", quick_first(2, range(14)))
+def test_the_depth_is_scanned_before_any_inner_kernel(seed, isa, tuned):
+    rng = random.Random(f"depth {isa.name} {seed}")
+    names = [each.name for each in candidates.REDUCING if each.kernel == "depth_scan"]
+    name = names[seed % len(names)]
+    while True:
+        kernel = [rng.randint(2, 12), rng.randint(1, 5), rng.randint(2, 7)]
+        sizes, stride = (
+            [rng.randint(12, 30), rng.randint(5, 9), rng.randint(30, 40)],
+            [rng.choice((1, 1, 2)), 1, 1],
+        )
+        problem = draw(rng, sizes, kernel, stride, rng.choice((1, 2, 5)))
+        with choosing.forcing(name) as choices:
+            for operation in operations(problem)[:2] if is_valid(problem) else ():
+                windows.recipe(operation, problem, recipes.Variant(isa))
+        if name in (choice.strategy.name for choice in choices):
+            break
+    assert any("depth_scan" in kernel for kernel in check_reductions(problem, seed, name))
 
 
 @pytest.mark.parametrize("overlaps", [False, True])

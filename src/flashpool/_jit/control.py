@@ -103,12 +103,6 @@ def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
     function.do(f"br label %{head}\n{done}:")
 
 
-def at_most_once(start: Value, end: Value) -> Iterator[Value]:
-    """As `loop`, for a range that is known to be no longer than 1."""
-    with when(start < end):
-        yield start
-
-
 def unravel(number: Operand, *counts: Operand) -> list[Any]:
     """The digits of a number whose inner digits have these radices. The first digit takes what is left."""
     digits = []

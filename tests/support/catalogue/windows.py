@@ -28,6 +28,12 @@ def volume(reduction, *window, **options):
     )
 
 
+def cube(reduction, *window, **options):
+    return lambda size, dtype: make_problem(
+        reduction, (1, 1, 11, 3, size + 130), *window, dtype=dtype, **options
+    )
+
+
 def stack(reduction, *window, **options):
     def problem(size, dtype):
         return make_problem(reduction, (1, 64 + size, 5, 7 + size % 7 * 3), *window, dtype=dtype, **options)
@@ -122,6 +128,8 @@ ENTRIES = [
     Entry("cascade", MASK, "colours", picture("max", 17, 1, 8, height=20), torch.float16),
     Entry("cascade", MASK, "channels", last("max", (7, 8), 5, 1, 2, extra=16)),
     Entry("cascade", BACKWARD, "colours", picture("mean", (1, 13), 1, (0, 2), count_padding=False)),
+    Entry("depth_scan", POOL, "mean", cube("mean", (5, 1, 3), 1, (2, 0, 1), count_padding=False)),
+    Entry("depth_scan", BACKWARD, "mean", cube("mean", (6, 2, 2), (1, 1, 2), (3, 0, 0)), torch.bfloat16),
     Entry("hops", POOL, "mean", rows("mean", (2, 3), (1, 25), (1, 0), extra=420, count_padding=False)),
     Entry("hops", MASK, "gaps", signal("max", 2, 16, 0, 3)),
     Entry("channels", MASK, "stretches", last("max", (9, 11), outputs=1, extra=150)),

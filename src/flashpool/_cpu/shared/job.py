@@ -36,6 +36,7 @@ class Job(NamedTuple):
     )
     view: View | None = None  # where the sources lie, if they are not dense
     may_be_empty: bool = False  # the winners may hold `WinnerFormat.nothing`
+    uncached: bool = False  # the tensors are too large to stay in the last-level cache between operators
 
     @property
     def geometry(self) -> list[Axis]:
@@ -92,11 +93,6 @@ class Job(NamedTuple):
     def work(self) -> int:
         elements = self.images * self.channels * (self.source_plane + self.target_plane)
         return unfixed(elements * max(self.reducer.lane.itemsize, 2))
-
-    @property
-    def is_uncached(self) -> bool:
-        """Whether the tensors are too large to stay in the last-level cache between operators."""
-        return self.work > CACHE_BYTES
 
     def source_offset(self, image: Index, level: Index, row: Index, column: Index) -> Index:
         if self.view is not None:
@@ -263,15 +259,8 @@ def make_job(
         axes.append(windows)
     broadcasting = Broadcasting.of(problem.form(INPUT), problem.form(VALID)) if problem.valid else None
     if problem.layout is Layout.DEFAULT or problem.channels == 1:
-        return Job(
-            reducer,
-            tuple(axes),
-            problem.batch * problem.channels,
-            Fixed(1),
-            False,
-            position,
-            small,
-            broadcasting,
-        )
-    planar = planar and problem.output_plane > 1
-    return Job(reducer, tuple(axes), problem.batch, problem.channels, planar, position, small, broadcasting)
+        images, channels, planar = problem.batch * problem.channels, Fixed(1), False
+    else:
+        images, channels, planar = problem.batch, problem.channels, planar and problem.output_plane > 1
+    job = Job(reducer, tuple(axes), images, channels, planar, position, small, broadcasting)
+    return job._replace(uncached=job.work > CACHE_BYTES)

@@ -1,6 +1,7 @@
 """One axis at a time, at a cost that does not grow with the window: what both separable strategies share."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,9 +11,9 @@ from flashpool._cpu.shared.axes import AxisWindows, Span
 from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.walks import fold
-from flashpool._jit.control import Variable, at_most_once, loop, when
+from flashpool._jit.control import Variable, as_long_as, loop, stepping, when
 from flashpool._jit.function import current
-from flashpool._jit.launch import Fixed
+from flashpool._jit.launch import Fixed, unfixed
 from flashpool._jit.memory import Buffer, Table
 from flashpool._jit.values import Operand, Value, Width
 
@@ -23,22 +24,34 @@ BLOCK = 32
 
 
 class AxisPass(NamedTuple):
-    """A pass along one axis. If its windows overlap much, `group` of them share one pair of scans."""
+    """A pass along one axis. If its windows overlap much, `group` of them share one pair of scans.
+
+    Dilated windows share sources only with those a multiple of `phases` away, so each phase has its own pair.
+    """
 
     windows: AxisWindows
     group: Operand
     blocked: bool = False
+    phases: Operand = Fixed(1)
+    step: Operand = Fixed(1)  # from one source of a target to the next
 
     @staticmethod
     def along(windows: AxisWindows, job: Job) -> "AxisPass":
-        axis = windows.axis
-        if job.small or not windows.slides or axis.dilation > 1 or windows.overlap < SCANNED_OVERLAP:
-            return AxisPass(windows, Fixed(1))
+        axis, plain = windows.axis, AxisPass(windows, Fixed(1))
+        if job.small or not windows.slides or windows.overlap < SCANNED_OVERLAP:
+            return plain
+        phases, step, advance = Fixed(1), Fixed(1), axis.stride
+        if axis.dilation > 1:
+            common = math.gcd(axis.stride, axis.dilation)
+            phases, step, advance = axis.dilation // common, unfixed(axis.dilation), axis.stride // common
+            # Backward, a common factor would leave some phases without any source.
+            if axis.kernel < SCANNED_OVERLAP * advance or (windows.backward and common > 1):
+                return plain
         # The last window of a group starts no later than the first one ends.
-        group = axis.kernel + 1 if windows.backward else axis.kernel // axis.stride + 1
+        group = (axis.kernel + 1 if windows.backward else axis.kernel // advance + 1) * phases
         windows = windows.fixing("stride") if axis.stride == 1 else windows
         blocked = job.reducer.rounds and windows.longest > 2 * BLOCK
-        return AxisPass(windows, min(group, windows.targets), blocked)
+        return AxisPass(windows, smaller(group, windows.targets), blocked, phases, step)
 
     @property
     def longest_chain(self) -> int:
@@ -53,7 +66,8 @@ class AxisPass(NamedTuple):
         windows = self.windows
         if not self.scans:
             return targets * rates.folding(mean_taps(windows), registers, element, ordered)
-        groups, advance = ceil_divide(targets, self.group), windows.sources / windows.targets
+        groups = min(ceil_divide(targets, self.group) * self.phases, targets)
+        advance = windows.sources / windows.targets
         reads = (targets - groups) * min(advance, windows.axis.stride) + groups * min(
             windows.most, windows.sources
         )
@@ -86,18 +100,11 @@ def reduce_along(
     windows, (first, end) = along.windows, bounds
     for start in loop(first, end, along.group):
         if along.scans:
+            stop = smaller(start + along.group, end)
             for line in lines:
-                _scan(
-                    along,
-                    start,
-                    smaller(start + along.group, end),
-                    line,
-                    table,
-                    reducer,
-                    width,
-                    outer,
-                    ordered,
-                )
+                for phase in loop(0, along.phases):
+                    with when(isinstance(phase, int) or start + phase < stop):
+                        _scan(along, start + phase, stop, line, table, reducer, width, outer, ordered)
         else:
             spans = [*outer, windows.span(start)]
             for line in lines:
@@ -107,17 +114,18 @@ def reduce_along(
 class _Running:
     """A scan's total. A `blocked` one is two totals, so that no term of a sum goes through many additions."""
 
-    def __init__(self, reducer: Reducer, width: Width, blocked: bool, ordered: bool) -> None:
+    def __init__(self, along: AxisPass, reducer: Reducer, width: Width, ordered: bool) -> None:
         self._combine = functools.partial(reducer.combine, ordered=ordered)
-        self._identity = reducer.identity(width)
-        self._recent, self._older = Variable(self._identity), Variable(self._identity) if blocked else None
+        self._identity, self._step = reducer.identity(width), along.step
+        self._recent = Variable(self._identity)
+        self._older = Variable(self._identity) if along.blocked else None
 
     def extend(self, position: Value, state: State, leftward: bool = False) -> None:
         self._recent.value = self._combine(
             *((state, self._recent.value) if leftward else (self._recent.value, state))
         )
         if self._older is not None:
-            with when(position % BLOCK == 0):
+            with when(position // self._step % BLOCK == 0):
                 self._older.value, self._recent.value = self.value, self._identity
 
     @property
@@ -146,31 +154,43 @@ def _scan(
     Nothing is subtracted, so an infinity or a NaN stays in its own windows.
     """
     ordered = ordered and all(isinstance(span.length, int) and span.length == 1 for span in outer)
-    windows = along.windows
+    windows, phases, step = along.windows, along.phases, along.step
     creeps = windows.backward or isinstance(windows.axis.stride, int)  # an edge moves by one source at most
-    suffix, prefix = (_Running(reducer, width, along.blocked, ordered) for _ in range(2))
-    pivot = windows.hull(end - 1, end)[0]
+    suffix, prefix = (_Running(along, reducer, width, ordered) for _ in range(2))
+    later = (end - 1 - first) // phases
+    last = first + later * phases
+    pivot = smaller(windows.hull(last, last + 1)[0], windows.sources)
+    if not isinstance(step, int):
+        pivot += (windows.span(last).first - pivot) % step
     reached = Variable(pivot)
 
     def element(position: Value) -> State:
         return fold(reducer, width, outer, lambda *others: line.element(*others, position))
 
-    for target in loop(end - 1, first - 1, -1):
-        edge = windows.hull(target, target + 1)[0]
-        for position in (
-            at_most_once(edge, reached.value) if creeps else loop(reached.value - 1, edge - 1, -1)
-        ):
-            suffix.extend(position, element(position), leftward=True)
-        reached.value = edge
+    def repeating(condition: Callable[[], Value], at_most_once: bool) -> Iterator[None]:
+        if at_most_once:
+            with when(condition()):
+                yield
+        else:
+            yield from as_long_as(condition)
+
+    def leftward(edge: Value) -> None:
+        for _ in repeating(lambda: reached.value - step >= edge, creeps):
+            reached.value -= step
+            suffix.extend(reached.value, element(reached.value), leftward=True)
+
+    def rightward(edge: Value, at_most_once: bool) -> None:
+        for _ in repeating(lambda: reached.value < edge, at_most_once):
+            prefix.extend(reached.value, element(reached.value))
+            reached.value += step
+
+    for _, target in stepping(0, later + 1, (last, 0 - phases)):
+        leftward(windows.hull(target, target + 1)[0])
         table.store(line.slot(target), suffix.value)
-    reached.value = windows.hull(first, first + 1)[1]
-    for position in loop(pivot, reached.value):
-        prefix.extend(position, element(position))
-    for target in loop(first, end):
-        edge = windows.hull(target, target + 1)[1]
-        for position in (at_most_once if creeps else loop)(reached.value, edge):
-            prefix.extend(position, element(position))
-        reached.value = edge
+    reached.value = pivot
+    rightward(windows.hull(first, first + 1)[1], at_most_once=False)
+    for target in loop(first, end, phases):
+        rightward(windows.hull(target, target + 1)[1], creeps)
         line.finish(target, reducer.combine(table.load(line.slot(target), width), prefix.value, ordered))
 
 

@@ -13,6 +13,8 @@ from flashpool._jit.values import Operand, Value, Width
 class Tensors:
     def __init__(self, job: Job, pointers: Sequence[str], lanes: int) -> None:
         self._reducer = job.reducer
+        # Prefetches to the first level are the faster from the last one, but the slower from main memory.
+        self._level = 2 if job.uncached else 1
         planes, remaining = job.images * job.channels, iter(pointers)
         sources = planes * job.source_plane if job.view is None else job.view.length
         lengths = (sources, planes * job.target_plane, planes * job.target_plane)
@@ -55,11 +57,11 @@ class Tensors:
 
     def prefetch(self, offset: Operand, count: int) -> None:
         for source in self.sources:
-            source.prefetch(offset, count)
+            source.prefetch(offset, count, self._level)
 
     def prefetch_results(self, offset: Operand, count: int) -> None:
         for result in self.results:
-            result.prefetch(offset, count)
+            result.prefetch(offset, count, self._level)
 
     def watch(self, *states: State) -> None:
         """Looks for NaN, two registers at a time. Every source must pass through here at least once."""

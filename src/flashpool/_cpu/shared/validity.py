@@ -94,5 +94,5 @@ class Validity:
     def gather(self, offsets: Value) -> Value:
         return self._mask.gather(self._find(offsets)[0])
 
-    def prefetch(self, offset: Operand, count: int) -> None:
+    def prefetch(self, offset: Operand, count: int, level: int = 2) -> None:
         """A broadcast mask is read many times over, so it is in the cache already."""

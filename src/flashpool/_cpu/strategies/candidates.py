@@ -18,6 +18,7 @@ from flashpool._cpu.strategies import (
     cascade,
     channels,
     contiguous_reduce,
+    depth_scan,
     direct,
     direct_backward,
     doubling,
@@ -79,6 +80,17 @@ def _in_planes(module: ModuleType) -> _Method:
     return _Method(f"planes/{inner.name}", planes.takes, launch, functools.partial(planes.cost, inner.cost))
 
 
+def _after_depth(module: ModuleType) -> _Method:
+    inner = _Method.of(module)
+
+    def launch(job: Job, isa: InstructionSet) -> Launch | None:
+        level = inner.plan(depth_scan.level_of(job, isa), isa)
+        return level and depth_scan.launch(job, isa, level)
+
+    cost = functools.partial(depth_scan.cost, inner.cost)
+    return _Method(f"depth_scan/{inner.name}", depth_scan.takes, launch, cost)
+
+
 def _gathering(method: _Method) -> _Method:
     """As a way to route a gradient, in which each element asks its windows whether it won."""
 
@@ -95,6 +107,7 @@ REDUCING = _strategies(
     *map(_in_planes, (channels, separable_channels)),
     *map(_Method.of, (direct, direct_backward, blocks, doubling, scans, hops, gather, plateaus, broadcast)),
     *map(_Method.of, (contiguous_reduce, separable, signals, rolling)),
+    *map(_after_depth, (channels, separable_channels, cascade, direct, direct_backward, doubling, separable)),
 )
 ROUTING = _strategies(
     _Method("scatter", lambda routing, isa: True, scatter.route, scatter.cost),

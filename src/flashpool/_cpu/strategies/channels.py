@@ -126,7 +126,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
         live = (width.axis.kernel + 1) * len(reducer.members)
         registers = max(min(registers, isa.registers * 3 // 4 // live), 1)
     least = ceil_divide(ELEMENTS_PER_TASK, job.longest_window * columns.size)
-    split = rows * width.targets < (FEWEST_UNCACHED_TASKS if job.is_uncached else FEWEST_TASKS)
+    split = rows * width.targets < (FEWEST_UNCACHED_TASKS if job.uncached else FEWEST_TASKS)
     channels = Channels.of(job, isa, registers, split, least)
 
     steady = Steady(*map(Fixed, (0, 0, 1, 0))) if job.small or reuse is Reuse.EVERYTHING else width.steady
@@ -139,7 +139,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
         stretch = max(
             min(fitting, BLOCKED_TERMS), ceil_divide(width.longest, MOST_STRETCHES), SHORTEST_STRETCH
         )
-        if job.is_uncached and len(reducer.members) == 1 and not reducer.rounds:
+        if job.uncached and len(reducer.members) == 1 and not reducer.rounds:
             stretch = 1  # Memory is then read wholly in order, and each tap goes to the table of totals.
         totals = round_up(channels.widest_block, channels.width.total)
     tiling = Tiling(job, columns, channels, steady, unrolled, reuse, Fixed(ways), stretch)

@@ -43,7 +43,6 @@ class Tiling(NamedTuple):
     stride: Width  # what the main loop takes at a time
     period: Width  # after which each lane holds the same channel again
     blocked: bool
-    prefetches_all: bool  # or one line in each stride, since more would slow a read from the cache
     images_ahead: Operand | None  # in a view of small planes, how far on the image to prefetch is
 
     @property
@@ -82,7 +81,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     blocked = job.reducer.rounds and length // stride.total > 2 * BLOCKED_TERMS
     plane = job.source_plane * job.pixel * job.reducer.dtype.itemsize
     ahead = ceil_divide(PREFETCH_BYTES, plane) if job.view and plane <= 8 * PREFETCH_BYTES else None
-    tiling = Tiling(job, windows, stride, cycle, blocked, job.is_uncached or stride == cycle, ahead)
+    tiling = Tiling(job, windows, stride, cycle, blocked, ahead)
     return Launch(kernel, tiling, job.tensors, windows.number, job.work)
 
 
@@ -153,7 +152,8 @@ class _Window:
         tensors = self.tensors
 
         def element(size: Width, start: Value) -> State:
-            tensors.prefetch(offset + start + ahead, size.total if self.tiling.prefetches_all else 1)
+            if self.job.uncached or self.job.view is not None:  # They would slow a plain read of the cache.
+                tensors.prefetch(offset + start + ahead, size.total)
             return self._marked(tensors.read(offset + start, size), start, place)
 
         def stride(number: Value) -> State:

@@ -22,6 +22,7 @@ from flashpool._cpu.shared.axes import AxisWindows
 from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import (
+    SCRATCH_LIMIT,
     AxisPass,
     Line,
     reduce_along,
@@ -43,7 +44,6 @@ PIECE_ELEMENTS = 96
 WINDOWS_PER_PIECE = 4
 """A piece reads again what it shares with the piece before, so it is several windows long."""
 STACKED_PIECES = 32
-MOST_SCRATCH = 2 * 2**20
 
 
 class Tiling(NamedTuple):
@@ -86,7 +86,7 @@ def _piece(job: Job, lanes: int, stacked: int) -> tuple[AxisWindows, int, int]:
 
 
 def launch(job: Job, isa: InstructionSet) -> Launch | None:
-    """None if the windows are so long that a stack of pieces would not stay in the cache."""
+    """None if the windows are so long that a stack of pieces would not fit in scratch memory."""
     reducer, (depth, height, width) = job.reducer, job.axes
     lanes = isa.lanes(reducer.lane)
     stack = Width(lanes, 1 if reducer.is_costly else min(max(STACKED_PIECES // lanes, 1), 4))
@@ -96,7 +96,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
         max(read, written) | 1
     ) * lanes  # odd, which keeps a column's rows in different sets of the cache
     scratch = regions(reducer, *(length * stack.total for length in (pitch, read * lanes, written * lanes)))
-    if sum(scratch) > MOST_SCRATCH:
+    if sum(scratch) > SCRATCH_LIMIT:
         return None
     count = ceil_divide(width.targets, local.targets)
     pieces = Blocks(count, stack.total, ceil_divide(count, stack.total))
