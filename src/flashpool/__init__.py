@@ -7,7 +7,7 @@ from flashpool import _names
 from flashpool._arrays.threads import get_num_threads, set_num_threads
 from flashpool._engine.dispatch import FallbackWarning
 from flashpool._engine.importing import when_imported as _when_imported
-from flashpool._functions.segments import segment_pool
+from flashpool._functions.segments import segment_pool, segment_softmax
 from flashpool._functions.windows import pool
 
 if _typing.TYPE_CHECKING:
@@ -98,6 +98,7 @@ __all__ = [
     "roi_align",
     "roi_pool",
     "segment_pool",
+    "segment_softmax",
     "set_num_threads",
 ]
 

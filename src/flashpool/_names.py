@@ -14,7 +14,7 @@ from flashpool._core.windows.families import FUNCTIONS
 _PLACES = {
     **dict.fromkeys([*FUNCTIONS, "roi_align", "roi_pool"], "_torch.functional"),
     "pool": "_functions.windows",
-    "segment_pool": "_functions.segments",
+    **dict.fromkeys(["segment_pool", "segment_softmax"], "_functions.segments"),
     **dict.fromkeys(["get_num_threads", "set_num_threads"], "_arrays.threads"),
     **dict.fromkeys(["convert", "revert"], "_torch.models.convert"),
     **dict.fromkeys(["enable", "enabled", "disable"], "_torch.models.enable"),

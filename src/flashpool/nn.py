@@ -17,7 +17,6 @@ from flashpool._functions.annotations import (
     Interpolation,
     Padding,
     PaddingModes,
-    SegmentStatistic,
     Sizes,
     Statistic,
 )
@@ -652,16 +651,20 @@ class RoIPool(nn.Module):
 class SegmentPool(nn.Module):
     """Reduces the items of each segment. The arguments, here and in a call, are those of `segment_pool`.
 
-    Call it with a tensor of shape `(rows, ...)` and either `index` or `offsets`, and perhaps `size`, `gather`
-    and `weights`. The result has shape `(size, ...)`.
+    Call it with a tensor and either `index` or `offsets`, and perhaps `size`, `gather`, `weights` and `mask`.
+    Along `dim`, the result has a row for each segment.
 
     Args:
-        reduce: `"sum"`, `"mean"`, `"max"`, `"min"`, `"var"`, `"std"`, `"prod"` or `"logsumexp"`.
+        reduce: the name of the reduction, such as `"sum"`, `"max"` or `"median"`.
+        dim: the axis that counts the rows.
+        q: the quantile, from 0 to 1.
+        interpolation: what a quantile or a median is if it lies between two elements.
         skip_nan: whether to leave out each element that is NaN.
-        empty: the result of a segment in which nothing counts. A sum gives 0, a product 1 and
-            logsumexp -inf.
+        min_count: a segment in which fewer elements count gives `empty`.
+        empty: the result of a segment in which nothing counts. Without `min_count` a sum gives 0, a product 1
+            and logsumexp -inf.
         correction: what a variance takes off its count.
-        return_indices: whether to return the item that won each maximum or minimum too.
+        return_indices: whether to return the item that each result came from too.
 
     Example:
         >>> readout = flashpool.nn.SegmentPool("max")
@@ -669,22 +672,31 @@ class SegmentPool(nn.Module):
         tensor([5., 2.])
     """
 
-    # A module that was pickled at format version 2 has neither.
+    # A module that an earlier version pickled may lack these.
+    dim: int = 0
+    q: float | None = None
+    interpolation: Interpolation | None = None
     skip_nan: bool = False
+    min_count: int | None = None
     empty: float = 0
 
     def __init__(
         self,
-        reduce: SegmentStatistic = "mean",
+        reduce: Statistic = "mean",
         *,
+        dim: int = 0,
+        q: float | None = None,
+        interpolation: Interpolation | None = None,
         skip_nan: bool = False,
+        min_count: int | None = None,
         empty: float = 0,
         correction: float = 0,
         return_indices: bool = False,
     ) -> None:
         super().__init__()
-        self.skip_nan, self.empty = skip_nan, empty
-        self.reduce, self.correction, self.return_indices = reduce, correction, return_indices
+        self.reduce, self.dim, self.q, self.interpolation = reduce, dim, q, interpolation
+        self.skip_nan, self.min_count, self.empty = skip_nan, min_count, empty
+        self.correction, self.return_indices = correction, return_indices
 
     def forward(
         self,
@@ -695,20 +707,14 @@ class SegmentPool(nn.Module):
         size: int | None = None,
         gather: Tensor | None = None,
         weights: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> Tensor | Pair:
         return _segment_pool(
-            input,
-            index,
-            self.reduce,
-            offsets=offsets,
-            size=size,
-            gather=gather,
-            weights=weights,
-            skip_nan=self.skip_nan,
-            empty=self.empty,
+            input, index, self.reduce, dim=self.dim, offsets=offsets, size=size, gather=gather,
+            weights=weights, return_indices=self.return_indices, q=self.q, interpolation=self.interpolation,
+            mask=mask, skip_nan=self.skip_nan, min_count=self.min_count, empty=self.empty,
             correction=self.correction,
-            return_indices=self.return_indices,
-        )
+        )  # fmt: skip
 
     def extra_repr(self) -> str:
         return _modules.given_arguments(self)

@@ -72,7 +72,9 @@ class ArrayLauncher(Launcher):
     def index_error(self, operands: Sequence[Array]) -> Exception:
         """Of the calls that arrays can make, only those on segments have indices."""
         named = {slot.operand.name: array for slot, array in zip(self.operand_slots, operands, strict=True)}
-        error = index_error(self.function, self.problem, *map(named.get, ("index", "offsets", "gather")))  # type: ignore[arg-type]
+        error = index_error(
+            self.function, self.problem, *map(named.get, ("index", "offsets", "gather", "mask"))
+        )  # type: ignore[arg-type]
         return error or RuntimeError(
             f"{self.function}: another thread changed the indices while they were being read"
         )

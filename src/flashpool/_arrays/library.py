@@ -80,7 +80,7 @@ class ArrayLibrary(Library):
             array = as_array(function, name, value)
             if has_mask(array) and numpy.ma.is_masked(array):
                 raise TypeError(
-                    f"{function}: {name} has masked elements, but only the input of pool may have any"
+                    f"{function}: {name} has masked elements, but only the input may have any"
                 )
             array = numpy.asarray(array)
         if array.dtype not in _DTYPES:
@@ -121,6 +121,13 @@ class ArrayLibrary(Library):
         forms = [None if each is None else Form(each.shape, _DTYPES[each.dtype], CPU) for each in operands]
         results = _launcher_of(operation, call.on(*forms))(*[each for each in operands if each is not None])
         return results[0] if len(results) == 1 else tuple(results)
+
+    def order_to_keep(self, input: Array) -> Sequence[int] | None:
+        if input.flags.c_contiguous:
+            return None
+        order = sorted(range(input.ndim), key=lambda axis: -abs(input.strides[axis]))
+        long = [axis for axis in order if input.shape[axis] > 1 and input.strides[axis]]
+        return None if long == sorted(long) else order
 
     def promoted(self, first: Array, second: Array) -> DType | None:
         dtype = numpy.result_type(first, second)

@@ -63,9 +63,15 @@ class Library(ABC):
         """The dtype in which the library multiplies arrays of two dtypes, if it does so unasked."""
         return None
 
-    def segments_in(self, index: Array) -> Any:
-        """The largest entry plus one. If all are negative it is 1, so that a kernel reaches the first."""
-        return max(int(index.max()), 0) + 1
+    def segments_in(self, index: Array, mask: Array | None) -> Any:
+        """The largest entry that counts, plus one. If that is negative it is 1, so that a kernel meets it."""
+        if mask is None:
+            return max(int(index.max()), 0) + 1
+        return int((index * mask).max(initial=0)) + 1 if mask.any() else 0
+
+    def order_to_keep(self, input: Array) -> Sequence[int] | None:
+        """The axes from the outermost in memory, if a result over segments has them so and not as given."""
+        return None
 
     @abstractmethod
     def cast(self, array: Array, dtype: DType) -> Array: ...
@@ -109,6 +115,6 @@ def pool_complex(
     if reduction.skip_nan:
         pairs = library.filled(pairs, (input != input)[..., None], math.nan)
     pooled = pool_pairs(call, pairs)
-    if reduction.empty and reduction.neutral is None:  # It is the real part alone.
+    if reduction.empty and reduction.value_if_empty:  # It is the real part alone.
         pooled[..., 1] = pool_pairs(call.of(replace(reduction, empty=0.0)), pairs)[..., 1]
     return library.from_pairs(pooled)

@@ -23,4 +23,3 @@ Interpolation: TypeAlias = Literal["linear", "lower", "higher", "nearest", "midp
 Statistic: TypeAlias = Literal[
     "max", "min", "sum", "mean", "var", "std", "prod", "logsumexp", "median", "quantile", "mode"
 ]
-SegmentStatistic: TypeAlias = Literal["max", "min", "sum", "mean", "var", "std", "prod", "logsumexp"]

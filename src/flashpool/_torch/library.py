@@ -109,10 +109,15 @@ class TensorLibrary(Library):
             return DTYPES[torch.promote_types(first.dtype, second.dtype)]
         return None
 
-    def segments_in(self, index: Tensor) -> Any:
+    def segments_in(self, index: Tensor, mask: Tensor | None) -> Any:
+        index = index if index.dtype.is_signed else index.long()  # Few operators take wide unsigned integers.
+        if mask is None:
+            largest, least = index.max(), 0
+        else:
+            largest, least = torch.where(mask, index.clamp(min=0), -1).max(), -1
         if torch.jit.is_tracing():  # type: ignore[attr-defined]
-            return index.max() + 1
-        return torch.sym_max(index.max().item(), 0) + 1
+            return largest.long() + 1
+        return torch.sym_max(largest.item(), least) + 1
 
     def cast(self, array: Tensor, dtype: DType) -> Tensor:
         return array.to(TORCH_DTYPES[dtype])

@@ -42,7 +42,8 @@ _FIELDS: dict[type[AnyOperation], tuple[Any, str]] = {
     SegmentOperation: (
         Segments,
         "str function, str reduction, SymInt segments, SymInt rows, float correction, str ties, "
-        "ScalarType winner_dtype, ScalarType? result_dtype=None, float? empty=0.0, bool skip_nan=False",
+        "ScalarType winner_dtype, ScalarType? result_dtype=None, float? empty=0.0, bool skip_nan=False, "
+        f"{_OPTIONS}, Tensor? mask=None, int dim=0, int weighted_axes=0",
     ),
     RegionOperation: (
         Regions,
@@ -73,7 +74,7 @@ class Schema:
         parameters = [
             f"Tensor{'?' * operand.optional} {operand.name}"
             for operand in operation.operands
-            if operand.name not in fields
+            if operand.name not in (*fields, "valid")  # Over segments, only NumPy has a mask of elements.
         ]
         parameters += [
             each
@@ -116,7 +117,7 @@ class Schema:
             self._groups(**restored(self._groups._fields)),
             kind(**restored(kind.__dataclass_fields__)),
         )
-        return Call(function, groups, reduction), [values[name] for name in self._operands]
+        return Call(function, groups, reduction), [values.get(name) for name in self._operands]
 
     def of_operands(self, entries: Sequence[Any]) -> list[Any]:
         """Of an entry for each argument that was given, those that belong to the operands."""

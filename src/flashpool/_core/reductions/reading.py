@@ -12,7 +12,6 @@ from flashpool._core.reductions import BY_NAME, Median, Quantile, Reduction, Var
 from flashpool._core.reductions.quantiles import INTERPOLATIONS
 
 STATISTICS = tuple(name for name, kind in BY_NAME.items() if kind.is_statistic)
-ASSOCIATIVE_STATISTICS = tuple(name for name in STATISTICS if BY_NAME[name].is_associative)
 
 
 class ReductionArguments(NamedTuple):

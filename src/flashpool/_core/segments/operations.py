@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+import numpy
+
 from flashpool._core.call import Call
 from flashpool._core.contract import AnyOperation, Purpose
 from flashpool._core.dtypes import FLOATS, INDEX_DTYPES, INTEGERS, DType
-from flashpool._core.forms import Array, Device, Form
+from flashpool._core.forms import Array, Device, Form, check_dtype
 from flashpool._core.geometry import statically_true
-from flashpool._core.reductions import Saves
-from flashpool._core.reductions.reading import ASSOCIATIVE_STATISTICS
+from flashpool._core.reductions import LogSumExp, Mean, Saves
+from flashpool._core.reductions.reading import STATISTICS
 from flashpool._core.segments.problem import (
     BOUNDS,
     GATHER,
@@ -20,40 +22,49 @@ from flashpool._core.segments.problem import (
     MOST_NARROW,
     POOLED,
     SAVED,
+    SHARES,
     SOURCES,
+    VALID,
     WEIGHTS,
     WEIGHTS_GRADIENT,
     WINNERS,
     SegmentProblem,
+    saves,
 )
 
 MOST_SEGMENTS = 2**56
 
 
 class SegmentOperation(AnyOperation):
-    """Each reports an index or a gather entry out of range, and offsets that fall or miss an end."""
+    """Each reports an index or a gather entry out of range, and offsets that fall or miss an end.
 
-    POOL = "segment_pool", Purpose.FORWARD, (INPUT, WEIGHTS, *GUIDES), (POOLED,)
-    SELECT = "segment_select", Purpose.FORWARD, (INPUT, *GUIDES), (POOLED, WINNERS)
+    The index may also have the input's dimensions, and so differ within a row, as that of `scatter` does.
+    """
+
+    POOL = "segment_pool", Purpose.FORWARD, (INPUT, WEIGHTS, *GUIDES, VALID), (POOLED,)
+    SELECT = "segment_select", Purpose.FORWARD, (INPUT, *GUIDES, VALID), (POOLED, WINNERS)
     BACKWARD = "segment_backward", Purpose.BACKWARD, (GRADIENT, WEIGHTS, SAVED, *GUIDES), (INPUT_GRADIENT,)
     # The product of each item's row with its segment's gradient, which is the gradient of its weight.
     DOT = "segment_dot", Purpose.BACKWARD, (GRADIENT, INPUT, *GUIDES), (WEIGHTS_GRADIENT,)
     # The offsets and the gather of the same items in order, for calls that would each sort them.
     SORT = "segment_sort", Purpose.AUXILIARY, (INDEX, GATHER), (BOUNDS, SOURCES)
+    # The gradient of logsumexp, but 0 throughout a segment that is all -inf.
+    SOFTMAX = "segment_softmax", Purpose.FORWARD, (INPUT, *GUIDES), (SHARES,)
 
     def resolve(self, call: Call) -> SegmentProblem:
         return resolve(self, call)
 
 
-def check_guide(function: str, name: str, guide: Form, device: Device) -> None:
-    if guide.dtype not in INDEX_DTYPES:
-        raise RuntimeError(f"{function}: {name} has dtype {guide.dtype}, but it must be int32 or int64")
-    _check_list(function, name, guide, device)
+def check_guide(function: str, name: str, guide: Form, device: Device, ndim: int = 1) -> None:
+    if (guide.dtype is DType.bool) != (name == "mask") or guide.dtype not in INTEGERS:
+        wanted = "bool" if name == "mask" else "that of an integer"
+        raise RuntimeError(f"{function}: {name} has dtype {guide.dtype}, but it must be {wanted}")
+    if len(guide.shape) not in (1, ndim):
+        raise RuntimeError(f"{function}: {name} has shape {tuple(guide.shape)}, but it must have 1 dimension")
+    _check_device(function, name, guide, device)
 
 
-def _check_list(function: str, name: str, form: Form, device: Device) -> None:
-    if len(form.shape) != 1:
-        raise RuntimeError(f"{function}: {name} has shape {tuple(form.shape)}, but it must have 1 dimension")
+def _check_device(function: str, name: str, form: Form, device: Device) -> None:
     if form.device != device:
         raise RuntimeError(f"{function}: {name} is on {form.device}, but it must be on {device}")
 
@@ -64,10 +75,24 @@ def check_grouping(function: str, has_index: bool, has_offsets: bool) -> None:
         raise ValueError(f"{function}: {given} given, but exactly one of them must say what the segments are")
 
 
+def check_length(function: str, name: str, length: int, items: int, item: str) -> None:
+    if statically_true(length != items):
+        raise RuntimeError(
+            f"{function}: {name} has {length} entries, but it must have {items}, one for each {item}"
+        )
+
+
 def _check_reduction(operation: SegmentOperation, call: Call, dtype: DType) -> None:
     function, reduction = call.function, call.reduction
+    if operation is SegmentOperation.SOFTMAX:
+        check_dtype(function, dtype, FLOATS)
+        if reduction != LogSumExp():
+            raise ValueError(f"{function}: {operation.value} takes only a plain logsumexp")
     needs_winner = operation is SegmentOperation.SELECT
-    if reduction.name not in ASSOCIATIVE_STATISTICS or (needs_winner and not reduction.selects):
+    lacks_gradient = (
+        operation.purpose is Purpose.BACKWARD and reduction.interpolates
+    )  # Its neighbours have one.
+    if reduction.name not in STATISTICS or (needs_winner and not reduction.selects) or lacks_gradient:
         raise ValueError(f"{function}: {operation.value} does not take the reduction {reduction.name!r}")
     has_result = reduction.selects or reduction.keeps_integers or reduction.result_dtype is not None
     if dtype not in FLOATS and not (
@@ -78,7 +103,7 @@ def _check_reduction(operation: SegmentOperation, call: Call, dtype: DType) -> N
         )
 
 
-def _check_sizes(call: Call, items: int, has_gather: bool) -> None:
+def _check_sizes(call: Call, items: int, given: dict[str, Form]) -> None:
     function, segments = call.function, call.groups.segments
     if (
         statically_true(segments < 0)
@@ -89,9 +114,11 @@ def _check_sizes(call: Call, items: int, has_gather: bool) -> None:
             "is negative" if statically_true(segments < 0) else "is too large for a result to be allocated"
         )
         raise RuntimeError(f"{function}: size is {segments}, which {cause}")
+    if "mask" in given:  # It may leave no item.
+        return
     if statically_true(items > 0) and statically_true(segments == 0):
         raise IndexError(f"{function}: there are {items} items, but a size of 0 leaves no segment for item 0")
-    if has_gather and statically_true(items > 0) and statically_true(call.groups.rows == 0):
+    if "gather" in given and statically_true(items > 0) and statically_true(call.groups.rows == 0):
         raise IndexError(f"{function}: gather has {items} entries, but input has no row for entry 0 to name")
 
 
@@ -106,87 +133,122 @@ def _check_numbering(operation: SegmentOperation, call: Call, items: int) -> Non
 
 def resolve(operation: SegmentOperation, call: Call) -> SegmentProblem:
     """Validates a call, whose forms are those of the operation's operands."""
-    function, _, reduction, forms = call
-    first = forms[0]
+    function, groups, reduction, forms = call
+    first, dim = forms[0], groups.dim
     given = {
-        each.name: form for each, form in zip(operation.operands, forms, strict=True) if form is not None
+        each.name: form for each, form in zip(operation.operands, forms, strict=False) if form is not None
     }
-    if first is None or not first.shape:
-        raise RuntimeError(f"{function}: input has no dimensions, but its first one must count its rows")
+    if first is None or not 0 <= dim < len(first.shape):
+        raise RuntimeError(f"{function}: input has no dimension {dim} to count its rows")
     if operation is not SegmentOperation.SORT:
         _check_reduction(operation, call, first.dtype)
     check_grouping(function, "index" in given, "offsets" in given)
-    for guide in GUIDES:
-        if guide.name in given:
-            check_guide(function, guide.name, given[guide.name], first.device)
+    for name in [guide.name for guide in GUIDES if guide.name in given]:
+        is_free = name == "index" and operation is not SegmentOperation.SORT
+        check_guide(function, name, given[name], first.device, len(first.shape) if is_free else 1)
     weighted = "weights" in given or operation is SegmentOperation.DOT
     if weighted and not call.reduction.is_linear:
         raise ValueError(f"{function}: weights go with 'sum' and 'mean', not {call.reduction.name!r}")
-    if "weights" in given:
-        _check_list(function, "weights", given["weights"], first.device)
-    items = given["gather"].shape[0] if "gather" in given else call.groups.rows
-    _check_sizes(call, items, "gather" in given)
+    items = given["gather"].shape[0] if "gather" in given else groups.rows
+    _check_sizes(call, items, given)
     _check_numbering(operation, call, items)
-    index, offsets, gather = [given[each.name].dtype if each.name in given else None for each in GUIDES]
-    if reduction.keeps_integers and first.dtype in INTEGERS:  # A stored graph may leave this unsaid.
-        reduction = replace(reduction, result_dtype=DType.int64)
+    index, offsets, gather = [given[each.name].dtype if each.name in given else None for each in GUIDES[:3]]
+    if reduction.keeps_integers and first.dtype in INTEGERS and first.dtype is not DType.uint64:
+        reduction = replace(reduction, result_dtype=DType.int64)  # A stored graph may leave this unsaid.
     problem = SegmentProblem(
         reduction,
-        call.groups.rows,
+        groups.rows,
         items,
-        call.groups.segments,
-        tuple(first.shape[1:]),
+        groups.segments,
+        _row_of(first, dim),
         first.dtype,
         first.device,
         index,
         offsets,
         gather,
         weighted,
-        call.groups.winner_dtype,
+        groups.winner_dtype,
+        dim,
+        groups.weighted_axes if weighted else 0,
+        "mask" in given,
+        _row_of(given["index"], dim) if index and len(given["index"].shape) > 1 else None,
     )
     _check_agreement(function, operation, problem, given)
+    if problem.index_shape is not None:
+        _check_varying_index(function, operation, problem)
     return problem
+
+
+def _row_of(form: Form, dim: int) -> tuple[int, ...]:
+    return *form.shape[:dim], *form.shape[dim + 1 :]
 
 
 def _check_agreement(
     function: str, operation: SegmentOperation, problem: SegmentProblem, given: dict[str, Form]
 ) -> None:
     """Only the lists that a caller writes. The launcher holds every other operand to its slot."""
-    for name in ("index", "weights"):
-        if name in given and statically_true(given[name].shape[0] != problem.items):
-            items = "entry of gather" if "gather" in given else "row of input"
-            raise RuntimeError(
-                f"{function}: {name} has {given[name].shape[0]} entries, but it must have {problem.items}, "
-                f"one for each {items}"
-            )
+    if "weights" in given:
+        _check_weights(function, problem, given["weights"])
+    for name in [name for name in ("index", "weights", "mask") if name in given]:
+        length = given[name].shape[problem.dim if name == "index" and problem.index_shape else 0]
+        check_length(
+            function, name, length, problem.items, "entry of gather" if "gather" in given else "row of input"
+        )
     if "offsets" in given and statically_true(given["offsets"].shape[0] != problem.segments + 1):
         raise RuntimeError(
             f"{function}: offsets has {given['offsets'].shape[0]} entries, but a size of {problem.segments} "
             f"takes {problem.segments + 1}"
         )
-    if "weights" in given and given["weights"].dtype != problem.dtype:
+    if SAVED in operation.operands and ("saved" in given) != (saves(problem.reduction) is not Saves.NOTHING):
         raise RuntimeError(
-            f"{function}: weights has dtype {given['weights'].dtype}, but it must be the input's, "
-            f"{problem.dtype}"
+            f"{function}: the gradient of {problem.reduction.name} saves {saves(problem.reduction).value}"
         )
-    if SAVED in operation.operands and ("saved" in given) != (problem.reduction.saves is not Saves.NOTHING):
+
+
+def _check_weights(function: str, problem: SegmentProblem, weights: Form) -> None:
+    _check_device(function, "weights", weights, problem.device)
+    own, wanted = tuple(weights.shape[1:]), problem.row_shape[: problem.weighted_axes]
+    differs = any([statically_true(left != right) for left, right in zip(own, wanted, strict=False)])
+    if differs or len(own) != len(wanted) or not weights.shape:
         raise RuntimeError(
-            f"{function}: the gradient of {problem.reduction.name} saves {problem.reduction.saves.value}"
+            f"{function}: weights has shape {tuple(weights.shape)}, but it must be the number of items, "
+            f"{problem.items}, and then any leading part of a row's shape, {problem.row_shape}"
         )
+    if weights.dtype != problem.dtype:
+        raise RuntimeError(
+            f"{function}: weights has dtype {weights.dtype}, but it must be the input's, {problem.dtype}"
+        )
+
+
+def _check_varying_index(function: str, operation: SegmentOperation, problem: SegmentProblem) -> None:
+    """Such an index is never sorted, which leaves out all that needs a segment's list of items."""
+    reduction = problem.reduction
+    for own, size in zip(problem.index_shape or (), problem.row_shape, strict=True):
+        if statically_true(own != 1) and statically_true(own != size):
+            raise RuntimeError(f"{function}: index has a size of {own} where the input has {size}")
+    has_lists = problem.gather_dtype or problem.weighted or problem.has_mask
+    divides = operation is SegmentOperation.BACKWARD and isinstance(reduction, Mean) and not reduction.omits
+    if has_lists or divides or not reduction.is_associative:
+        raise RuntimeError(f"{function}: this call of {operation.value} needs an index of 1 dimension")
 
 
 def index_error(
-    function: str, problem: SegmentProblem, index: Array, offsets: Array, gather: Array
+    function: str, problem: SegmentProblem, index: Array, offsets: Array, gather: Array, mask: Array = None
 ) -> IndexError | None:
     """The error for the first wrong entry of the guides, if any. A kernel only says that there is one."""
     for name, entries, dtype, limit, counted in (
         ("index", index, problem.index_dtype, problem.segments, "the number of segments"),
         ("gather", gather, problem.gather_dtype, problem.rows, "the number of rows"),
     ):
-        if dtype is not None and (wrong := (entries < 0) | (entries > min(limit - 1, dtype.max))).any():
-            at = _first(wrong)
+        if dtype is None:
+            continue
+        wrong = (entries < 0) | (entries > min(max(limit - 1, 0), dtype.max)) | (limit == 0)
+        if (wrong := wrong if mask is None else wrong & mask).any():
+            at = [int(each) for each in numpy.unravel_index(_first(wrong), tuple(wrong.shape))]
             rule = f"it must be at least 0 and less than {limit}, {counted}"
-            return IndexError(f"{function}: {name}[{at}] is {int(entries[at])}, but {rule}")
+            entry = int(entries[tuple(at)])
+            entry = entry if dtype.is_signed else entry % 2**64  # PyTorch compares it as an int64.
+            return IndexError(f"{function}: {name}{at} is {entry}, but {rule}")
     if offsets is None:
         return None
     if int(offsets[0]) != 0:

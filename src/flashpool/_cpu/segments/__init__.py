@@ -1,5 +1,6 @@
 """Segment pooling on the CPU: rows are sorted into `lists` and reduced, or if narrow go into `tables`."""
 
+from flashpool._core.contract import Purpose
 from flashpool._core.segments.operations import SegmentOperation
 from flashpool._core.segments.problem import MOST_NARROW, SegmentProblem
 from flashpool._cpu.recipes import Recipe, Variant
@@ -16,11 +17,11 @@ def _rounded_up(count: int) -> int:
 def size_class(problem: SegmentProblem) -> tuple[SegmentProblem, tuple[int, ...]]:
     counts = problem.rows, problem.items, problem.segments
     rows, items, segments = map(_rounded_up, counts)
-    return problem._replace(rows=rows, items=items, segments=segments, row_shape=(problem.width,)), counts
+    return problem._replace(rows=rows, items=items, segments=segments), counts
 
 
 def recipe(operation: SegmentOperation, problem: SegmentProblem, variant: Variant) -> Recipe | None:
     """Between the results and the temporaries, its steps take the counts of rows, items and segments."""
-    if variant.strides is not None:
-        return None
-    return Planner(operation, problem, variant.isa, variant.threads).recipe()
+    if variant.strides is not None and operation.purpose is not Purpose.FORWARD:
+        return None  # The first operand is a gradient, which has only a row for each segment.
+    return Planner(operation, problem, variant).recipe()

@@ -42,6 +42,13 @@ class Memory:
         self.number, self.dtype = number, dtype
 
 
+class Scratch:
+    """Bytes that each thread has to itself."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
 class _IndexError:
     """Stands for the flag that a kernel raises if an entry is wrong."""
 
@@ -51,9 +58,12 @@ class Numbers(NamedTuple):
 
     memory: Stored
     limit: Operand
-    fields: int = Fixed(1)
+    fields: Operand = Fixed(1)
     field: int = Fixed(0)
     index_error: Any = _IndexError
+    mask: Stored | None = None  # an entry whose byte here is 0 is not looked at
+    are_keys: bool = False  # such an entry then reads as `limit`, which is a spare group, and not as 0
+    strides: tuple[Any, ...] = ()  # if each sheet has a list of its own
 
     def unchecked(self, position: Operand) -> Value:
         entry: Value = self.memory.load(position * self.fields + self.field)
@@ -62,23 +72,41 @@ class Numbers(NamedTuple):
     def read(self, position: Operand) -> Value:
         """A wrong entry is objected to and reads as 0, so that what follows stays inside its tensors."""
         entry = self.unchecked(position)
-        is_right = entry.within(self.limit)
-        self.index_error.value &= is_right
-        return where(is_right, entry, 0)
+        is_right, counts = entry.within(self.limit), self.counts(position)
+        if self.mask is None:
+            self.index_error.value &= is_right
+            return where(is_right, entry, 0)
+        self.index_error.value &= is_right | ~counts
+        return where(is_right & counts, entry, self.limit if self.are_keys else 0)
+
+    def counts(self, position: Operand) -> Operand:
+        return True if self.mask is None else self.mask.load(position) != 0
+
+    def as_keys(self) -> "Numbers":
+        return self._replace(are_keys=self.mask is not None)
 
     def _repeats(self, entry: Value, position: Value, end: Value) -> Value:
         """Whether a whole block lies from `position` on, and holds nothing but that entry."""
-        lanes, repeats = current().isa.lanes(self.memory.dtype), Variable(constant(False, DType.bool))
+        lanes = min(current().isa.lanes(self.memory.dtype), RUN)
+        block, repeats = Width(lanes, RUN // lanes), Variable(constant(False, DType.bool))
         with when(position + RUN <= end):
-            repeats.value = ~(self.memory.load(position, Width(lanes, RUN // lanes)) != entry).any()
+            differs = self.memory.load(position, block) != entry
+            if self.mask is None:
+                repeats.value = ~differs.any()
+            else:
+                counts = self.mask.load(position, block) != 0
+                repeats.value = ~where(entry == self.limit, counts.any(), (differs | ~counts).any())
         verdict: Value = repeats.value
         return verdict
 
     def runs(self, first: Value, end: Value) -> Iterator[tuple[Value | None, Value, Value]]:
-        """Loops over spans of a list of one field. Yields the entry that all of a span hold, or else None.
+        """Loops over spans of a list of keys. Yields the entry that all of a span hold, or else None.
 
         A kernel that updates a table for each of many equal entries would wait for its own last store.
         """
+        if not (isinstance(self.fields, int) and self.fields == 1):
+            yield None, first, end
+            return
         stop, stride = Variable(first), Variable(0)
         for start in loop(first, end, stride):
             entry, stop.value = self.read(start), start
@@ -112,14 +140,19 @@ def _unnumbered(dtype: DType) -> Memory:
     return Memory(-1, dtype)
 
 
+_SCRATCH = Scratch(0)
+
+
 def _bound(arguments: tuple[Kernel, Any, Operand], worker: Worker) -> Value:
     kernel, tree, tasks = arguments
     pointers, is_right = iter(worker.tensors), Variable(constant(True, DType.bool))
-    counts = Buffer(next(pointers), DType.int64)
+    counts, regions = Buffer(next(pointers), DType.int64), iter(worker.scratch)
 
     def bind(leaf: Any) -> Any:
         if isinstance(leaf, Memory):
             return Buffer(next(pointers), leaf.dtype)
+        if leaf is _SCRATCH:
+            return Buffer(next(regions), DType.uint8)
         if isinstance(leaf, Count):
             return counts.load(leaf.value)
         return is_right if leaf is _IndexError else leaf
@@ -129,16 +162,21 @@ def _bound(arguments: tuple[Kernel, Any, Operand], worker: Worker) -> Value:
 
 
 def step(name: str, kernel: Kernel, arguments: Any, counts: Memory, tasks: int, work: int) -> Step:
-    numbers = [counts.number]
+    numbers, scratch = [counts.number], []
 
     def note(leaf: Any) -> Any:
+        if isinstance(leaf, Scratch):
+            scratch.append(leaf.size)
+            return _SCRATCH
         if not isinstance(leaf, Memory):
             return leaf
         numbers.append(leaf.number)
         return _unnumbered(leaf.dtype)
 
     tree = map_leaves(note, arguments)
-    return Step(name, Launch(_bound, (kernel, tree, tasks), len(numbers), tasks, work), numbers)
+    return Step(
+        name, Launch(_bound, (kernel, tree, tasks), len(numbers), tasks, work, tuple(scratch)), numbers
+    )
 
 
 def sum_of_lanes(vector: Value) -> Value:

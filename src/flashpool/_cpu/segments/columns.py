@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 from flashpool._core.geometry import ceil_divide
 from flashpool._cpu.reducers import Reducer
-from flashpool._cpu.segments.arguments import Stored
+from flashpool._cpu.segments.sheets import NARROW, Rows
 from flashpool._jit.control import loop
 from flashpool._jit.floats import convert
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed
 from flashpool._jit.memory import CACHE_LINE
-from flashpool._jit.values import Operand, Value, Width, side_by_side
+from flashpool._jit.values import Operand, Value, Width
 
-NARROW = 4
-"""A row of up to so many columns cannot fill a vector, and costs less to reduce than to sort."""
+MOST_STREAMS = 16
+"""The columns of a tile, if each is read from a place of its own."""
 
 
 class Columns(NamedTuple):
@@ -31,8 +31,10 @@ class Columns(NamedTuple):
     straddles: bool  # a tile need not start where a cache line does
 
     @classmethod
-    def of(cls, width: int, reducer: Reducer, isa: InstructionSet) -> "Columns":
-        lanes = min(isa.lanes(reducer.lane), 1 << (width.bit_length() - 1))
+    def of(
+        cls, width: int, reducer: Reducer, isa: InstructionSet, most_lanes: int | None = None
+    ) -> "Columns":
+        lanes = min(isa.lanes(reducer.lane), 1 << (width.bit_length() - 1), most_lanes or width)
         needed = ceil_divide(width, lanes)
         if width <= NARROW:
             return cls(Fixed(width), Width(lanes, needed), Fixed(width), True, False)
@@ -41,6 +43,22 @@ class Columns(NamedTuple):
         vectors = Width(lanes, ceil_divide(needed, tiles))
         straddles = width * reducer.dtype.itemsize % CACHE_LINE != 0
         return cls(width, vectors, min(width, vectors.total), tiles == 1, straddles)
+
+    @classmethod
+    def in_tiles_of(cls, most: int, width: int, lanes: int) -> "Columns":
+        """Every tile has the same power of two of columns."""
+        span = 1 << (min(most, width).bit_length() - 1)
+        vectors = Width(min(lanes, span), ceil_divide(span, lanes))
+        return cls(Fixed(span) if span == width else width, vectors, Fixed(span), span == width, False)
+
+    @property
+    def number(self) -> Operand:
+        """Of tiles."""
+        return 1 if self.is_single else ceil_divide(self.width, self.span)
+
+    def tile(self, number: Operand) -> Operand:
+        """A tile's first column."""
+        return 0 if self.is_single else (number * self.span).clamp(max=self.width - self.span)
 
     @property
     def is_narrow(self) -> bool:
@@ -59,24 +77,16 @@ class Columns(NamedTuple):
         return [*range(0, self.vectors.total - lanes, lanes), last]
 
     def load(
-        self, tensors: Sequence[Stored], row: Operand, column: Operand, vectors: slice = slice(None)
+        self, tensors: Sequence[Rows], row: Operand, column: Operand, vectors: slice = slice(None)
     ) -> tuple[Value, ...]:
-        tiles, vector = [each.at(row * self.width + column) for each in tensors], Width(self.vectors.lanes)
-        return tuple(
-            side_by_side([tile.load(start, vector) for start in self._starts()[vectors]]) for tile in tiles
-        )
+        return tuple(each.load(row, column, self._starts()[vectors], self.vectors.lanes) for each in tensors)
 
-    def store(
-        self, tensors: Sequence[Stored], row: Operand, column: Operand, values: Sequence[Value]
-    ) -> None:
+    def store(self, tensors: Sequence[Rows], row: Operand, column: Operand, values: Sequence[Value]) -> None:
         for tensor, value in zip(tensors, values, strict=True):
-            tile, registers = tensor.at(row * self.width + column), convert(value, tensor.dtype).registers
-            for start, register in zip(self._starts(), registers, strict=True):
-                tile.store(start, register)
+            tensor.store(row, column, self._starts(), convert(value, tensor.dtype))
 
-    def prefetch(self, tensors: Sequence[Stored], row: Operand, column: Operand) -> None:
-        for tensor in tensors:
-            tile = tensor.at(row * self.width + column)
+    def prefetch(self, tensors: Sequence[Rows], row: Operand, column: Operand) -> None:
+        for tile in (each.at(row, column) for each in tensors if each.is_dense):
             tile.prefetch(0, self.vectors.total)
             if self.straddles:
                 tile.prefetch(self.span - 1, 1)

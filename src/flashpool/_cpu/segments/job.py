@@ -7,9 +7,9 @@ sources are the input's rows. Backward they change places, so no thread adds to 
 from typing import NamedTuple
 
 from flashpool._cpu.reducers import Place, Reducer, State
-from flashpool._cpu.reducers.options import Masked
-from flashpool._cpu.segments.arguments import Numbers, Stored
+from flashpool._cpu.segments.arguments import Numbers
 from flashpool._cpu.segments.columns import Columns
+from flashpool._cpu.segments.sheets import Rows, Sheets
 from flashpool._cpu.segments.sorting import Bounds
 from flashpool._jit.control import Variable, loop
 from flashpool._jit.floats import convert
@@ -48,14 +48,16 @@ class Entries(NamedTuple):
 class RowJob(NamedTuple):
     reducer: Reducer
     columns: Columns
+    sheets: Sheets
     entries: Entries
     backward: bool
-    sources: tuple[Stored, ...]
-    companions: tuple[Stored, ...]
-    results: tuple[Stored, ...]
-    weights: Stored | None
+    sources: tuple[Rows, ...]
+    companions: tuple[Rows, ...]
+    results: tuple[Rows, ...]
+    weights: Rows | None  # a row for each item
     divisors: Bounds | None  # in the gradient of a mean, the segments' bounds
     empty: Operand  # the value of a target without entries
+    may_lack_winner: bool = False  # the reducer then gives -1
 
     def absorb(self, total: State, entry: Value, column: Operand, watch: NanWatch | None = None) -> State:
         """A tile's state with one more entry."""
@@ -64,7 +66,7 @@ class RowJob(NamedTuple):
         if self.divisors is not None:
             share = Place(divisor=1.0 / self.divisors.length(source).to(reducer.lane))
         places = (share, item) if self.backward else (item, share)
-        weight = None if self.weights is None else self.weights.load(self.entries.item(entry))
+        weighed = None if self.weights is None else self.entries.item(entry)
         pairs = []
         # Two vectors at a time, or LLVM would load the whole tile first and run out of registers.
         for first in range(0, self.columns.vectors.registers, 2):
@@ -72,7 +74,8 @@ class RowJob(NamedTuple):
             state = reducer.lift(*self.columns.load(self.sources, source, column, pair))
             if watch is not None:
                 watch.note(state[0].registers[0], state[0].registers[-1])
-            if weight is not None:
+            if self.weights is not None:
+                (weight,) = self.columns.load([self.weights], weighed, column, pair)
                 state = (state[0] * convert(weight, reducer.lane), *state[1:])
             before = tuple(side_by_side(member.registers[pair]) for member in total)
             pairs.append(reducer.absorb(before, state, *places))
@@ -81,11 +84,16 @@ class RowJob(NamedTuple):
     @property
     def goes_abreast(self) -> bool:
         """Whether the rows of neighbouring entries are narrow, and are neighbours in memory too."""
-        return self.columns.is_narrow and self.entries.sources is None and self.weights is None
+        width = self.columns.width
+        if not self.columns.is_narrow or self.entries.sources is not None or self.weights is not None:
+            return False
+        return all(
+            each.is_dense and isinstance(each.pitch, int) and each.pitch == width for each in self.sources
+        )
 
     def abreast(self, first: Value, end: Value) -> State:
         """The state of a multiple of `ABREAST` entries. Whole vectors are loaded, whatever a row's width."""
-        reducer, width, (source,) = self.reducer, self.columns.width, self.sources
+        reducer, width = self.reducer, self.columns.width
         lanes = min(current().isa.lanes(reducer.lane), ABREAST)
         vectors = Width(lanes, ABREAST * width // lanes)
         totals = Variable(reducer.identity(vectors))
@@ -93,12 +101,12 @@ class RowJob(NamedTuple):
             tag = (
                 lane_numbers(vectors, integer_like(reducer.lane)) // width + entry if reducer.needs.tag else 0
             )
-            state = reducer.lift(source.load(entry * width, vectors))
+            state = reducer.lift(*(source.at(entry, 0).load(0, vectors) for source in self.sources))
             totals.value = reducer.absorb(totals.value, state, Place(tag=tag), Place())
         # In memory the lanes are narrow rows again, which are then combined one by one.
-        rows = [Buffer.on_stack(member, vectors.total) for member in reducer.members]
-        for buffer, member in zip(rows, totals.value, strict=True):
-            buffer.store(0, member)
+        rows = [Rows(Buffer.on_stack(member, vectors.total), width) for member in reducer.members]
+        for each, member in zip(rows, totals.value, strict=True):
+            each.memory.store(0, member)
         total = Variable(self.columns.load(rows, 0, 0))
         for row in loop(1, ABREAST):
             total.value = reducer.combine(total.value, self.columns.load(rows, row, 0), ordered=False)
@@ -108,7 +116,7 @@ class RowJob(NamedTuple):
     def write(self, target: Value, column: Operand, state: State, place: Place) -> None:
         companions = self.columns.load(self.companions, target, column)
         values = self.reducer.finalize(state, place, *companions)
-        if isinstance(self.reducer, Masked) and self.reducer.needs.tag:
+        if self.may_lack_winner:
             # A segment with nothing left has no winner, like one without items.
             values = values[0], where(values[1] < 0, self.entries.total, values[1])
         self.columns.store(self.results, target, column, values)

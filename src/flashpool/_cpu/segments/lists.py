@@ -4,12 +4,14 @@ A long list is cut into pieces, which threads share. A piece leaves its state in
 combines those. The cuts depend on the list's length alone, so threads never change the order of a sum.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from flashpool._core.geometry import ceil_divide
 from flashpool._cpu.reducers import Place, Reducer, State
-from flashpool._cpu.segments.arguments import Stored, Tasks
+from flashpool._cpu.segments.arguments import Tasks
 from flashpool._cpu.segments.job import ABREAST, RowJob
+from flashpool._cpu.segments.sheets import Rows, shares
 from flashpool._cpu.segments.sorting import Bounds
 from flashpool._jit.control import Variable, both, loop, when
 from flashpool._jit.floats import convert
@@ -25,8 +27,21 @@ MOST_AHEAD = 64
 class Lists(NamedTuple):
     job: RowJob
     bounds: Bounds
-    states: tuple[Stored, ...]  # a row for every `PIECE` entries
+    states: tuple[Rows, ...]  # a row for every `PIECE` entries
     hasty: Reducer | None = None  # a cheaper reducer to try first, which is right unless it meets a NaN
+
+    def spans(self, tasks: Tasks) -> Iterator[tuple["Lists", Value, Value, Value, Value, Value]]:
+        """Loops over the lists that a thread's share touches.
+
+        Threads share the entries and the targets alike, so neither long lists nor empty ones leave one idle.
+        It yields these arguments on the list's sheet, the target, the bounds of its entries, and the bounds
+        of the share as counted from the first of those.
+        """
+        sheets, bounds = self.job.sheets, self.bounds
+        for sheet, low, high in shares(sheets.number, bounds.items + bounds.groups, tasks):
+            lists = sheets.select(sheet, self)
+            for target, first, end in bounds.spans(low, high):
+                yield lists, target, first, end, low - (first + target), high - (first + target)
 
 
 def _prefetch(job: RowJob, entry: Value, column: Operand) -> None:
@@ -64,13 +79,20 @@ def _place(job: RowJob, first: Value, end: Value) -> Place:
     return Place(first=job.entries.item(first) if job.reducer.needs.tag else 0, divisor=end - first)
 
 
-def singles(job: RowJob, tasks: Tasks) -> None:
+def singles(whole: RowJob, tasks: Tasks) -> None:
     """Each target has the one entry of its own number, as in the backward pass of a call without a gather."""
-    for target in loop(*tasks.share_of(job.entries.total)):
-        for column in job.columns.tiles():
-            _prefetch(job, target, column)
-            state = job.absorb(job.reducer.identity(job.columns.vectors), target, column)
-            job.write(target, column, state, Place())
+    for sheet, first, end in shares(whole.sheets.number, whole.entries.total, tasks):
+        job = whole.sheets.select(sheet, whole)
+        for target in loop(first, end):
+            for column in job.columns.tiles():
+                for counts in both(job.entries.sources.counts(target)):
+                    if not counts:
+                        job.write_empty(target, column)
+                        continue
+                    if not job.columns.is_narrow:
+                        _prefetch(job, target, column)
+                    state = job.absorb(job.reducer.identity(job.columns.vectors), target, column)
+                    job.write(target, column, state, Place())
 
 
 def _pieces(lists: Lists, first: Value, end: Value, low: Value, high: Value) -> None:
@@ -83,19 +105,15 @@ def _pieces(lists: Lists, first: Value, end: Value, low: Value, high: Value) -> 
             columns.store(lists.states, start // PIECE, column, _reduced(lists, start, stop, column))
 
 
-def reduce(lists: Lists, tasks: Tasks) -> None:
-    """Threads share the entries and the targets alike, so neither long lists nor empty ones leave one idle.
-
-    A short list, or a piece of a long one, goes to the thread in whose share it starts.
-    """
-    job, bounds = lists.job, lists.bounds
-    low, high = tasks.share_of(bounds.items + bounds.groups)
-    for target, first, end in bounds.spans(low, high):
+def reduce(whole: Lists, tasks: Tasks) -> None:
+    """A short list, or a piece of a long one, goes to the thread in whose share it starts."""
+    for lists, target, first, end, low, high in whole.spans(tasks):
+        job = lists.job
         for is_long in both(end - first >= 2 * PIECE, rarely=True):
             if is_long:
-                _pieces(lists, first, end, low - (first + target), high - (first + target))
+                _pieces(lists, first, end, low, high)
                 continue
-            with when(first + target >= low):
+            with when(low <= 0):
                 for column in job.columns.tiles():
                     for is_empty in both(first == end):
                         if is_empty:
@@ -105,16 +123,14 @@ def reduce(lists: Lists, tasks: Tasks) -> None:
                             job.write(target, column, state, _place(job, first, end))
 
 
-def finish(lists: Lists, tasks: Tasks) -> None:
+def finish(whole: Lists, tasks: Tasks) -> None:
     """Combines the pieces of each long list. Its reducer may be a wider one than the pieces had."""
-    job, bounds = lists.job, lists.bounds
-    columns, reducer = job.columns, job.reducer
-    low, high = tasks.share_of(bounds.items + bounds.groups)
-    for target, first, end in bounds.spans(low, high):
-        with when((end - first >= 2 * PIECE) & (first + target >= low), rarely=True):
+    columns, reducer = whole.job.columns, whole.job.reducer
+    for lists, target, first, end, low, _ in whole.spans(tasks):
+        with when((end - first >= 2 * PIECE) & (low <= 0), rarely=True):
             for column in columns.tiles():
                 total = Variable(reducer.identity(columns.vectors))
                 for row in loop(first // PIECE, first // PIECE + (end - first) // PIECE):
                     members = zip(columns.load(lists.states, row, column), reducer.members, strict=True)
                     total.value = reducer.combine(total.value, tuple(convert(*each) for each in members))
-                job.write(target, column, total.value, _place(job, first, end))
+                lists.job.write(target, column, total.value, _place(lists.job, first, end))

@@ -1,129 +1,136 @@
 """Which kernels an operation on segments takes, and the temporaries that pass between them."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from flashpool._core.contract import Purpose
 from flashpool._core.dtypes import DType, in_dtype
-from flashpool._core.geometry import ceil_divide
 from flashpool._core.reductions import Mean, Saves, Sum
 from flashpool._core.segments.operations import SegmentOperation
-from flashpool._core.segments.problem import MOST_NARROW, SegmentProblem
-from flashpool._cpu.recipes import Recipe, Step
+from flashpool._core.segments.problem import SegmentProblem
+from flashpool._cpu.recipes import Recipe, Variant
 from flashpool._cpu.reducers import Reducer, Request, reducers_for
-from flashpool._cpu.segments import dots, lists, sorting, tables
-from flashpool._cpu.segments.arguments import Count, Kernel, Memory, Numbers, step
-from flashpool._cpu.segments.columns import Columns
+from flashpool._cpu.reducers.logsumexp import softmax
+from flashpool._cpu.segments import dots, lists, ranks, tables, transposing
+from flashpool._cpu.segments.arguments import Count, Memory, Numbers, Scratch
+from flashpool._cpu.segments.columns import MOST_STREAMS, Columns
+from flashpool._cpu.segments.grouping import ITEM_WORK, ITEMS_PER_PART, MOST_TASKS, Grouping
 from flashpool._cpu.segments.job import Entries, RowJob
 from flashpool._cpu.segments.lists import PIECE, Lists
-from flashpool._cpu.segments.sorting import BLOCK_MULTIPLE, Bounds, Sort
+from flashpool._cpu.segments.sheets import NARROW, Frame, Rows, Strided
+from flashpool._cpu.segments.sorting import Bounds
 from flashpool._cpu.segments.tables import Tables
-from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed
 from flashpool._jit.values import Operand, Width
 
-MOST_TASKS = 4096
-ITEMS_PER_PART = 16 * 1024
-KEYS_PER_BLOCK = 16 * 1024
-MOST_BLOCKS = 256
 MOST_TABLES = 32
 ITEMS_PER_RECORD = 8
-ITEM_WORK = 32
-"""What a scalar step for one item or key counts as, in bytes of traffic, when threads are given work."""
+LISTS_PER_THREAD = 4
 
 
-class Planner:
-    """Writes one recipe. The problem's counts are upper bounds: a kernel reads the real ones as it runs."""
+class Pass(NamedTuple):
+    """One of a reduction's passes over the items."""
 
-    def __init__(
-        self, operation: SegmentOperation, problem: SegmentProblem, isa: InstructionSet, threads: int
-    ) -> None:
-        self.operation, self.problem, self.isa, self.threads = operation, problem, isa, threads
-        operands, results = operation.slots(problem)
-        self.tensors = {
-            slot.operand.name: Memory(number, DType.uint8 if slot.dtype is DType.bool else slot.dtype)
-            for number, slot in enumerate(operands + results)
-        }
-        self.results = tuple(self.tensors[slot.operand.name] for slot in results)
-        self.counts = Memory(len(self.tensors), DType.int64)
-        self.most = {Count.ROWS: problem.rows, Count.ITEMS: problem.items, Count.SEGMENTS: problem.segments}
-        self.position = DType.int32 if max(self.most.values()) <= MOST_NARROW else DType.int64
-        if operation is SegmentOperation.SORT:
-            self.position = problem.winner_dtype
-        self.steps: list[Step] = []
-        self.temporaries: list[int] = []
-        self.gather = Numbers(self.tensors["gather"], Count.ROWS) if problem.gather_dtype else None
-        self.index = Numbers(self.tensors["index"], Count.SEGMENTS) if problem.index_dtype else None
-        self.bounds = None if self.index else Bounds(self.tensors["offsets"], Count.SEGMENTS, Count.ITEMS)
+    stage: int  # the number of its reducer
+    backward: bool  # the targets are the rows of the input, and not the segments
+    sources: Sequence[Strided]
+    companions: Sequence[Strided]
+    results: Sequence[Strided]
+    weights: Strided | None
+
+
+class Planner(Grouping):
+    """Writes one recipe."""
+
+    def __init__(self, operation: SegmentOperation, problem: SegmentProblem, variant: Variant) -> None:
+        super().__init__(operation, problem, variant.threads)
+        self.isa, self.strides = variant.isa, variant.strides
 
     def recipe(self) -> Recipe:
-        if self.bounds is not None:
-            self._add("check_offsets", sorting.check_offsets, self.bounds, self.problem.segments * 8)
-        if self.operation is SegmentOperation.DOT:
+        operation, reduction = self.operation, self.problem.reduction
+        if operation is SegmentOperation.DOT:
             self._dot()
-        elif self.operation is SegmentOperation.BACKWARD:
+        elif operation is SegmentOperation.BACKWARD:
             self._backward()
-        elif self.operation is SegmentOperation.SORT:
-            assert self.index is not None
-            self._sorted(self.index, self.gather, False)
+        elif operation is SegmentOperation.SORT:
+            self._lists(False)
+        elif operation is SegmentOperation.SOFTMAX:
+            input = self._arrays("input")
+            self._reduce(Pass(1, True, self._weigh(*input), input, self._arrays("shares"), None))
         else:
-            self._reduce(0, False, (self.tensors["input"],), (), self.results)
+            sources, results = self._arrays("input", "valid"), self._arrays("pooled", "winners")
+            if reduction.is_associative:
+                self._reduce(Pass(0, False, sources, (), results, self._weights("weights")))
+            else:
+                self._select(sources, results)
         return Recipe(tuple(self.steps), tuple(self.temporaries))
 
-    def _temporary(self, dtype: DType, length: int) -> Memory:
-        self.temporaries.append(length * dtype.itemsize)
-        return Memory(self.counts.number + len(self.temporaries), dtype)
+    # The arrays
 
-    def _add(self, name: str, kernel: Kernel, arguments: object, work: int, tasks: int = MOST_TASKS) -> None:
-        self.steps.append(step(name, kernel, arguments, self.counts, tasks, work))
+    def _dense(self, memory: Memory, rows: Count) -> Strided:
+        return Strided.dense(memory, self.problem.row_shape, self.problem.dim, rows)
 
-    # The lists
+    def _arrays(self, *names: str) -> list[Strided]:
+        """Those that the call has."""
+        return [self._array(name) for name in names if name in self.tensors]
 
-    def _counted(self, keys: Numbers) -> tuple[Sort, Bounds]:
-        items, groups = self.problem.items, self.most[keys.limit]
-        # Every part has a counter for every key, so their number is held to a few for each item.
-        parts = max(min(self.threads, items // ITEMS_PER_PART, 4 * items // groups), 1)
-        blocks = min(ceil_divide((groups + 1) * parts, KEYS_PER_BLOCK), MOST_BLOCKS)
-        block = ceil_divide(groups + 1, blocks * BLOCK_MULTIPLE) * BLOCK_MULTIPLE
-        cursors, totals = (self._temporary(self.position, parts * blocks * each) for each in (block, 1))
-        sort = Sort(keys, Count.ITEMS, parts, blocks, block, cursors, totals)
-        bounds = self.tensors.get("bounds") or self._temporary(self.position, groups + 1)
-        self._add("tally", sorting.tally, sort, items * ITEM_WORK, parts)
-        self._add("scan", sorting.scan, (sort, bounds), groups * parts * 8, blocks)
-        return sort, Bounds(bounds, keys.limit, Count.ITEMS)
+    def _array(self, name: str) -> Strided:
+        if name == "input" and self.strides is not None:
+            return Strided.view(self.tensors[name], self.strides, self.problem.dim)
+        is_pooled = name in ("pooled", "winners", "gradient") or (name == "saved" and self._routes)
+        return self._dense(self.tensors[name], Count.SEGMENTS if is_pooled else Count.ROWS)
 
-    def _sorted(self, keys: Numbers, sources: Numbers | None, with_items: bool) -> tuple[Bounds, Entries]:
-        """A list for each key, of the sources of the items that have it."""
-        sort, bounds = self._counted(keys)
-        fields = (None,) if sources is None else (sources, None) if with_items else (sources,)
-        records = self.tensors.get("sources") or self._temporary(
-            self.position, self.problem.items * len(fields)
-        )
-        self._add("place", sorting.place, (sort, records, fields), self.problem.items * ITEM_WORK, sort.parts)
-        numbers = [
-            Numbers(records, Count.ITEMS if field is None else field.limit, Fixed(len(fields)), Fixed(number))
-            for number, field in enumerate(fields)
-        ]
-        return bounds, Entries(Count.ITEMS, numbers[0], numbers[-1] if with_items else None)
+    def _weights(self, name: str) -> Strided | None:
+        row_shape, axes = self.problem.row_shape, self.problem.weighted_axes
+        shape = (*row_shape[:axes], *[1] * (len(row_shape) - axes))
+        return Strided.dense(self.tensors[name], shape, 0, Count.ITEMS) if name in self.tensors else None
 
-    def _segment_of_each(self) -> Numbers:
-        if self.index is not None:
-            return self.index
-        numbers = self._temporary(self.position, self.problem.items)
-        self._add(
-            "expand", sorting.expand, (self.bounds, numbers), (self.problem.items + self.problem.segments) * 8
-        )
-        return Numbers(numbers, Count.SEGMENTS)
+    def _frame(self, arrays: Sequence[Strided | None], in_lanes: bool = True) -> Frame:
+        """Without `in_lanes`, a first array that is transposed is taken one column at a time."""
+        present = [each for each in (*arrays, self._index_of_sheets) if each is not None]
+        frame = Frame(self.problem.row_shape, present)
+        varies = self._index_of_sheets is not None and not frame.rows(present[-1]).step.is_fixed_at(0)
+        if varies or (not in_lanes and frame.rows(present[0]).is_transposed):
+            frame.drop_columns()
+        return frame
 
-    def _divisors(self) -> Bounds | None:
-        """What a derivative of the mean divides by."""
-        if not isinstance(self.problem.reduction, Mean):
-            return None
-        return self.bounds if self.index is None else self._counted(self.index)[1]
+    @property
+    def _index_of_sheets(self) -> Strided | None:
+        """An index that differs from one part of a row to another."""
+        shape, dim = self.problem.index_shape, self.problem.dim
+        return None if shape is None else Strided.dense(self.tensors["index"], shape, dim, Count.ITEMS)
+
+    def _segments_on(self, frame: Frame) -> Numbers:
+        numbers = self._segment_of_each()
+        if self._index_of_sheets is None:
+            return numbers
+        rows = frame.rows(self._index_of_sheets)
+        return numbers._replace(fields=rows.pitch, strides=rows.strides)
+
+    def _packed(self, frame: Frame, source: Rows, rows: Count) -> Rows:
+        """Dense columns, unless so few rows are read that a copy would not repay itself."""
+        if source.is_dense or source.step.is_fixed_at(0) or 2 * self.problem.items < self.most[rows]:
+            return source
+        length = self.most[rows] * self.problem.width
+        copy = frame.temporary(self._temporary(source.dtype, length), self.most[rows])
+        columns = Columns.in_tiles_of(MOST_STREAMS, frame.width, self.isa.lanes(source.dtype))
+        packing = transposing.Packing(columns, frame.sheets, rows, source, copy)
+        self._add("pack", transposing.pack, packing, 2 * length * source.dtype.itemsize)
+        return copy
 
     # The arithmetic
 
+    @property
+    def _routes(self) -> bool:
+        """Whether backward follows a record of winners."""
+        return self.problem.reduction.saves is Saves.WINNERS
+
     def _reducers(self, wide_sums: bool = False, exact: bool = True) -> tuple[Reducer, ...]:
-        problem, backward = self.problem, self.operation is SegmentOperation.BACKWARD
+        if self.operation is SegmentOperation.SOFTMAX:
+            return softmax(self.problem.dtype)
+        problem, backward = self.problem, self.operation.purpose is Purpose.BACKWARD
         has_winners = problem.reduction.selects and self.operation is not SegmentOperation.POOL
         request = Request(
             problem.reduction,
@@ -136,106 +143,195 @@ class Planner:
         )
         return reducers_for(request)
 
-    def _empty(self, backward: bool, results: tuple[Memory, ...]) -> Operand:
-        """The result of a target without entries. The usual 0 is compiled in."""
-        is_pooled = not backward and self.operation.purpose is Purpose.FORWARD
-        value = in_dtype(self.problem.reduction.value_if_empty, results[0].dtype) if is_pooled else 0
-        return Fixed(0) if value == 0 else float(value) if results[0].dtype.is_floating_point else value
+    def _empty(self, dtype: DType) -> Operand:
+        value = self.problem.reduction.value_if_empty if "pooled" in self.tensors else 0
+        return float(in_dtype(value, dtype)) if dtype.is_floating_point else in_dtype(value, dtype)
 
-    def _reduce(
-        self,
-        stage: int,
-        backward: bool,
-        sources: tuple[Memory, ...],
-        companions: tuple[Memory, ...],
-        results: tuple[Memory, ...],
-    ) -> None:
-        """Adds the steps of one of the reduction's passes."""
-        problem, reducer = self.problem, self._reducers()[stage]
+    def _divisors(self) -> Bounds | None:
+        """What a derivative of the mean divides by, unless an earlier pass has done so."""
+        reduction = self.problem.reduction
+        return self._lengths() if isinstance(reduction, Mean) and not reduction.omits else None
+
+    def _job(self, step: Pass, reducer: Reducer) -> tuple[Frame, RowJob]:
+        """All but its entries."""
+        arrays = [*step.sources, *step.companions, *step.results]
+        arrays = arrays[::-1] if step.backward else arrays  # The one with the input's shape leads.
+        frame, weights = self._frame(arrays), None
+        shared = math.prod(self.problem.row_shape[self.problem.weighted_axes :])
+        is_one_matrix = not frame.sheets.sizes and frame.rows(arrays[0]).is_dense
+        if step.weights is not None and is_one_matrix and shared < frame.width and shared % NARROW == 0:
+            # Each vector lies within one head, so the heads need not be sheets.
+            weights = Rows(step.weights.memory, step.weights.pitch, repeats=shared)
+        else:
+            frame = self._frame(
+                [*arrays, step.weights], in_lanes=not step.backward or self.gather is not None
+            )
+            weights, shared = step.weights and frame.rows(step.weights), 0
+        empty = self._empty(step.results[0].memory.dtype)
+        return frame, RowJob(
+            reducer,
+            Columns.of(frame.width, reducer, self.isa, shared & -shared or None),
+            frame.sheets,
+            Entries(Count.ITEMS, self._segments_on(frame) if step.backward else self.gather, None),
+            step.backward,
+            *[tuple(map(frame.rows, each)) for each in (step.sources, step.companions, step.results)],
+            weights,
+            self._divisors() if step.backward else None,
+            Fixed(0) if empty == 0 else empty,  # The usual one is compiled in.
+            self.operation is SegmentOperation.SELECT and self.problem.reduction.omits,
+        )
+
+    def _reduce(self, step: Pass) -> None:
+        reducer = self._reducers()[step.stage]
         # Tables add long chains, and so does the step that finishes long lists.
-        wide = self._reducers(wide_sums=True)[stage] if reducer.rounds else reducer
-        if backward and problem.reduction.saves is Saves.WINNERS:
+        wide = self._reducers(wide_sums=True)[step.stage] if reducer.rounds else reducer
+        if step.backward and self._routes:
             # A winner is compared in a lane of the gradient's size, which must hold the number of any item.
             wide = dataclasses.replace(reducer, lane=DType.float64)
             reducer = wide if self.position is DType.int64 else reducer
-        targets, rows = (self.gather, self._segment_of_each()) if backward else (self.index, self.gather)
-        job = RowJob(
-            reducer,
-            Columns.of(problem.width, reducer, self.isa),
-            Entries(Count.ITEMS, rows, None),
-            backward,
-            sources,
-            companions,
-            results,
-            self.tensors.get("weights"),
-            self._divisors() if backward else None,
-            self._empty(backward, results),
+        frame, job = self._job(step, reducer)
+        rows, is_narrow = job.entries.sources, job.columns.is_narrow
+        if step.backward and self.gather is None:
+            self._add("singles", lists.singles, job, 2 * self.problem.items * self._row_work(job))
+            return
+        if step.backward and is_narrow:
+            self._by_tables(frame, job, wide, self.gather)
+            return
+        is_transposed = rows is None and job.sources[0].is_transposed and not is_narrow
+        if is_transposed or self.problem.index_shape or (is_narrow and self.index is not None):
+            self._by_tables(frame, job, wide, self._segments_on(frame))
+            return
+        if rows is not None:
+            job = job._replace(sources=tuple(self._packed(frame, each, rows.limit) for each in job.sources))
+        with_items = job.weights is not None or reducer.needs.tag
+        bounds, entries = (
+            self._sorted(self.gather, rows, with_items) if step.backward else self._lists(with_items)
         )
-        if targets is None and backward:
-            self._add("singles", lists.singles, job, 2 * problem.items * self._row_work(job))
-        elif targets is None:
-            assert self.bounds is not None
-            self._by_lists(job, wide, self.bounds)
-        elif job.columns.is_narrow:
-            self._by_tables(self._with(job, wide), targets)
-        else:
-            bounds, entries = self._sorted(targets, rows, problem.weighted or reducer.needs.tag)
-            self._by_lists(job._replace(entries=entries), wide, bounds)
-
-    def _with(self, job: RowJob, reducer: Reducer) -> RowJob:
-        return job._replace(reducer=reducer, columns=Columns.of(self.problem.width, reducer, self.isa))
+        self._by_lists(frame, job._replace(entries=entries), wide, bounds)
 
     def _row_work(self, job: RowJob) -> int:
-        return self.problem.width * job.reducer.lane.itemsize + ITEM_WORK
+        work: int = self.problem.width * job.reducer.lane.itemsize + job.sheets.number * ITEM_WORK
+        return work
 
-    def _by_lists(self, job: RowJob, finisher: Reducer, bounds: Bounds) -> None:
+    def _by_lists(self, frame: Frame, job: RowJob, finisher: Reducer, bounds: Bounds) -> None:
         items, targets, work = self.problem.items, self.most[bounds.groups], self._row_work(job)
-        length = (items // PIECE + 1) * self.problem.width
-        states = tuple(self._temporary(member, length) for member in job.reducer.members)
+        pieces = items // PIECE + 1
+        states = tuple(
+            frame.temporary(self._temporary(member, pieces * self.problem.width), pieces)
+            for member in job.reducer.members
+        )
         hasty = self._reducers(exact=False)[0]
         arguments = Lists(job, bounds, states, hasty if hasty.misses_nan else None)
         self._add("lists", lists.reduce, arguments, (items + targets) * work)
         # Without what it does not read, one finishing kernel serves more kinds of call.
-        entries = job.entries._replace(sources=None)
-        job = self._with(job, finisher)._replace(entries=entries, sources=(), weights=None, divisors=None)
-        self._add("finish", lists.finish, Lists(job, bounds, states), targets * 8 + items // PIECE * work)
+        job = job._replace(reducer=finisher, columns=Columns.of(frame.width, finisher, self.isa), sources=())
+        job = job._replace(entries=job.entries._replace(sources=None), weights=None, divisors=None)
+        work = job.sheets.number * targets * 8 + items // PIECE * work
+        self._add("finish", lists.finish, Lists(job, bounds, states), work)
 
-    def _by_tables(self, job: RowJob, targets: Numbers) -> None:
-        items, groups, work = self.problem.items, self.most[targets.limit], self._row_work(job)
+    def _by_tables(self, frame: Frame, job: RowJob, reducer: Reducer, targets: Any) -> None:
+        columns = Columns.of(frame.width, reducer, self.isa, job.columns.vectors.lanes)
+        if job.sources[0].is_transposed and not columns.is_narrow:
+            columns = Columns.in_tiles_of(MOST_STREAMS, frame.width, columns.vectors.lanes)
+        job, items, groups = (
+            job._replace(reducer=reducer, columns=columns),
+            self.problem.items,
+            self.most[targets.limit],
+        )
+        tiles, work = job.sheets.number * columns.number, self._row_work(job)
         # Clearing and merging the tables must stay a small share of the work. A power of two splits evenly.
-        affordable = max(items // (ITEMS_PER_RECORD * groups), 2 if items >= groups // 2 else 1)
-        parts = 1 << max(min(affordable, items // ITEMS_PER_PART, MOST_TABLES).bit_length() - 1, 0)
-        memory = self._temporary(DType.uint8, parts * groups * tables.record_bytes(job, self.position))
-        arguments = Tables(job, targets, parts, memory, self.position)
-        self._add("tables", tables.accumulate, arguments, (items + parts * groups) * work, parts)
+        affordable = max(
+            items // (ITEMS_PER_RECORD * groups), 2 if items >= groups // 2 and tiles == 1 else 1
+        )
+        parts = 1 << max(min(affordable, items // ITEMS_PER_PART, MOST_TABLES // tiles).bit_length() - 1, 0)
+        size = tables.table_bytes(job, self.position, groups)
+        if parts == 1 and tiles > 1:
+            arguments = Tables(job, targets.as_keys(), Fixed(1), Scratch(size), self.position)
+            self._add("tiles", tables.reduce, arguments, (items + groups) * work, tiles)
+            return
+        memory = self._temporary(DType.uint8, tiles * parts * size)
+        arguments = Tables(job, targets.as_keys(), parts, memory, self.position)
+        self._add("tables", tables.accumulate, arguments, (items + parts * groups) * work, tiles * parts)
         self._add("merge", tables.merge, arguments, parts * groups * work)
 
-    def _backward(self) -> None:
-        gradient, saved = self.tensors["gradient"], self.tensors.get("saved")
-        if saved is None or self.problem.reduction.saves is Saves.WINNERS:
-            self._reduce(0, True, (gradient,) if saved is None else (gradient, saved), (), self.results)
-            return
+    def _select(self, sources: Sequence[Strided], results: Sequence[Strided]) -> None:
+        problem, reduction, frame = (
+            self.problem,
+            self.problem.reduction,
+            self._frame([*sources, *results], False),
+        )
+        key = DType.int64 if problem.dtype.itemsize == 8 else self.position
+        lanes = self.isa.lanes(key)
+        columns = Columns.in_tiles_of(lanes, frame.width, lanes)
+        tiles = frame.sheets.number * columns.number
+        copies = max(min(tiles, self.threads, LISTS_PER_THREAD * self.threads // problem.segments), 1)
+        bounds, entries = self._lists(with_items=len(results) > 1)
+        job = ranks.RankJob(
+            getattr(reduction, "interpolation", None),
+            float(getattr(reduction, "q", 0)),
+            problem.dtype is DType.bool,
+            reduction.skip_nan,
+            max(reduction.min_count, 1),
+            self._empty(results[0].memory.dtype),
+            columns,
+            frame.sheets,
+            copies,
+            entries,
+            bounds,
+            tuple(map(frame.rows, sources)),
+            tuple(map(frame.rows, results)),
+            self._temporary(key, copies * problem.items * columns.span + MOST_TASKS * lanes),
+        )
+        self._add("ranks", ranks.select, job, (problem.items + problem.segments) * tiles * 4 * ITEM_WORK)
+
+    def _weigh(self, input: Strided) -> list[Strided]:
+        """The first pass of a gradient that looks at the input again. It leaves a state for each segment."""
         length = self.problem.segments * self.problem.width
-        states = tuple(self._temporary(dtype, length) for dtype in self._reducers()[0].signature.results)
-        self._reduce(0, False, (saved,), (gradient,), states)
-        self._reduce(1, True, states, (saved,), self.results)
+        dtypes = self._reducers()[0].signature.results
+        states = [self._dense(self._temporary(dtype, length), Count.SEGMENTS) for dtype in dtypes]
+        self._reduce(Pass(0, False, [input], self._arrays("gradient"), states, None))
+        return states
+
+    def _backward(self) -> None:
+        saved, results, weights = (
+            self._arrays("saved"),
+            self._arrays("input_gradient"),
+            self._weights("weights"),
+        )
+        if not saved or self._routes:
+            self._reduce(Pass(0, True, self._arrays("gradient", "saved"), (), results, weights))
+        elif len(self._reducers()) == 1:
+            self._reduce(Pass(0, True, self._arrays("gradient"), saved, results, weights))
+        else:
+            self._reduce(Pass(1, True, self._weigh(*saved), saved, results, weights))
 
     def _dot(self) -> None:
-        problem, width = self.problem, self.problem.width
-        is_long = width > 2 * PIECE * self.isa.lanes(DType.float32)
+        problem, (gradient, input) = self.problem, self._arrays("gradient", "input")
+        if len(self._reducers()) > 1:
+            (gradient,) = self._weigh(input)
+        result: Any = self._weights("weights_gradient")
+        frame, count = (
+            self._frame([gradient, input, result]),
+            math.prod(problem.row_shape[: problem.weighted_axes]),
+        )
+        is_long = problem.width // count > 2 * PIECE * self.isa.lanes(DType.float32)
         lane = Request(Sum(), problem.dtype, wide=is_long).sum_lane
-        vector = Width(min(self.isa.lanes(lane), 1 << (width.bit_length() - 1)))
-        gradient, input, segments = self.tensors["gradient"], self.tensors["input"], self._segment_of_each()
+        covered = max(frame.sheets.number // count, 1)
+        is_elementwise = count == problem.width > 1
         job = dots.DotJob(
             lane,
-            vector,
-            width,
+            Width(min(self.isa.lanes(lane), 1 << (frame.width.bit_length() - 1))),
+            frame.width,
+            frame.sheets,
+            Fixed(1) if covered == 1 else covered,
             Count.ITEMS,
-            gradient,
-            segments,
-            input,
+            frame.rows(gradient),
+            self._segment_of_each(),
+            frame.rows(input),
             self.gather,
             self._divisors(),
-            *self.results,
+            problem.reduction.skip_nan,
+            frame.rows(result),
         )
-        self._add("dot", dots.dot, job, problem.items * (2 * width * problem.dtype.itemsize + ITEM_WORK))
+        work = problem.items * (2 * problem.width * problem.dtype.itemsize + frame.sheets.number * ITEM_WORK)
+        self._add("dot", dots.multiply if is_elementwise else dots.dot, job, work)

@@ -3,6 +3,8 @@
 The items are cut into parts, one for each thread. `tally` counts each part's items for every key. `scan`
 turns those counts into the place where each part's first item of a key goes, and `place` writes the items
 there. Items with equal keys keep their order, so the result is the same for any number of parts.
+
+Items that a mask leaves out go last. If `tally` finds that the keys never fall, `place` has nothing to move.
 """
 
 from collections.abc import Iterator
@@ -10,10 +12,10 @@ from typing import NamedTuple
 
 from flashpool._core.dtypes import DType
 from flashpool._cpu.segments.arguments import Numbers, Stored, Tasks, sum_of_lanes
-from flashpool._jit.control import Variable, loop, when
+from flashpool._jit.control import Variable, as_long_as, both, loop, when
 from flashpool._jit.function import current
 from flashpool._jit.memory import Buffer
-from flashpool._jit.values import Operand, Value, Width, constant, where
+from flashpool._jit.values import SCALAR, Operand, Value, Width, constant, where
 
 BLOCK_MULTIPLE = 16
 """A block of keys is a whole number of vectors, on every instruction set."""
@@ -28,16 +30,32 @@ class Sort(NamedTuple):
     block: Operand  # the keys in each
     cursors: Stored  # for each part, a number for each key
     totals: Stored  # for each block, the items that each part has in it
+    falls: Stored | None = None  # for each part, whether a key in it is less than the one before
 
     def part(self, number: Value) -> tuple[Value, Value, Stored]:
         first, end = Tasks(number, number + 1, self.parts).share_of(self.items)
         return first, end, self.cursors.at(number * self.blocks * self.block)
 
 
+def _falls(keys: Numbers, first: Value, end: Value) -> Value:
+    """Stops at the first fall, so keys in no order cost next to nothing."""
+    vector, position = Width(current().isa.lanes(keys.memory.dtype)), Variable(first.clamp(min=1))
+    falls = Variable(constant(False, DType.bool))
+    for width in (vector, SCALAR):
+        for _ in as_long_as(lambda: ~falls.value & (position.value + width.total <= end)):  # noqa: B023
+            at = position.value
+            falls.value = (keys.memory.load(at, width) < keys.memory.load(at - 1, width)).any()
+            position.value = at + width.total
+    verdict: Value = falls.value
+    return verdict
+
+
 def tally(sort: Sort, tasks: Tasks) -> None:
     vector = Width(current().isa.lanes(sort.cursors.dtype))
     for part in loop(tasks.first, tasks.end):
         first, end, counts = sort.part(part)
+        if sort.falls is not None:
+            sort.falls.store(part, _falls(sort.keys, first, end).to(sort.falls.dtype))
         counts.fill(sort.blocks * sort.block, constant(0, counts.dtype))
         for shared, start, stop in sort.keys.runs(first, end):
             if shared is not None:
@@ -71,25 +89,45 @@ def scan(arguments: tuple[Sort, Stored], tasks: Tasks) -> None:
 def place(arguments: tuple[Sort, Stored, tuple[Numbers | None, ...]], tasks: Tasks) -> None:
     """Writes a record for each item. A field is the item's entry in a list, or with None its own number."""
     (sort, records, fields), positions = arguments, Buffer.on_stack(DType.int64, PLACE_BATCH)
+
+    def write(item: Value, position: Value) -> None:
+        for number, field in enumerate(fields):
+            records.store(position + number, (item if field is None else field.read(item)).to(records.dtype))
+
     for part in loop(tasks.first, tasks.end):
         first, end, cursors = sort.part(part)
-        for start in loop(first, end, PLACE_BATCH):
-            stop = (start + PLACE_BATCH).clamp(max=end)
-            # A batch's places are all found, and asked of the cache, before any is written.
-            for item in loop(start, stop):
-                key = sort.keys.read(item)
-                cursor = cursors.load(key)
-                cursors.store(key, cursor + 1)
-                # Another thread of the caller's may have changed the keys since they were counted.
-                position = cursor.to(DType.int64)
-                position = where(position.within(sort.items), position, 0) * len(fields)
-                positions.store(item - start, position)
-                records.prefetch(position, 1, level=1)
-            for item in loop(start, stop):
-                position = positions.load(item - start)
-                for number, field in enumerate(fields):
-                    entry = item if field is None else field.read(item)
-                    records.store(position + number, entry.to(records.dtype))
+        for is_in_order in both(_is_in_order(sort)):
+            if is_in_order:
+                for item in loop(first, end):
+                    write(item, item * len(fields))
+                continue
+            for start in loop(first, end, PLACE_BATCH):
+                stop = (start + PLACE_BATCH).clamp(max=end)
+                # A batch's places are all found, and asked of the cache, before any is written.
+                for item in loop(start, stop):
+                    position = _next_place(sort, cursors, item) * len(fields)
+                    positions.store(item - start, position)
+                    records.prefetch(position, 1, level=1)
+                for item in loop(start, stop):
+                    write(item, positions.load(item - start))
+
+
+def _is_in_order(sort: Sort) -> Operand:
+    if sort.falls is None:
+        return False
+    falls = Variable(constant(0, sort.falls.dtype))
+    for part in loop(0, sort.parts):
+        falls.value |= sort.falls.load(part)
+    return falls.value == 0
+
+
+def _next_place(sort: Sort, cursors: Stored, item: Value) -> Value:
+    key = sort.keys.read(item)
+    cursor = cursors.load(key)
+    cursors.store(key, cursor + 1)
+    # Another thread of the caller's may have changed the keys since they were counted.
+    position = cursor.to(DType.int64)
+    return where(position.within(sort.items), position, 0)
 
 
 class Bounds(NamedTuple):
@@ -105,7 +143,7 @@ class Bounds(NamedTuple):
 
     def length(self, group: Operand) -> Value:
         count: Value = self.memory.load(group + 1) - self.memory.load(group)
-        return count
+        return count if count.dtype.itemsize >= 4 else count.to(DType.int32)
 
     def reached_by(self, effort: Value) -> Value:
         """The group that is under way after this much work, if each group and each item counts as one."""

@@ -1,8 +1,8 @@
 """Segment pooling in PyTorch's own operators.
 
 `compose` is what a saved graph holds. It can be differentiated, and never branches on a size. `plan` serves
-the devices without kernels of ours. It leaves sums to `embedding_bag`, which makes no row for each item and,
-unlike a scatter on a GPU, adds in the same order every time.
+the devices without kernels of ours. It leaves plain sums to `embedding_bag`, which makes no row for each item
+and, unlike a scatter on a GPU, adds in the same order every time.
 """
 
 import math
@@ -16,125 +16,44 @@ from torch.nn import functional
 
 from flashpool._core.call import Call
 from flashpool._core.contract import Plan
-from flashpool._core.dtypes import in_dtype
-from flashpool._core.reductions import Mean, Saves, Ties
+from flashpool._core.dtypes import DType, in_dtype
+from flashpool._core.reductions import Mean, Saves, Ties, Variance
 from flashpool._core.segments import operations
 from flashpool._core.segments.operations import SegmentOperation
-from flashpool._core.segments.problem import SegmentProblem
+from flashpool._core.segments.problem import GUIDES, SegmentProblem
 from flashpool._torch.decompositions.numerics import halves, without_overflow
 from flashpool._torch.decompositions.pairs import PAIRWISE, reduce_pairs
+from flashpool._torch.decompositions.ranks import interpolated
+from flashpool._torch.decompositions.segment_pairs import Guides, SegmentPairs, at_winners, resized
+from flashpool._torch.decompositions.segment_winners import winners_of
 from flashpool._torch.tensors import HALVES, TORCH_DTYPES, widest_float
 
-
-class Guides(NamedTuple):
-    numbers: Any  # the caller's `index`
-    offsets: Any
-    gather: Any
-
-    def segment_of_each(self, rows: int) -> Tensor:
-        if self.offsets is None:
-            return self.numbers.long()  # type: ignore[no-any-return]
-        # An item's segment is the number of segments that end at it or before.
-        items, ends = rows if self.gather is None else self.gather.shape[0], self.offsets[1:].long()
-        return ends.new_zeros(items + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]  # type: ignore[no-any-return]
-
-    def items_of(self, rows: Tensor) -> Tensor:
-        return rows if self.gather is None else rows.index_select(0, self.gather)
-
-    def onto_rows(self, items: Tensor, rows: int) -> Tensor:
-        """The transpose of `items_of`."""
-        return items if self.gather is None else _added(items, self.gather.long(), rows)
-
-
-def _column(numbers: Tensor, like: Tensor) -> Tensor:
-    """A number for each row, in a shape that broadcasts against the rows."""
-    return numbers[(slice(None), *[None] * (like.dim() - 1))]
-
-
-def _added(items: Tensor, index: Tensor, size: int) -> Tensor:
-    zeros = items.new_zeros((size, *items.shape[1:]))
-    return zeros.scatter_add(0, _column(index, items).expand_as(items), items)
-
-
-def _counts(index: Tensor, size: int) -> Tensor:
-    return _added(torch.ones_like(index), index, size)
+_TOP_BIT = -(2**63)
 
 
 def _widened(tensor: Tensor) -> Tensor:
+    """PyTorch has no arithmetic for uint64, so that keeps its bits."""
+    if tensor.dtype == torch.uint64:
+        return tensor.view(torch.int64)
     return (
         tensor.float() if tensor.dtype in HALVES else tensor if tensor.is_floating_point() else tensor.long()
     )
 
 
-def _extremes(items: Tensor, index: Tensor, size: int, largest: bool) -> Tensor:
-    """Starts from the worst value, since ONNX has no scatter that leaves the start out."""
-    limit = math.inf if items.is_floating_point() else torch.iinfo(torch.int64).max
-    worst = (-limit if items.is_floating_point() else -limit - 1) if largest else limit
-    start = items.new_full((size, *items.shape[1:]), worst)
-    return start.scatter_reduce(
-        0, _column(index, items).expand_as(items), items, "amax" if largest else "amin"
-    )
+def _only(valid: Tensor | None, items: Tensor) -> Tensor:
+    return items if valid is None else items.masked_fill(~valid, 0)
 
 
-def _winners(reduction: Any, size: int, items: Tensor, index: Tensor) -> Tensor:
-    """The first item with the best value, or the last NaN. An empty segment gets the number of items."""
-    count, is_nan = items.shape[0], items != items
-    numbers = _column(torch.arange(count, device=items.device), items)
-    worst = -math.inf if reduction.largest else math.inf
-    best = _extremes(
-        items.masked_fill(is_nan, worst) if reduction.skip_nan else items, index, size, reduction.largest
-    )
-    first = _extremes(
-        torch.where(items == best.index_select(0, index), numbers, count), index, size, False
-    ).clamp(max=count)
-    if reduction.skip_nan:
-        return first
-    last_nan = _extremes(torch.where(is_nan, numbers, -1), index, size, True)
-    return torch.where(last_nan >= 0, last_nan, first)
-
-
-def at_winners(rows: Tensor, winners: Tensor, gather: Tensor | None) -> Tensor:
-    """Each segment's elements of the rows that won, and 0 for an empty segment."""
-    chosen = winners.long()
-    if gather is not None:
-        chosen = functional.pad(gather.long(), (0, 1), value=-1)[chosen]
-        chosen = torch.where(chosen < 0, rows.shape[0], chosen)
-    return torch.cat([rows, rows.new_zeros((1, *rows.shape[1:]))]).gather(0, chosen)
-
-
-class SegmentPairs:
-    """The pairs are the items."""
-
-    def __init__(self, guides: Guides, rows: int, size: int) -> None:
-        self._guides, self._rows, self._size, self._index = guides, rows, size, guides.segment_of_each(rows)
-
-    def of_elements(self, elements: Tensor, padding: float = 0) -> Tensor:
-        return self._guides.items_of(elements)
-
-    def of_groups(self, groups: Tensor) -> Tensor:
-        return groups.index_select(0, self._index)
-
-    def onto_elements(self, pairs: Tensor) -> Tensor:
-        return self._guides.onto_rows(pairs, self._rows)
-
-    def total(self, pairs: Tensor) -> Tensor:
-        return _added(pairs, self._index, self._size)
-
-    def product(self, pairs: Tensor) -> Tensor:
-        ones = pairs.new_ones((self._size, *pairs.shape[1:]))
-        return ones.scatter_reduce(0, _column(self._index, pairs).expand_as(pairs), pairs, "prod")
-
-    def largest(self, pairs: Tensor) -> Tensor:
-        return _extremes(pairs, self._index, self._size, True)
+def _valid(reduction: Any, items: Tensor) -> Tensor | None:
+    return items == items if reduction.skip_nan else None
 
 
 class Shares:
     """The derivative of a maximum or a minimum whose tied items share the gradient."""
 
-    def __init__(self, reduction: Any, size: int, input: Tensor, guides: Guides) -> None:
-        self._pairs = pairs = SegmentPairs(guides, input.shape[0], size)
-        items = pairs.of_elements(_widened(input))
-        best = pairs.largest(items) if reduction.largest else -pairs.largest(-items)
+    def __init__(self, reduction: Any, pairs: SegmentPairs, input: Tensor) -> None:
+        self._pairs, items = pairs, pairs.of_elements(_widened(input))
+        best = pairs.largest(items) if reduction.largest else pairs.smallest(items)
         ties = (items == pairs.of_groups(best)).to(items.dtype)
         counts = pairs.total(ties) + ((best == 0) if reduction.ties is Ties.SHARED_WITH_ZERO else 0)
         self._shares = ties / pairs.of_groups(counts)
@@ -155,14 +74,14 @@ class _Centred(NamedTuple):
     flows: Tensor
 
     @classmethod
-    def of(cls, problem: Any, items: Tensor, index: Tensor, valid: Tensor | None = None) -> "_Centred":
-        reduction, size, dtype = problem.reduction, problem.segments, widest_float(items.device)
+    def of(cls, reduction: Any, pairs: SegmentPairs, items: Tensor, valid: Tensor | None) -> "_Centred":
+        dtype = widest_float(items.device)
 
         def less_largest(values: Tensor) -> Tensor:
             candidates = values.detach() if valid is None else values.detach().masked_fill(~valid, -math.inf)
-            return _only(valid, values - _extremes(candidates, index, size, True).index_select(0, index))
+            return _only(valid, values - pairs.of_groups(pairs.largest(candidates)))
 
-        counts = _counted(items, index, size, valid).to(dtype)
+        counts = pairs.count(valid).to(dtype)
         if items.is_floating_point():
             items = items.to(dtype)
         else:
@@ -170,166 +89,199 @@ class _Centred(NamedTuple):
             items = less_largest(high) + low
         # Measured from one of them, equal items are exactly 0, which a rounded mean would not make them.
         items = less_largest(items)
-        distances = _only(
-            valid, items - (_added(items, index, size) / counts.clamp(min=1)).index_select(0, index)
-        )
-        flows = counts > reduction.correction
+        distances = _only(valid, items - pairs.of_groups(pairs.total(items) / counts.clamp(min=1)))
+        flows = (counts > reduction.correction) & (counts >= reduction.min_count)
         freedom = torch.where(flows, counts - reduction.correction, 1)
-        spread = _added(distances * distances, index, size) / freedom
+        spread = pairs.total(distances * distances) / freedom
         if reduction.is_root:
             flows = flows & (spread != 0)
             spread = torch.where(flows, spread, 1).sqrt()
         return cls(distances, torch.where(flows, spread, 0), freedom, flows)
 
 
-def _only(valid: Tensor | None, items: Tensor) -> Tensor:
-    return items if valid is None else items.masked_fill(~valid, 0)
-
-
-def _counted(items: Tensor, index: Tensor, size: int, valid: Tensor | None) -> Tensor:
-    """The elements that count in each segment, in a shape that broadcasts against the result."""
-    return _column(_counts(index, size), items) if valid is None else _added(valid.long(), index, size)
-
-
-def compose(problem: Any, input: Tensor, weights: Tensor | None, guides: Guides) -> tuple[Tensor, Any]:
-    """The pooled rows, and the winners if the reduction has any."""
-    reduction, size, wide = problem.reduction, problem.segments, _widened(input)
-    index, items, winners = guides.segment_of_each(input.shape[0]), guides.items_of(wide), None
-    valid = items == items if reduction.skip_nan else None
-    if reduction.selects:
-        winners = _winners(reduction, size, items.detach(), index)
-        pooled = at_winners(wide, winners, guides.gather)
-        if reduction.ties is not Ties.FIRST:
-            still = wide.detach()
-            pooled = pooled.detach() + Shares(reduction, size, still, guides).push_forward(
-                (wide - still).nan_to_num(0)
-            )
-    elif type(reduction) in PAIRWISE:
-        pairs = SegmentPairs(guides, input.shape[0], size)
-        pooled = reduce_pairs(reduction, pairs, wide, wide == wide if reduction.skip_nan else None)
-    else:
-        pooled = without_overflow(
-            reduction, _only(valid, items), partial(_statistic, problem, weights, index, valid)
-        )
-    pooled = pooled.to(TORCH_DTYPES[problem.pooled_dtype])
-    if reduction.neutral is None and reduction.value_if_empty != 0:
-        is_empty = _counted(items, index, size, valid) <= getattr(reduction, "correction", 0)
-        empty = in_dtype(reduction.value_if_empty, problem.pooled_dtype)
-        pooled = torch.where(is_empty, pooled.new_full((), empty), pooled)
-    return pooled, winners
+def _selected(reduction: Any, pairs: SegmentPairs, input: Tensor) -> tuple[Tensor, Tensor]:
+    wide = _widened(input)
+    in_order = wide ^ _TOP_BIT if input.dtype == torch.uint64 else wide.detach()
+    winners = winners_of(reduction, pairs, pairs.of_elements(in_order))
+    pooled = at_winners(wide, winners, pairs.gather, pairs.dim)
+    if reduction.saves is Saves.WINNERS:
+        return pooled, winners
+    change = (wide - in_order).nan_to_num(0)
+    return pooled.detach() + Shares(reduction, pairs, in_order).push_forward(change), winners
 
 
 def _statistic(
-    problem: Any, weights: Tensor | None, index: Tensor, valid: Tensor | None, items: Tensor
+    reduction: Any, pairs: SegmentPairs, weights: Tensor | None, valid: Tensor | None, items: Tensor
 ) -> Tensor:
     """A sum, mean, variance or deviation. The items are 0 wherever they are not valid."""
-    size = problem.segments
-    if not problem.reduction.is_linear:
-        return _Centred.of(problem, items, index, valid).spread
-    items = items if weights is None else items * _column(weights, items)
-    if not isinstance(problem.reduction, Mean):
-        return _added(items, index, size)
+    if not reduction.is_linear:
+        return _Centred.of(reduction, pairs, items, valid).spread
+    items = items if weights is None else items * pairs.unmasked(pairs.along(_widened(weights)))
+    if not isinstance(reduction, Mean):
+        return pairs.total(items)
     if items.is_floating_point():
-        total = _added(items, index, size)
+        total = pairs.total(items)
     else:
         high, low = halves(items, widest_float(items.device))
-        total = _added(high, index, size) + _added(low, index, size)
-    return total / _counted(items, index, size, valid).clamp(min=1)
+        total = pairs.total(high) + pairs.total(low)
+    return total / pairs.count(valid).clamp(min=1)
+
+
+def compose(problem: Any, pairs: SegmentPairs, input: Tensor, weights: Tensor | None) -> tuple[Tensor, Any]:
+    """The pooled rows, and the winners if the reduction has any."""
+    reduction, dtype, wide, winners = problem.reduction, problem.pooled_dtype, _widened(input), None
+    if problem.dtype is DType.uint64 and dtype.is_floating_point:
+        # With the top bit flipped, int64 has the same distances.
+        wide = wide ^ _TOP_BIT if isinstance(reduction, Variance) else input.to(widest_float(input.device))
+    items = pairs.of_elements(wide)
+    valid = _valid(reduction, items)
+    if reduction.selects:
+        pooled, winners = _selected(reduction, pairs, input)
+    elif reduction.interpolates:
+        lower, higher = [_selected(each, pairs, wide)[0] for each in reduction.neighbours]
+        pooled = interpolated(reduction, lower, higher, pairs.count(valid))
+    elif type(reduction) in PAIRWISE:
+        counts = _valid(reduction, wide)
+        if reduction.min_count and pairs.gather is None:  # Their gradient is 0, even beside an infinity.
+            enough = pairs.of_groups(pairs.count(valid) >= reduction.min_count)
+            counts = enough if counts is None else counts & enough
+        pooled = reduce_pairs(reduction, pairs, wide, counts)
+    else:
+        statistic = partial(_statistic, reduction, pairs, weights, valid)
+        pooled = without_overflow(reduction, _only(valid, items), statistic)
+    # PyTorch cannot choose among unsigned integers, so those are narrowed last.
+    pooled = pooled.to(TORCH_DTYPES[dtype]) if dtype.is_floating_point else pooled
+    if reduction.min_count or (reduction.neutral is None and reduction.value_if_empty != 0):
+        most = max(getattr(reduction, "correction", 0), reduction.min_count - 1)
+        empty = in_dtype(reduction.value_if_empty, dtype)
+        empty = empty - 2**64 if dtype is DType.uint64 and empty > DType.int64.max else empty
+        pooled = torch.where(pairs.count(valid) <= most, pooled.new_full((), empty), pooled)
+    return pooled.view(torch.uint64) if dtype is DType.uint64 else pooled.to(TORCH_DTYPES[dtype]), winners
+
+
+def _softmax(pairs: SegmentPairs, input: Tensor) -> Tensor:
+    items = _widened(input)
+    largest = pairs.largest(items.detach())
+    powers = (items - pairs.of_groups(torch.where(largest == -math.inf, 0, largest))).exp()
+    total = pairs.total(powers)
+    return (powers / pairs.of_groups(torch.where(total == 0, 1, total))).to(input.dtype)
 
 
 def record(operation: SegmentOperation, call: Call, input: Tensor, *others: Any) -> Any:
-    weights = others[0] if operation is SegmentOperation.POOL else None
-    values, winners = compose(operations.resolve(operation, call), input, weights, Guides(*others[-3:]))
+    weights, others = (others[0], others[1:]) if operation is SegmentOperation.POOL else (None, others)
+    problem = operations.resolve(operation, call)
+    pairs = SegmentPairs(problem, Guides(*others[:4]), input.dim(), input.shape[problem.dim])
+    if operation is SegmentOperation.SOFTMAX:
+        return _softmax(pairs, input)
+    values, winners = compose(problem, pairs, input, weights)
     return (values, winners) if operation is SegmentOperation.SELECT else values
 
 
 # The operations, for `plan`
 
 
-def _bags(rows: Tensor, sources: Tensor | None, targets: Tensor, size: int, weights: Tensor | None) -> Tensor:
-    """For each of `size` targets, the weighted sum of the rows that its items name."""
-    ordered, order = targets.sort(stable=True)
-    starts = torch.searchsorted(ordered, torch.arange(size, device=targets.device))
-    table = _widened(rows).reshape(rows.shape[0], -1)
-    return functional.embedding_bag(
-        order if sources is None else sources.long()[order],
-        table,
-        starts,
-        mode="sum",
-        per_sample_weights=None if weights is None else weights.to(table.dtype)[order],
+def _pairs(problem: SegmentProblem, guides: Guides) -> SegmentPairs:
+    return SegmentPairs(problem, guides, len(problem.row_shape) + 1)
+
+
+def _takes_bags(problem: SegmentProblem) -> bool:
+    is_plain = not (
+        problem.has_mask or problem.weighted_axes or problem.index_shape or problem.reduction.omits
     )
+    return is_plain and problem.reduction.is_linear and problem.dtype.is_floating_point
 
 
-def _over_counts(problem: SegmentProblem, rows: Tensor, index: Tensor) -> Tensor:
-    """A row for each segment, divided as the reduction divides."""
-    if not isinstance(problem.reduction, Mean):
-        return _widened(rows)
-    return _widened(rows) / _column(_counts(index, problem.segments).clamp(min=1), rows)
+def _bags(rows: Tensor, dim: int, sources: Any, targets: Tensor, size: int, weights: Tensor | None) -> Tensor:
+    """For each of `size` targets, the weighted sum of the rows that its items name."""
+    (ordered, order), rows = targets.sort(stable=True), _widened(rows).movedim(dim, 0)
+    sums = functional.embedding_bag(
+        order if sources is None else sources[order],
+        rows.reshape(rows.shape[0], -1),
+        torch.searchsorted(ordered, torch.arange(size, device=targets.device)),
+        mode="sum",
+        per_sample_weights=None if weights is None else weights.to(rows.dtype)[order],
+    )
+    return sums.view(size, *rows.shape[1:]).movedim(0, dim)
+
+
+def _over_counts(reduction: Any, pairs: SegmentPairs, groups: Tensor, input: Any = None) -> Tensor:
+    """A row for each segment, divided as a linear reduction divides, and 0 where too few items count."""
+    groups = _widened(groups)
+    if not (isinstance(reduction, Mean) or reduction.min_count):
+        return groups
+    count = pairs.count(pairs.of_elements(input == input, False) if reduction.skip_nan else None)
+    groups = groups / count.clamp(min=1) if isinstance(reduction, Mean) else groups
+    return _only(count >= reduction.min_count, groups) if reduction.min_count else groups
 
 
 def _pool(problem: SegmentProblem, guides: Guides, input: Tensor, weights: Tensor | None = None) -> list[Any]:
-    reduction = problem.reduction
-    if (
-        not (reduction.is_linear and input.is_floating_point())
-        or reduction.skip_nan
-        or reduction.value_if_empty != 0
-    ):
-        return list(compose(problem, input, weights, guides))
-    index = guides.segment_of_each(problem.rows)
+    reduction, pairs = problem.reduction, _pairs(problem, guides)
+    if not _takes_bags(problem) or reduction.value_if_empty != 0:
+        return list(compose(problem, pairs, input, weights))
 
     def pooled(rows: Tensor) -> Tensor:
-        return _over_counts(problem, _bags(rows, guides.gather, index, problem.segments, weights), index)
+        return _over_counts(
+            reduction, pairs, _bags(rows, pairs.dim, pairs.gather, pairs.index, pairs.size, weights)
+        )
 
-    return [without_overflow(problem.reduction, input, pooled)]
+    return [without_overflow(reduction, input, pooled)]
+
+
+def _routed(problem: SegmentProblem, pairs: SegmentPairs, gradient: Tensor, winners: Tensor) -> Tensor:
+    """The row after the last collects the gradients of empty segments."""
+    winners = torch.where((winners < 0) | (winners > problem.items), problem.items, winners)
+    if pairs.gather is not None:
+        winners = functional.pad(pairs.gather, (0, 1), value=problem.rows)[winners]
+    zeros = gradient.new_zeros(resized(gradient, pairs.dim, problem.rows + 1))
+    return zeros.scatter_add(pairs.dim, winners, gradient).narrow(pairs.dim, 0, problem.rows)
 
 
 def _backward(
     problem: SegmentProblem, guides: Guides, gradient: Tensor, weights: Any = None, saved: Any = None
 ) -> list[Any]:
     reduction: Any = problem.reduction
-    if reduction.selects and reduction.saves is Saves.INPUT:
-        return [Shares(reduction, problem.segments, saved, guides).pull_back(gradient)]
     if type(reduction) in PAIRWISE:
         # Leaving inference mode also turns autograd back on inside an operator, where it is off.
         with torch.inference_mode(False), torch.enable_grad():
-            input, guides = (
-                saved.clone().requires_grad_(),
-                Guides(*[each if each is None else each.clone() for each in guides]),
-            )
-            return list(torch.autograd.grad(compose(problem, input, None, guides)[0], input, gradient))
-    index = guides.segment_of_each(problem.rows)
+            input = saved.clone().requires_grad_()
+            pairs = _pairs(problem, Guides(*[each if each is None else each.clone() for each in guides]))
+            return list(torch.autograd.grad(compose(problem, pairs, input, None)[0], input, gradient))
+    pairs = _pairs(problem, guides)
     if reduction.saves is Saves.WINNERS:
-        # The row after the last collects the gradients of empty segments.
-        winners, gradient = saved.long(), _widened(gradient)
-        winners = torch.where((winners < 0) | (winners > problem.items), problem.items, winners)
-        if guides.gather is not None:
-            winners = functional.pad(guides.gather.long(), (0, 1), value=problem.rows)[winners]
-        return [
-            gradient.new_zeros(problem.rows + 1, *problem.row_shape).scatter_add(0, winners, gradient)[:-1]
-        ]
-    if reduction.saves is Saves.INPUT:
-        distances, spread, freedom, flows = _Centred.of(problem, guides.items_of(_widened(saved)), index)
+        return [_routed(problem, pairs, _widened(gradient), saved.long())]
+    if reduction.selects:
+        return [Shares(reduction, pairs, saved).pull_back(gradient)]
+    if not reduction.is_linear:
+        items = pairs.of_elements(_widened(saved))
+        valid = _valid(reduction, items)
+        distances, spread, freedom, flows = _Centred.of(reduction, pairs, _only(valid, items), valid)
         slope = gradient / (freedom * (spread if reduction.is_root else 0.5))
-        shares = torch.where(flows.index_select(0, index), slope.index_select(0, index) * distances, 0)
-        return [guides.onto_rows(shares, problem.rows)]
-    shares = _over_counts(problem, gradient, index)
-    if guides.gather is not None:
-        return [_bags(shares, index, guides.gather, problem.rows, weights)]
-    return [shares.index_select(0, index) * (1 if weights is None else _column(weights, shares))]
+        shares = torch.where(pairs.of_groups(flows), pairs.of_groups(slope) * distances, 0)
+        return [pairs.onto_elements(_only(valid, shares))]
+    shares = _over_counts(reduction, pairs, gradient, saved)
+    if pairs.gather is not None and _takes_bags(problem):
+        return [_bags(shares, pairs.dim, pairs.index, pairs.gather, problem.rows, weights)]
+    shares = pairs.of_groups(shares) * (1 if weights is None else pairs.along(weights))
+    return [_only(_valid(reduction, saved), pairs.onto_elements(shares))]
 
 
 def _dot(problem: SegmentProblem, guides: Guides, gradient: Tensor, input: Tensor) -> list[Any]:
     """Takes as many items at a time as there are rows, so that no product is much larger than the input."""
-    index = guides.segment_of_each(problem.rows)
-    shares, rows = _over_counts(problem, gradient, index).reshape(problem.segments, -1), input.flatten()
-    rows, step = rows.view(problem.rows, -1), max(problem.rows, 2**16)
-    gather = torch.arange(problem.items, device=index.device) if guides.gather is None else guides.gather
-    pairs = zip(index.split(step), gather.split(step), strict=True)
-    return [torch.cat([(shares[segments] * rows[sources]).sum(1) for segments, sources in pairs])]
+    whole, products, step = _pairs(problem, guides), [], max(problem.rows, 2**16)
+    shares = _over_counts(problem.reduction, whole, gradient, input)
+    input = _only(_valid(problem.reduction, input), input)
+    for first in range(0, problem.items, step):
+        lists = whole.index, None, guides.gather, guides.mask
+        pairs = _pairs(
+            problem, Guides(*[each if each is None else each[first : first + step] for each in lists])
+        )
+        product = (pairs.of_groups(shares) * pairs.of_elements(input)).movedim(problem.dim, 0)
+        products.append(product.reshape(*product.shape[: 1 + problem.weighted_axes], -1).sum(-1))
+    return [torch.cat(products)]
 
 
 def _sort(problem: SegmentProblem, guides: Guides) -> list[Any]:
-    ordered, order = guides.numbers.long().sort(stable=True)
+    ordered, order = guides.numbers.sort(stable=True)
     bounds = torch.searchsorted(ordered, torch.arange(problem.segments + 1, device=order.device))
     return [bounds, order if guides.gather is None else guides.gather[order]]
 
@@ -340,6 +292,7 @@ _OPERATIONS: dict[SegmentOperation, Any] = {
     SegmentOperation.BACKWARD: _backward,
     SegmentOperation.DOT: _dot,
     SegmentOperation.SORT: _sort,
+    SegmentOperation.SOFTMAX: lambda problem, guides, input: [_softmax(_pairs(problem, guides), input)],
 }
 
 
@@ -348,7 +301,8 @@ def _by_name(
 ) -> tuple[Guides, dict[str, Tensor]]:
     pairs = zip(operation.slots(problem)[0], tensors, strict=False)
     named = {slot.operand.name: tensor.detach() for slot, tensor in pairs}
-    return Guides(*(named.pop(name, None) for name in ("index", "offsets", "gather"))), named
+    *numbers, mask = [named.pop(guide.name, None) for guide in GUIDES]
+    return Guides(*[each if each is None else each.long() for each in numbers], mask), named  # type: ignore[call-arg]
 
 
 def plan(operation: SegmentOperation, problem: SegmentProblem) -> Plan:
@@ -358,7 +312,7 @@ def plan(operation: SegmentOperation, problem: SegmentProblem) -> Plan:
             return True
         values = _OPERATIONS[operation](problem, guides, **others)
         for result, value in zip(tensors[-len(operation.results) :], values, strict=False):
-            result.copy_(value.reshape(result.shape))
+            result.copy_(value)
         return False
 
     return Plan(f"aten.{problem.reduction.name}.{operation.value}", run)

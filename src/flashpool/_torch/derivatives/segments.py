@@ -19,89 +19,121 @@ from torch import Tensor
 from flashpool._core.call import Call
 from flashpool._core.reductions import Mean, Reduction, Saves, Sum
 from flashpool._core.segments.operations import SegmentOperation
-from flashpool._torch.decompositions import segments as composition
+from flashpool._core.segments.problem import GUIDES, INDEX, saves
+from flashpool._torch.decompositions.ranks import interpolated
+from flashpool._torch.decompositions.segment_pairs import Guides, SegmentPairs, at_winners
+from flashpool._torch.decompositions.segments import Shares
 from flashpool._torch.derivatives.jacobians import Linearization
 from flashpool._torch.operators import apply, define
 from flashpool._torch.private import is_plain
 from flashpool._torch.rules import Operands, Rules, invoke
 
-POOL, SELECT, BACKWARD, DOT, _ = SegmentOperation
+POOL, SELECT, BACKWARD, DOT, _, SOFTMAX = SegmentOperation
+
+
+def _guides(operation: Any, operands: Operands) -> Guides:
+    first = operation.operands.index(INDEX)
+    return Guides(*operands[first : first + len(GUIDES)])
 
 
 class SegmentRules(Rules):
     operations = SegmentOperation
 
     def batch(self, operation: Any, call: Call, operands: Operands, mapped: Sequence[bool]) -> Any:
-        """Unless the items themselves differ from one entry to the next, the entries are just wider rows."""
+        """Unless the items themselves differ from one entry to the next, the entries are one more axis."""
         has_rows = [operand.name in ("input", "gradient", "saved") for operand in operation.operands]
-        if operation is DOT or any(has and not rows for has, rows in zip(mapped, has_rows, strict=True)):
+        differ = any(has and not rows for has, rows in zip(mapped, has_rows, strict=True))
+        if operation is DOT or differ or call.groups.weighted_axes:
             return super().batch(operation, call, operands, mapped)
         count = next(each.shape[0] for each, has in zip(operands, mapped, strict=True) if has)
-        widened = [
-            (each if has else each.expand(count, *each.shape)).movedim(0, 1)
-            if rows and each is not None
-            else each
-            for each, has, rows in zip(operands, mapped, has_rows, strict=True)
-        ]
-        results = invoke(operation, call, widened)
-        return tuple(each.movedim(1, 0) for each in results) if operation is SELECT else results.movedim(1, 0)
+
+        def widened(operand: Any, has: bool, rows: bool) -> Any:
+            if operand is None or has:
+                return operand
+            return (
+                operand.expand(count, *operand.shape)
+                if rows
+                else operand[None]
+                if operand.ndim > 1
+                else operand
+            )
+
+        return invoke(
+            operation, call.over(dim=call.groups.dim + 1), [*map(widened, operands, mapped, has_rows)]
+        )
 
     def composed(self, operation: Any, call: Call, operands: Operands) -> Any:
-        if operation is BACKWARD and call.reduction.saves is Saves.INPUT:
-            gradient, _, input, *guides = operands
-            return _linearized(call, input, guides, gradient).pull_back(gradient)
-        if operation is POOL and call.reduction.skip_nan and operands[1] is not None:
-            return _weighted_without_nan(call, *operands)
-        return None
+        first, second = operands[:2]
+        if operation is POOL and call.reduction.interpolates:
+            return _between_neighbours(call, first, _guides(operation, operands))
+        if operation not in (BACKWARD, DOT) or saves(call.reduction) is not Saves.INPUT:
+            return None
+        guides = _guides(operation, operands)
+        if operation is DOT:
+            return _Counted(call, second, guides).dot(first, second)
+        if call.reduction.is_linear:
+            return _Counted(call, operands[2], guides).backward(first, second)
+        return _linearized(call, operands[2], guides, first).pull_back(first)
 
     def recorded(self, operation: Any, call: Call) -> Any:
         return SELECT if operation is POOL and call.reduction.saves is Saves.WINNERS else operation
 
     def saves(self, operation: Any, call: Call, operands: Operands, results: Sequence[Any]) -> Operands:
-        """The operands in their places, without a first one that no derivative needs."""
+        """The operands in their places. The first is a result if that serves, or None if it is not needed."""
         first, *others = operands
-        if operation is SELECT:
-            return results[1], *others
-        weights = others[0]
-        is_needed = operation is DOT or _needs_input(call.reduction) or _varies(weights)
+        if operation in (SELECT, SOFTMAX):
+            return results[operation is SELECT], *others
+        is_needed = operation is DOT or saves(call.reduction) is Saves.INPUT or _varies(others[0])
         return first if is_needed else None, *others
 
     def transpose(
         self, operation: Any, call: Call, saved: Operands, gradient: Tensor, wanted: Sequence[bool]
     ) -> Operands:
-        first, second, *_ = saved
-        guides = saved[-3:]
+        (first, second), guides = saved[:2], _guides(operation, saved)
         steps: list[tuple[Any, ...]]
+        if operation is SOFTMAX:
+            return [_through_softmax(call, first, guides, gradient)]
         if operation is SELECT:
             steps = [(BACKWARD, gradient, None, first)]
-        elif operation is POOL and call.reduction.skip_nan:
-            return [_linearized(call, first, guides, gradient).pull_back(gradient)]
         elif operation is POOL:
-            input = first if call.reduction.saves is Saves.INPUT else None
+            input = first if saves(call.reduction) is Saves.INPUT else None
             steps = [(BACKWARD, gradient, second, input), (DOT, gradient, first)]
         elif operation is DOT:
             steps = [(POOL, second, gradient), (BACKWARD, first, gradient, None)]
         elif call.reduction.saves is Saves.WINNERS:
-            return [composition.at_winners(gradient, saved[2], guides[-1])]
+            return [at_winners(gradient, saved[2], guides.gather, call.groups.dim)]
         else:
             steps = [(POOL, gradient, second), (DOT, first, gradient)]
+        call = _of_changes(call)
         return [
             apply(step[0], call, *step[1:], *guides) if is_wanted else None
             for step, is_wanted in zip(steps, wanted, strict=False)
         ]
 
     def tangent(self, operation: Any, call: Call, saved: Operands, tangents: Operands) -> Any:
+        guides = _guides(operation, saved)
+        if operation is SOFTMAX:
+            return _through_softmax(call, saved[0], guides, tangents[0])
         if operation is SELECT:
-            return composition.at_winners(tangents[0], saved[0], saved[-1])
-        if operation is POOL and _needs_input(call.reduction):
-            return _linearized(call, saved[0], saved[-3:], tangents[0]).push_forward(tangents[0])
+            return at_winners(tangents[0], saved[0], guides.gather, call.groups.dim)
+        if operation is POOL and not call.reduction.is_linear:
+            return _linearized(call, saved[0], guides, tangents[0]).push_forward(tangents[0])
         # What is left is linear in each of its first two operands.
-        terms = [
-            apply(operation, call, *saved[:place], tangent, *saved[place + 1 :])
+        factors = [
+            (*saved[:place], tangent, *saved[place + 1 : 2])
             for place, tangent in enumerate(tangents[:2])
             if tangent is not None
         ]
-        return reduce(torch.add, terms)
+        if operation is POOL and call.reduction.omits:
+            counted = _Counted(call, saved[0], guides)
+            return reduce(torch.add, [counted.pool(*each) for each in factors])
+        return reduce(torch.add, [apply(operation, _of_changes(call), *each, *saved[2:]) for each in factors])
+
+
+def _of_changes(call: Call) -> Call:
+    """The result of an empty segment is a constant, so in a mean of changes it is 0."""
+    is_plain_mean = isinstance(call.reduction, Mean) and not call.reduction.omits
+    return call.of(Mean(empty=0.0)) if is_plain_mean else call
 
 
 def _varies(weights: Tensor | None) -> bool:
@@ -109,22 +141,61 @@ def _varies(weights: Tensor | None) -> bool:
     return weights is not None and (weights.requires_grad or not is_plain(weights))
 
 
-def _needs_input(reduction: Reduction) -> bool:
-    """The input also says where the NaNs are."""
-    return reduction.saves is Saves.INPUT or reduction.skip_nan
+def _count(call: Call, input: Tensor, guides: Guides) -> Any:
+    """The elements that count in each segment, in a shape that broadcasts against the result."""
+    if call.reduction.skip_nan:
+        valid = ~input.isnan()
+    elif guides.numbers is not None and guides.numbers.ndim > 1:
+        valid = torch.ones_like(guides.numbers, dtype=torch.bool)
+    else:
+        shape = [size if axis == call.groups.dim else 1 for axis, size in enumerate(input.shape)]
+        valid = input.new_ones(shape, dtype=torch.bool)
+    return apply(POOL, call.of(Sum()), valid, None, *guides)
 
 
-def _weighted_without_nan(call: Call, input: Tensor, weights: Tensor, *guides: Any) -> Any:
-    is_number, plain = ~input.isnan(), call.of(Sum())
-    total = apply(POOL, plain, torch.where(is_number, input, 0), weights, *guides)
-    if not isinstance(call.reduction, Mean):
-        return total
-    count = apply(POOL, plain, is_number, None, *guides)
-    return (total / count.clamp(min=1)).masked_fill(count == 0, call.reduction.value_if_empty)
+def _between_neighbours(call: Call, input: Tensor, guides: Guides) -> Tensor:
+    """A quantile that lies between two elements, from the two calls that select them."""
+    neighbours = [apply(POOL, call.of(each), input, None, *guides) for each in call.reduction.neighbours]  # type: ignore[attr-defined]
+    return interpolated(call.reduction, *neighbours, _count(call, input, guides)).to(input.dtype)  # type: ignore[call-arg]
+
+
+def _through_softmax(call: Call, shares: Tensor, guides: Guides, change: Tensor) -> Any:
+    """The Jacobian is symmetric, so this gives both gradients and tangents."""
+    call, wide = call.of(Sum()), change.to(torch.promote_types(change.dtype, torch.float32))
+    product = wide * shares
+    mean = apply(BACKWARD, call, apply(POOL, call, product, None, *guides), None, None, *guides)
+    return torch.addcmul(product, shares, mean, value=-1).to(change.dtype)
+
+
+class _Counted:
+    """A sum or a mean that counts its elements, as a plain sum between two constant factors."""
+
+    def __init__(self, call: Call, input: Tensor, guides: Guides) -> None:
+        self._reduction, self._sum, self._guides = call.reduction, call.of(Sum()), guides
+        self._is_nan = input.isnan() if call.reduction.skip_nan else None
+        self._count = _count(call, input, guides)
+
+    def _of_elements(self, elements: Tensor) -> Tensor:
+        return elements if self._is_nan is None else torch.where(self._is_nan, 0, elements)
+
+    def _of_groups(self, groups: Tensor) -> Tensor:
+        groups = groups / self._count.clamp(min=1) if isinstance(self._reduction, Mean) else groups
+        return torch.where(self._count < max(self._reduction.min_count, 1), 0, groups)
+
+    def pool(self, input: Tensor, weights: Tensor | None) -> Tensor:
+        return self._of_groups(apply(POOL, self._sum, self._of_elements(input), weights, *self._guides))
+
+    def backward(self, gradient: Tensor, weights: Tensor | None) -> Tensor:
+        return self._of_elements(
+            apply(BACKWARD, self._sum, self._of_groups(gradient), weights, None, *self._guides)
+        )
+
+    def dot(self, gradient: Tensor, input: Tensor) -> Any:
+        return apply(DOT, self._sum, self._of_groups(gradient), self._of_elements(input), *self._guides)
 
 
 class SegmentLinearization(Linearization):
-    def __init__(self, call: Call, input: Tensor, guides: Operands, like: Tensor) -> None:
+    def __init__(self, call: Call, input: Tensor, guides: Guides, like: Tensor) -> None:
         self._guides = guides
         super().__init__(call, input, None, like)
 
@@ -134,22 +205,17 @@ class SegmentLinearization(Linearization):
     def spread(self, reduction: Reduction, groups: Tensor, input: Tensor | None = None) -> Any:
         return apply(BACKWARD, self.call.of(reduction), groups, None, input, *self._guides)
 
-    def pairs(self) -> composition.SegmentPairs:
-        groups = self.call.groups
-        return composition.SegmentPairs(composition.Guides(*self._guides), groups.rows, groups.segments)
+    def pairs(self) -> SegmentPairs:
+        return SegmentPairs(self.call.groups, self._guides, self.input.ndim)
 
     def count(self) -> Any:
-        if self.valid is not None:
-            return self.total(self.valid).to(self.dtype)
-        return self.total(self.input.new_ones(self.input.shape[0], *[1] * (self.input.dim() - 1)))
+        return _count(self.call, self.input, self._guides).to(self.dtype)
 
 
-def _linearized(call: Call, input: Tensor, guides: Operands, like: Tensor) -> Any:
+def _linearized(call: Call, input: Tensor, guides: Guides, like: Tensor) -> Any:
     """The derivative at an input, as a `push_forward` and a `pull_back` that can be differentiated again."""
     if call.reduction.selects:
-        return composition.Shares(
-            call.reduction, call.groups.segments, input.detach(), composition.Guides(*guides)
-        )
+        return Shares(call.reduction, SegmentPairs(call.groups, guides, input.ndim), input.detach())
     return SegmentLinearization(call, input, guides, like)
 
 

@@ -22,14 +22,15 @@ def pool_with_ties(
     reduce: str,
     ties: Ties,
     *,
+    dim: int = 0,
     offsets: Tensor | None = None,
     size: int | None = None,
     gather: Tensor | None = None,
     weights: Tensor | None = None,
 ) -> Any:
     """`segment_pool`, with a choice of which tied items get the gradient."""
-    arguments = False, ties.value, reduce, False, 0, 0
-    return segments.segment_pool(TENSORS, (input, weights, index, offsets, gather), size, arguments)
+    arguments = dim, False, ties.value, reduce, False, 0, 0, TENSORS.default_float()
+    return segments.segment_pool(TENSORS, (input, weights, index, offsets, gather, None), size, arguments)
 
 
 def sort_items(index: Tensor, gather: Tensor, size: int, rows: int) -> tuple[Tensor, Tensor]:
