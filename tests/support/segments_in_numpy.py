@@ -45,7 +45,7 @@ def segment_pool(
             equal = np.flatnonzero((elements == result) | (elements != elements))
             if len(equal):
                 is_last = result != result and reduce in ("max", "min")
-                winners[(segment, *place)] = items[counts][equal[-is_last]]
+                winners[(segment, *place)] = items[counts][equal[-1 if is_last else 0]]
     return np.moveaxis(results, 0, dim), np.moveaxis(winners, 0, dim)
 
 
