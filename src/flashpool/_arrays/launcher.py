@@ -12,6 +12,7 @@ from flashpool._core.contract import Declined, Plan, Slot
 from flashpool._core.dtypes import DType
 from flashpool._core.forms import Array
 from flashpool._core.segments.operations import index_error
+from flashpool._core.segments.problem import GUIDES
 from flashpool._cpu.host import Host
 from flashpool._engine.dispatch import Choice
 from flashpool._engine.launcher import Launcher
@@ -72,9 +73,7 @@ class ArrayLauncher(Launcher):
     def index_error(self, operands: Sequence[Array]) -> Exception:
         """Of the calls that arrays can make, only those on segments have indices."""
         named = {slot.operand.name: array for slot, array in zip(self.operand_slots, operands, strict=True)}
-        error = index_error(
-            self.function, self.problem, *map(named.get, ("index", "offsets", "gather", "mask"))
-        )  # type: ignore[arg-type]
+        error = index_error(self.function, self.problem, *[named.get(guide.name) for guide in GUIDES])  # type: ignore[arg-type]
         return error or RuntimeError(
             f"{self.function}: another thread changed the indices while they were being read"
         )

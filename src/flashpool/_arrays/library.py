@@ -79,9 +79,7 @@ class ArrayLibrary(Library):
         if type(array) is not numpy.ndarray:
             array = as_array(function, name, value)
             if has_mask(array) and numpy.ma.is_masked(array):
-                raise TypeError(
-                    f"{function}: {name} has masked elements, but only the input may have any"
-                )
+                raise TypeError(f"{function}: {name} has masked elements, but only the input may have any")
             array = numpy.asarray(array)
         if array.dtype not in _DTYPES:
             self.check_dtype(function, name, array.dtype)
@@ -93,15 +91,15 @@ class ArrayLibrary(Library):
         if dtype not in _DTYPES and (dtype.kind not in "biufc" or dtype.newbyteorder() not in _DTYPES):
             raise TypeError(f"{function}: {name} has dtype {dtype}, which cannot be pooled")
 
-    def masked(self, input: Array, mask: Array | None) -> tuple[Array, Array | None]:
+    def masked(self, input: Array, mask: Array | None, function: str = "pool") -> tuple[Array, Array | None]:
         if type(input) is not numpy.ndarray:
-            input = as_array("pool", "input", input)
+            input = as_array(function, "input", input)
         if not has_mask(input) or input.mask is numpy.ma.nomask:
             return input, mask
-        self.check_dtype("pool", "input", input.dtype)
-        valid = ~self.accept("pool", "the input's mask", input.mask)
+        self.check_dtype(function, "input", input.dtype)
+        valid = ~self.accept(function, "the input's mask", input.mask)
         if mask is not None:
-            mask = self.accept("pool", "mask", mask)
+            mask = self.accept(function, "mask", mask)
             check_mask(self.form(mask), self.form(valid))
         return input.data, valid if mask is None else valid & mask
 

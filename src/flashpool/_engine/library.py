@@ -23,7 +23,7 @@ class Library(ABC):
     def accept(self, function: str, name: str, value: object) -> Array:
         """An argument as an array that the other methods take, or an error that says why it is none."""
 
-    def masked(self, input: Array, mask: Array | None) -> tuple[Array, Array | None]:
+    def masked(self, input: Array, mask: Array | None, function: str = "pool") -> tuple[Array, Array | None]:
         """The input without any mask of its own, and which of its elements count."""
         return input, mask
 

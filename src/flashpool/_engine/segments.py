@@ -29,7 +29,7 @@ def segment_pool(
     library: Library, arrays: tuple[Any, ...], size: Any, arguments: tuple[Any, ...], function: str = FUNCTION
 ) -> Any:
     """`arrays` are the first six of `_NAMES`. `arguments` are those of `read` after the size."""
-    input, valid = library.masked(arrays[0], None)
+    input, valid = library.masked(arrays[0], None, function)
     arrays = _accepted(library, function, (input, *arrays[1:], valid))
     if (order := library.order_to_keep(arrays[0])) is None:
         return _with_size(library, read, function, arrays, size, arguments)
