@@ -45,7 +45,9 @@ def test_shares_and_their_gradient(case, backend, monkeypatch):
         backend == "torch" or ran[0].kernel == case[3]
     )
     expected = differentiate(lambda x: one_by_one(x, index, dim), input)
-    torch.testing.assert_close(found, expected, rtol=0, atol=8 * torch.finfo(case[2]).eps)
+    torch.testing.assert_close(
+        found, expected, rtol=0, atol=(4 if case[2].itemsize == 2 else 32) * torch.finfo(case[2]).eps
+    )
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])

@@ -120,6 +120,5 @@ class PreparedTensors(Prepared):
                 else backward(*operands)[0]
             )
 
-        # Backward from winners takes no mask, though this problem has a slot for one.
-        shortcut = None if self.call.reduction.omits else gradient_of_input
+        shortcut = gradient_of_input if self.rules.is_one_launch(operation, self.call) else None
         return Step(operation, self.call, compute, [at is not None for at in places], shortcut)

@@ -33,6 +33,10 @@ class Rules(ABC):
         If only the first operand wants a gradient, those that are not None follow it in `BACKWARD`.
         """
 
+    def is_one_launch(self, operation: Any, call: Call) -> bool:
+        """Whether the first operand's gradient is `BACKWARD` of the result's and of what was saved."""
+        return not call.reduction.omits  # Backward from winners takes no mask, though it has a slot for one.
+
     @abstractmethod
     def transpose(
         self, operation: Any, call: Call, saved: Operands, gradient: Tensor, wanted: Sequence[bool]

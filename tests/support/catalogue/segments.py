@@ -10,7 +10,7 @@ from flashpool._torch.tensors import DTYPES
 from support.catalogue.entry import Entry
 from support.segments import SegmentOracle
 
-POOL, SELECT, BACKWARD, DOT, SORT = SegmentOperation
+POOL, SELECT, BACKWARD, DOT, SORT, _ = SegmentOperation
 SORTED = "tally+scan+place+lists+finish"
 SCALAR_STEPS = "check_offsets", "expand", "tally", "scan", "place", "tables", "merge"
 GATHER, OFFSETS = {"gather_dtype": DType.int64}, {"index_dtype": None, "offsets_dtype": DType.int32}

@@ -86,6 +86,9 @@ class SegmentRules(Rules):
         is_needed = operation is DOT or saves(call.reduction) is Saves.INPUT or _varies(others[0])
         return first if is_needed else None, *others
 
+    def is_one_launch(self, operation: Any, call: Call) -> bool:
+        return operation is not SOFTMAX
+
     def transpose(
         self, operation: Any, call: Call, saved: Operands, gradient: Tensor, wanted: Sequence[bool]
     ) -> Operands:
