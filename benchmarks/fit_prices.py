@@ -3,8 +3,9 @@
     python -m benchmarks.fit_prices time TIMINGS.jsonl --tasks 1500
     python -m benchmarks.fit_prices fit TIMINGS.jsonl
 
-`time` races the kernels of random operations, which takes minutes, mostly to compile. `fit` takes seconds,
-and rewrites one row of `_cpu/shared/prices.py`. A change to a strategy's `cost` needs only a new fit.
+`time` races the kernels of random operations, which takes minutes, mostly to compile. If it is stopped, it
+goes on where the file ends. `fit` takes seconds, and rewrites one row of `_cpu/shared/prices.py`.
+A change to a strategy's `cost` needs only a new fit.
 """
 
 import argparse
@@ -95,8 +96,9 @@ def main():
     parser.add_argument("--tasks", type=int, default=1500)
     arguments, isa, tasks = parser.parse_args(), planner.chosen_set(), random_tasks.draw(seed=0)
     if arguments.action == "time":
-        with arguments.timings.open("w") as file:
-            for task in itertools.islice(tasks, arguments.tasks):
+        with arguments.timings.open("a") as file:
+            done = len(arguments.timings.read_text().splitlines())
+            for task in itertools.islice(tasks, done, arguments.tasks):
                 print(json.dumps(rivals.race(task, task.rivals(isa), isa)), file=file, flush=True)
         return
     timings = map(json.loads, arguments.timings.read_text().splitlines())

@@ -61,6 +61,8 @@ def _statistic(rng):
     sizes = numpy.maximum((elements / batch) ** (shares / shares.sum()), numpy.array(kernel) * dilation + 2)
     input = arranged(torch.empty(batch, channels, *map(int, sizes), dtype=dtype), "channels_last", rank)
     options = {"padding": 0 if is_tile or stride != 1 else "same", "dilation": dilation}
+    if reduce in ("mean", "sum") and rng.random() < 0.25:
+        options["weights"] = [numpy.hanning(taps + 2)[1:-1].tolist() for taps in kernel]
     if rng.random() < 0.25:
         options |= {"skip_nan": True} if dtype.is_floating_point else {}
     elif rng.random() < 0.1:

@@ -5,6 +5,8 @@ choice decides how a sum rounds. For the same reason it must not depend on the n
 """
 
 import functools
+import math
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,10 +30,11 @@ class Strategy(NamedTuple):
     def kernel(self) -> str:
         return self.name.partition("/")[0]
 
-    def estimate(self, subject: Any, isa: InstructionSet, prices: Prices) -> float | None:
-        """In nanoseconds. None if it declines."""
-        launch = self.plan(subject, isa)
-        return launch and self.cost(subject, launch, isa, prices) + launch.tasks * prices.task
+    def estimate(self, subject: Any, isa: InstructionSet, prices: Prices) -> float:
+        """In nanoseconds."""
+        if (launch := self.plan(subject, isa)) is None:
+            return math.inf
+        return self.cost(subject, launch, isa, prices) + launch.tasks * prices.task
 
 
 class Choice(NamedTuple):
@@ -68,26 +71,33 @@ def forcing(kernel: str = "") -> Iterator[list[Choice]]:
         forget_traces()
 
 
+def forced_kernels() -> Sequence[str]:
+    return () if _forcing is None else _forcing.names
+
+
 @functools.lru_cache(CACHED_RANKINGS)
-def ranking(strategies: tuple[Strategy, ...], subject: Any, isa: InstructionSet) -> tuple[str, ...]:
+def ranking(strategies: tuple[Strategy, ...], rounded: Any, isa: InstructionSet) -> list[tuple[float, str]]:
     """The cheapest first. Those that decline come last, since they may yet take another of its class."""
-    costs = {each.name: each.estimate(subject, isa, BY_VECTOR_BYTES[isa.vector_bytes]) for each in strategies}
-    return tuple(sorted(costs, key=lambda name: (costs[name] is None, costs[name])))
+    prices = BY_VECTOR_BYTES[isa.vector_bytes]
+    costs = [(each.estimate(rounded, isa, prices), each.name) for each in strategies]
+    return sorted(costs, key=operator.itemgetter(0))
+
+
+def least_cost(strategies: tuple[Strategy, ...], rounded: Any, isa: InstructionSet) -> float:
+    return ranking(strategies, rounded, isa)[0][0]
 
 
 @opaque
-def _ranked(place: int, strategies: tuple[Strategy, ...], subject: Any, isa: InstructionSet) -> str:
+def _ranked(place: int, strategies: tuple[Strategy, ...], rounded: Any, isa: InstructionSet) -> str:
     """One name at a time, so that a recorded plan is tied to the winner, and not to the order of the rest."""
-    return ranking(strategies, subject, isa)[place]
+    return ranking(strategies, rounded, isa)[place][1]
 
 
 def _in_order(strategies: tuple[Strategy, ...], rounded: Any, isa: InstructionSet) -> Iterator[Strategy]:
     by_name = {each.name: each for each in strategies}
-    forced = () if _forcing is None else _forcing.names[:: -1 if getattr(rounded, "backward", False) else 1]
-    for wanted in forced:
-        names = (_ranked(place, strategies, rounded, isa) for place in range(len(strategies)))
-        yield from (by_name[name] for name in names if wanted in (name, by_name[name].kernel))
-    yield from (by_name[_ranked(place, strategies, rounded, isa)] for place in range(len(strategies)))
+    for wanted in [*forced_kernels()[:: -1 if getattr(rounded, "backward", False) else 1], None]:
+        ranked = (by_name[_ranked(place, strategies, rounded, isa)] for place in range(len(strategies)))
+        yield from (each for each in ranked if wanted in (None, each.name, each.kernel))
 
 
 def cheapest(strategies: tuple[Strategy, ...], subject: Any, rounded: Any, isa: InstructionSet) -> Step:

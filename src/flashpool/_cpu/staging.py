@@ -17,6 +17,8 @@ from flashpool._core.dtypes import DType
 from flashpool._core.geometry import Axis, ceil_divide, larger, smaller
 from flashpool._core.windows.border import PADDING_MODES, repeated
 from flashpool._cpu.recipes import Recipe
+from flashpool._cpu.shared.costs import Rates
+from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.views import merged
 from flashpool._cpu.shared.walks import Blocks
 from flashpool._cpu.strategies.pieces import Nested
@@ -28,6 +30,8 @@ from flashpool._jit.memory import CACHE_LINE, Buffer, Part
 from flashpool._jit.shuffles import pick
 from flashpool._jit.values import Operand, Value, Width, constant, typed, where
 
+HALO = 1.2
+"""About how much more the tiles hold than the input, since they overlap."""
 FILLED, ABSENT = -1, -2
 """What a position has in the place of a real element. Where two axes differ, the lower holds."""
 
@@ -120,6 +124,19 @@ def launch(
         work,
         (*scratch, 8 * smaller(margins, width.length) + 8, *inner_scratch),
     )
+
+
+def cost(job: Job, dense: float, rates: Rates) -> float:
+    """To stage a job's view in tiles, if the same job would cost `dense` without the view."""
+    width, prices = job.axes[2], rates.prices
+    runs, length = (width.sources, job.channels) if job.has_gaps else (1, width.sources * job.channels)
+    vectors = ceil_divide(length, rates.isa.lanes(job.reducer.dtype))
+    row = 4 * rates.loop + runs * (
+        2 * rates.loop + prices.span + vectors * (rates.step + prices.load + prices.scratch)
+    )
+    copying = job.images * job.axes[0].sources * job.axes[1].sources * row
+    # Padding becomes a mask, which is staged and read as well.
+    return (copying + dense) * HALO * (2 if any(windows.axis.is_padded for windows in job.axes) else 1)
 
 
 class _Copier:

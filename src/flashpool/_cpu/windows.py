@@ -20,8 +20,14 @@ from flashpool._cpu.shared.job import Job, is_small, make_job, position_dtype
 from flashpool._cpu.shared.ring import without_border
 from flashpool._cpu.shared.stencils import Stencil, total_weight
 from flashpool._cpu.shared.views import View, ways_to_read
-from flashpool._cpu.strategies import chords, indices, scatter, weighted
-from flashpool._cpu.strategies.candidates import LONGEST_FLOAT32_SUM, choose, choose_routing
+from flashpool._cpu.strategies import indices, scatter
+from flashpool._cpu.strategies.candidates import (
+    LONGEST_FLOAT32_SUM,
+    choose,
+    choose_routing,
+    choose_with_stencil,
+    prefers_staging,
+)
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed
 from flashpool._jit.values import integer_like
@@ -85,9 +91,7 @@ def _step(problem: WindowProblem, job: Job, isa: InstructionSet, border: Border 
     if border is not None and (real := without_border(problem, border)):
         job = make_job(real, job.reducer)
         stencil = stencil._replace(modes=(None, None, *border.modes)[-3:])
-    if stencil.footprint is None:
-        return Step("weighted", weighted.launch(job, stencil, isa))
-    return Step("chords", chords.launch(job, stencil, isa))
+    return choose_with_stencil(job, stencil, isa)
 
 
 def _gradient(problem: WindowProblem, reducers: tuple[Reducer, ...], isa: InstructionSet) -> Recipe:
@@ -193,6 +197,13 @@ def _in_tiles(operation: Operation, problem: WindowProblem, variant: Variant) ->
     return tiles.recipe(operation, problem, variant, lambda tile: whole_batch(operation, tile, plain))
 
 
+def _suits_tiles(operation: Operation, problem: WindowProblem, variant: Variant, view: View) -> bool:
+    if not problem.reduction.is_associative or problem.fractional:
+        return False
+    (reducer,) = reducers_for(_request(operation, problem, exact=False))
+    return prefers_staging(make_job(problem, reducer)._replace(view=view), variant.isa)
+
+
 def _in_place(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
     """Reads an input with the variant's strides where it lies, if a kernel can."""
     # A small array is copied faster than a kernel for its view would ever repay.
@@ -202,7 +213,10 @@ def _in_place(operation: Operation, problem: WindowProblem, variant: Variant) ->
     if (problem.is_box or not problem.reduction.is_associative) and problem.valid is None:
         in_order = operation is Operation.POOL_WITH_WINNERS or not problem.is_box
         for restated, view in ways_to_read(problem, variant.strides or (), in_order):
-            return whole_batch(operation, restated, variant, view)
+            staged = _suits_tiles(operation, restated, variant, view) and _in_tiles(
+                operation, problem, variant
+            )
+            return staged or whole_batch(operation, restated, variant, view)
     return _in_tiles(operation, problem, variant)
 
 

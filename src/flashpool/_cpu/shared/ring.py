@@ -19,6 +19,7 @@ from flashpool._core.windows.border import Border, repeated
 from flashpool._core.windows.problem import WindowProblem
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.axes import AxisWindows
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import regions
 from flashpool._cpu.shared.stencils import Stencil
@@ -134,6 +135,23 @@ class Ring(NamedTuple):
     @property
     def length(self) -> int:
         return self.extent * self.lines * self.pitch
+
+    def cost(self, rates: Rates, source: float, across: float, down: float) -> float:
+        """Of the walk, given what one register costs in a row of sources, reduced across, and of targets."""
+        job, (_, height, width), total = self.job, self.job.axes, self.vector.total
+        band, run = self.rows.total / self.rows.number, ceil_divide(self.columns.total, self.columns.number)
+        rows = (band - 1) * min(_step(height), self.extent) + self.extent
+        staged = ceil_divide(((run - 1) * _step(width) + width.axis.extent) * job.channels, self.vector.lanes)
+        written = ceil_divide(run * job.channels, total) * self.vector.registers
+        taking = 4 * rates.loop + rates.jump + staged * source + written * across
+        finishing = 2 * rates.loop + written * (down + rates.write + rates.place(width))
+        return self.tasks * (rows * taking + band * finishing)
+
+    def loading(self, rates: Rates) -> float:
+        """What it costs to load one register of targets from a line."""
+        is_gathered = self.job.axes[2].axis.stride > 1 and not self.job.backward
+        lanes = self.vector.lanes * len(self.job.reducer.members) * (rates.prices.lane + rates.prices.scratch)
+        return lanes if is_gathered else 2 * rates.scratch(sum(regions(self.job.reducer, self.length)))
 
 
 class Tile:

@@ -31,6 +31,16 @@ class Stencil(NamedTuple):
                 vectors = [vector / (vector.max() or 1) for vector in vectors]
         return Stencil(footprint, vectors)
 
+    def _contents(self) -> tuple[Any, ...]:
+        arrays = [] if self.footprint is None else [self.footprint]
+        return self.modes, *((array.shape, array.tobytes()) for array in arrays + (self.vectors or []))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stencil) and self._contents() == other._contents()
+
+    def __hash__(self) -> int:
+        return hash(self._contents())
+
     @property
     def weights(self) -> Any:
         """Of each tap, whether or not it is in the footprint."""

@@ -6,17 +6,21 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from flashpool._core.dtypes import DType
-from flashpool._cpu.choosing import Strategy, cheapest
+from flashpool._core.replay import opaque
+from flashpool._cpu import staging
+from flashpool._cpu.choosing import Strategy, cheapest, forced_kernels, least_cost
 from flashpool._cpu.recipes import Step
 from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
-from flashpool._cpu.shared.prices import Prices
+from flashpool._cpu.shared.prices import BY_VECTOR_BYTES, Prices
 from flashpool._cpu.shared.size_classes import rounded_job
+from flashpool._cpu.shared.stencils import Stencil
 from flashpool._cpu.strategies import (
     blocks,
     broadcast,
     cascade,
     channels,
+    chords,
     contiguous_reduce,
     depth_scan,
     direct,
@@ -34,6 +38,7 @@ from flashpool._cpu.strategies import (
     separable_channels,
     signals,
     streaks,
+    weighted,
 )
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch
@@ -102,6 +107,18 @@ def _gathering(method: _Method) -> _Method:
     return method._replace(takes=takes, launch=lambda routing, isa: method.launch(routing.job, isa))
 
 
+class _Stenciled(NamedTuple):
+    job: Job
+    stencil: Stencil
+
+
+def _of_stencil(module: ModuleType) -> _Method:
+    return _Method.of(module)._replace(
+        takes=lambda subject, isa: module.takes(*subject),
+        launch=lambda subject, isa: module.launch(*subject, isa),
+    )
+
+
 REDUCING = _strategies(
     *map(_Method.of, (channels, separable_channels, cascade)),
     *map(_in_planes, (channels, separable_channels)),
@@ -109,6 +126,7 @@ REDUCING = _strategies(
     *map(_Method.of, (contiguous_reduce, separable, signals, rolling)),
     *map(_after_depth, (channels, separable_channels, cascade, direct, direct_backward, doubling, separable)),
 )
+STENCILED = _strategies(_of_stencil(weighted), _of_stencil(chords))
 ROUTING = _strategies(
     _Method("scatter", lambda routing, isa: True, scatter.route, scatter.cost),
     _Method.of(streaks),
@@ -121,6 +139,26 @@ def choose(job: Job, isa: InstructionSet) -> Step:
         return Step("fractional", fractional.launch(job, isa))
     job = job.simplified(isa.lanes(job.reducer.lane))
     return cheapest(REDUCING, job, rounded_job(job), isa)
+
+
+def choose_with_stencil(job: Job, stencil: Stencil, isa: InstructionSet) -> Step:
+    return cheapest(STENCILED, _Stenciled(job, stencil), _Stenciled(rounded_job(job), stencil), isa)
+
+
+@opaque
+def _is_cheaper_staged(job: Job, isa: InstructionSet) -> bool:
+    rates, lanes = Rates(job, isa, BY_VECTOR_BYTES[isa.vector_bytes]), isa.lanes(job.reducer.lane)
+    in_place, dense = (
+        least_cost(REDUCING, rounded_job(each.simplified(lanes)), isa)
+        for each in (job, job._replace(view=None))
+    )
+    return staging.cost(job, dense, rates) < in_place
+
+
+def prefers_staging(job: Job, isa: InstructionSet) -> bool:
+    """Whether a view is best copied a tile at a time, which leaves the choice of every dense strategy."""
+    forced = forced_kernels()
+    return "staged" in forced if forced else _is_cheaper_staged(rounded_job(job), isa)
 
 
 def choose_routing(routing: scatter.Routing, isa: InstructionSet) -> Step:

@@ -18,6 +18,7 @@ import numpy
 
 from flashpool._core.dtypes import DType
 from flashpool._cpu.reducers import State
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import regions, tables
 from flashpool._cpu.shared.ring import Read, Ring, Tile, along_rows
@@ -30,6 +31,8 @@ from flashpool._jit.memory import Buffer, Table
 from flashpool._jit.values import Operand, Value, Width, where
 
 REGISTERS = 4
+MOST_PLAIN_TAPS = 64
+"""Of weights without a footprint. To list the chords of more would only lengthen the planning."""
 READ = -1
 """In the place of a line's first part: the line is read from the two levels that follow, which may be one."""
 
@@ -77,7 +80,13 @@ def _chords(stencil: Stencil) -> tuple[list[list[int]], dict[int, int]]:
     return [chord for chord in chords if chord[0] not in twins.values()], twins
 
 
+def takes(job: Job, stencil: Stencil) -> bool:
+    return stencil.footprint is not None or job.longest_window <= MOST_PLAIN_TAPS
+
+
 def launch(job: Job, stencil: Stencil, isa: InstructionSet) -> Launch:
+    if stencil.footprint is None:
+        stencil = stencil._replace(footprint=numpy.ones(stencil.weights.shape, bool))
     job, stencil = along_rows(job, stencil, isa)
     chords, twins = _chords(stencil)
     lines = _Lines(job.reducer.is_idempotent, twins)
@@ -93,6 +102,15 @@ def launch(job: Job, stencil: Stencil, isa: InstructionSet) -> Launch:
     )
     scratch = *regions(job.reducer, ring.length), 8 * len(chords)
     return Launch(kernel, tiling, job.tensors, ring.tasks, job.work * (1 + len(chords) // 8), scratch)
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    ring, firsts = tiling.ring, numpy.frombuffer(tiling.lines, numpy.int64)[::3].tolist()
+    held = rates.scratch(sum(regions(ring.job.reducer, ring.length)))
+    read, made = rates.read + rates.position, 3 * held + rates.unordered
+    source = sum(rates.step + held + (read if first == READ else made) for first in firsts)
+    chord = (rates.step + rates.wait) / ring.vector.registers + ring.loading(rates) + rates.unordered
+    return ring.cost(rates, source, 0, tiling.count * chord)
 
 
 class _Tile(Tile):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from flashpool._core.dtypes import DType
 from flashpool._cpu.reducers import State
+from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.passes import regions, tables
 from flashpool._cpu.shared.ring import Read, Ring, Tile, along_rows
@@ -38,6 +39,10 @@ class Tiling(NamedTuple):
         return sum(windows.axis.kernel for windows in self.ring.job.axes)
 
 
+def takes(job: Job, stencil: Stencil) -> bool:
+    return stencil.footprint is None
+
+
 def launch(job: Job, stencil: Stencil, isa: InstructionSet) -> Launch:
     job, stencil = along_rows(job, stencil, isa)
     ring, lane = Ring.of(job, stencil, isa, 1, REGISTERS), job.reducer.lane
@@ -51,6 +56,17 @@ def launch(job: Job, stencil: Stencil, isa: InstructionSet) -> Launch:
     return Launch(
         kernel, tiling, job.tensors, ring.tasks, job.work * (1 + tiling.longest_chain // 8), scratch
     )
+
+
+def cost(tiling: Tiling, rates: Rates) -> float:
+    ring = tiling.ring
+    depth, height, width = (windows.axis.kernel for windows in ring.job.axes)
+    tap = (rates.step + rates.wait) / ring.vector.registers + rates.combine
+    held = rates.scratch(sum(regions(ring.job.reducer, ring.length)))
+    source = depth * (rates.read + rates.position + rates.step + rates.combine) + rates.scratch()
+    goes_across = tiling.vectors[2] is not None or ring.job.axes[2].axis.stride > 1
+    across = goes_across * (width * (ring.loading(rates) + tap) + held)
+    return ring.cost(rates, source, across, height * (held + tap))
 
 
 class _Tile(Tile):
