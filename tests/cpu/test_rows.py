@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.contract import check
+from support.kernels import forced
 from support.marks import quick_first
 from support.problems import FLOATS, is_valid, make_problem, operations
 
@@ -180,7 +181,7 @@ def test_streaks_follow_a_mask_that_changes_at_every_window():
     """On a ramp every window has a winner of its own, so the list fills up many times in one tile."""
     ramp = torch.arange(2 * 90 * 300.0).view(1, 2, 90, 300).requires_grad_()
     upstream = torch.randint(9, ramp.shape, generator=torch.Generator().manual_seed(0)).float()
-    with choosing.forcing("streaks") as choices:
+    with forced("streaks") as choices:
         ours, theirs = (
             torch.autograd.grad(module.max_pool2d(ramp, 5, 1, 2), ramp, upstream)[0]
             for module in (flashpool, F)
@@ -204,3 +205,11 @@ def test_integer_means_are_exact_around_the_reach_of_float64():
     for total in (2**52 - 1, 2**52 + 1, 2**53 + 1, 2**62 + 1):
         input = torch.tensor([[[[total, 0, 0], [-total, 0, 0]]]])
         assert flashpool.avg_pool2d(input, (1, 3)).flatten().tolist() == [total // 3, -(total // 3)]
+
+
+def test_columns_are_not_counted_in_lanes_too_narrow_for_them():
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randint(1, 256, (70, 1000), dtype=torch.uint8, generator=generator)
+    with forced("rolling"):
+        found = flashpool.pool(rows, "max", (11,), 1, 5, mask=rows > 9, empty=0)
+    assert found.equal(F.max_pool1d((rows * (rows > 9)).float(), 11, 1, 5).byte())

@@ -10,6 +10,7 @@ import torch
 from scipy import ndimage
 from support import statistics
 from support.comparing import differentiate
+from support.kernels import forced
 from support.marks import quick_first
 
 import flashpool
@@ -17,7 +18,6 @@ from flashpool import explain, pool
 from flashpool._core.reductions import BY_NAME
 from flashpool._core.reductions.reading import STATISTICS
 from flashpool._core.windows.reading import PADDING_MODES
-from flashpool._cpu.choosing import forcing
 from flashpool._engine import dispatch
 
 NAN = math.nan
@@ -206,7 +206,7 @@ def test_a_rolling_deviation_is_accurate_after_a_leap_and_keeps_nan_in_its_windo
     signal = torch.randn(3, 6000, generator=torch.Generator().manual_seed(0))
     signal[0, :2000] += 1e7
     signal[1, 3000], signal[2, 2500:] = NAN, 0.1
-    with dispatch.recording() as ran, forcing("rolling"):
+    with dispatch.recording() as ran, forced("rolling"):
         found = pool(signal, "std", (taps,), 1, correction=1)
     assert [choice.kernel for choice in ran] == ["rolling"] and not found[2, 2500:].any()
     expected = signal.double().unfold(-1, taps, 1).std(-1).float()

@@ -49,6 +49,7 @@ def takes(job: Job, isa: InstructionSet) -> bool:
         job.has_plain_rows
         and not any(job.reducer.needs)
         and not job.reducer.misses_nan
+        and job.reducer.lane.itemsize >= 4  # A lane also holds the number of its column.
         and depth.is_untouched
         and height.is_untouched
         and width.slides
