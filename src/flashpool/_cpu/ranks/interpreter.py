@@ -19,7 +19,7 @@ from flashpool._cpu.ranks.boxes import Cut, cheapest_box
 from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob, table
 from flashpool._cpu.ranks.lanes import Lanes, Layout
 from flashpool._cpu.ranks.networks import merged
-from flashpool._cpu.ranks.programs import BLOCK, INSTRUCTION, Header, program
+from flashpool._cpu.ranks.programs import BLOCK, BOTH, INSTRUCTION, LOW, Header, program
 from flashpool._cpu.ranks.results import Streak
 from flashpool._cpu.shared.walks import round_up
 from flashpool._jit.control import Variable, both, loop
@@ -141,14 +141,20 @@ class _Machine:
         for number, key in enumerate(keys):
             self.blocks.at(place).store(number * self.vector.lanes, key)
 
+    def _merge(self, halves: Value, places: Sequence[Value]) -> None:
+        left, right = (self.blocks.at(place).load(0, self.block).registers for place in places[:2])
+        for keeps_both in both(halves == BOTH):
+            for keeps_low in both(keeps_both or halves == LOW):
+                ordered = merged(left, right, _order)
+                self._store(places[2], ordered[:BLOCK] if keeps_low else ordered[BLOCK:])
+                if keeps_both:
+                    self._store(places[3], ordered[BLOCK:])
+
     def _execute(self, instruction: Buffer, keys: Buffer) -> None:
         first, *operands = (instruction.load(word) for word in range(INSTRUCTION))
         for merges in both(first < 0):
             if merges:
-                left, right = (self.blocks.at(place).load(0, self.block).registers for place in operands[:2])
-                ordered = merged(left, right, _order)
-                self._store(operands[2], ordered[:BLOCK])
-                self._store(operands[3], ordered[BLOCK:])
+                self._merge(first, operands)
             else:
                 sources = (keys.at(offset).unless(offset < 0, self.highest) for offset in operands)
                 self._store(first, _sorted([source.load(0, self.vector) for source in sources]))

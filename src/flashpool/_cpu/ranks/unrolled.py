@@ -37,7 +37,7 @@ from flashpool._jit.memory import Buffer, Flag, Part
 from flashpool._jit.shuffles import concatenate, pick
 from flashpool._jit.values import SCALAR, Operand, Value, Width, intrinsic, typed, where
 
-MOST_TAPS = 81
+MOST_TAPS = 121
 """A longer network would take over a second to compile."""
 MOST_TAPS_OF_A_FOOTPRINT = 32
 """A larger footprint gains too little here to be worth a compile of its own."""
