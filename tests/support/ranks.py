@@ -3,14 +3,13 @@
 import math
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from unittest import mock
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from flashpool import pool
-from flashpool._cpu import ranks
+from flashpool._cpu import choosing
 from flashpool._engine import dispatch
 
 NUMPY_MODES = {"replicate": "edge", "circular": "wrap"}
@@ -18,16 +17,12 @@ NUMPY_MODES = {"replicate": "edge", "circular": "wrap"}
 
 @contextmanager
 def forced(kernel):
-    """Whatever is planned meanwhile has this kernel."""
-
-    def forget():
-        ranks._cheapest.cache_clear()
+    dispatch.forget()
+    try:
+        with choosing.forcing(kernel):
+            yield
+    finally:
         dispatch.forget()
-
-    forget()
-    with mock.patch.object(ranks, "KERNELS", {kernel: ranks.KERNELS[kernel]}):
-        yield
-    forget()
 
 
 def noise(shape, dtype, generator, distinct):

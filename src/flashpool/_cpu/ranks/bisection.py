@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from flashpool._cpu.ranks.boxes import cheapest_box
 from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob
 from flashpool._cpu.ranks.lanes import Lanes, Layout
+from flashpool._cpu.shared.prices import Prices
 from flashpool._jit.control import Variable, loop
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch, Worker
@@ -22,19 +23,18 @@ from flashpool._jit.memory import Table
 from flashpool._jit.values import Value, typed, where
 
 MOST_TAPS = 2**15
-TAP_CYCLES = 1.2
 
 
 def _layout(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Layout:
     return Layout.of(work, isa, math.prod(footprint.kernel) + 1, windows)
 
 
-def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Estimate:
+def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
     if work.is_mode or math.prod(footprint.kernel) > MOST_TAPS:
         return DECLINED
     passes = 8 * work.key.itemsize + 1 + work.interpolates + (work.entry is not None)
-    cycles = passes * (work.taps * TAP_CYCLES + 8)
-    return cheapest_box(work, lambda windows: _layout(work, footprint, isa, windows).cycles(cycles))
+    cost = passes * (work.taps * (prices.scratch + 2 * prices.operation) + 6 * prices.loop)
+    return cheapest_box(work, lambda box: _layout(work, footprint, isa, box).cost(cost, isa, prices))
 
 
 def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Launch:

@@ -10,21 +10,22 @@ from typing import NamedTuple
 
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import Axis, ceil_divide, larger, smaller
-from flashpool._cpu.ranks.job import Estimate, RankJob
+from flashpool._cpu.ranks.job import Estimate, RankJob, finishing
 from flashpool._cpu.ranks.keys import Keys
 from flashpool._cpu.ranks.results import Found, Results
 from flashpool._cpu.reducers import State
 from flashpool._cpu.shared.axes import Span
+from flashpool._cpu.shared.costs import SECOND_CACHE_BYTES
+from flashpool._cpu.shared.prices import Prices
 from flashpool._cpu.shared.walks import Blocks, positions
 from flashpool._jit.control import loop, unravel
+from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed, unfixed
 from flashpool._jit.memory import Buffer, Part, Table
 from flashpool._jit.values import SCALAR, Operand, Width, lane_numbers, typed
 
-ROW_CYCLES = 14
+ROW_STEPS = 14
 """To start on a row of a box, in reading or in writing."""
-SCALAR_CYCLES = 2.5
-"""To read or write an element by itself."""
 
 
 class Cut(NamedTuple):
@@ -100,32 +101,39 @@ class Boxes(NamedTuple):
         """The number of a window in its box."""
         return sum(at * pitch for at, pitch in zip(window, self.window_pitches, strict=True))
 
-    def traffic(self, work: RankJob, lanes: int) -> float:
-        """The cycles that one box takes to read and to write."""
+    def traffic(self, work: RankJob, lanes: int, isa: InstructionSet, prices: Prices) -> float:
+        """The cost of reading one box and of writing its results."""
         width = self.cuts[2]
         is_run = self.has_whole_pixels and work.job.geometry[2].dilation == 1 and not work.has_gaps
-        pixel = self.channels / lanes if is_run else ceil_divide(self.channels, lanes)
-        return sum(  # type: ignore[no-any-return]
-            count / (row * self.channels) * (ROW_CYCLES + row * pixel * SCALAR_CYCLES)
-            for count, row in ((self.elements, width.length), (self.windows, width.windows))
+
+        def moving(count: int, columns: int, vector: float) -> float:
+            runs, length = (1, columns * self.channels) if is_run else (columns, self.channels)
+            jump = prices.jump * (work.job.work > SECOND_CACHE_BYTES)
+            row = ROW_STEPS * prices.lane + runs * (jump + ceil_divide(length, lanes) * vector)
+            return float(count / (columns * self.channels) * row)
+
+        reading = (1 + work.masked) * (prices.load + 2 * prices.scratch)
+        writing = (
+            finishing(work, lanes if is_run or self.channels > 1 else 1, isa, prices) + 3 * prices.scratch
         )
+        return moving(self.elements, width.length, reading) + moving(self.windows, width.windows, writing)
 
 
 def cheapest_box(
-    work: RankJob, cycles: Callable[[tuple[int, ...]], float], tile: Sequence[int] = (1, 1, 1)
+    work: RankJob, cost: Callable[[tuple[int, ...]], float], tile: Sequence[int] = (1, 1, 1)
 ) -> Estimate:
     """Starts from one tile of windows, and doubles the side that lowers the cost most."""
     totals = [Cut.of(axis).boxes for axis in work.job.geometry]
 
     def estimate(most: Sequence[int]) -> tuple[Estimate, Sequence[int]]:
         windows = tuple(Blocks.of(*side).size for side in zip(totals, most, tile, strict=True))
-        return Estimate(cycles(windows), windows), most
+        return Estimate(cost(windows), windows), most
 
     best, most = estimate(tile)
     while True:
         growing = [axis for axis in range(3) if most[axis] < totals[axis]]
         trials = [estimate([*most[:axis], 2 * most[axis], *most[axis + 1 :]]) for axis in growing]
-        if not trials or min(trials)[0].cycles >= best.cycles:
+        if not trials or min(trials)[0].cost >= best.cost:
             return best
         best, most = min(trials)
 

@@ -21,6 +21,7 @@ from flashpool._cpu.ranks.boxes import Box, Boxes, Findings, cheapest_box
 from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob
 from flashpool._cpu.ranks.keys import Keys
 from flashpool._cpu.ranks.results import Found, Results
+from flashpool._cpu.shared.prices import Prices
 from flashpool._cpu.shared.walks import positions
 from flashpool._jit.control import Variable, both, loop, when
 from flashpool._jit.instruction_sets import InstructionSet
@@ -32,8 +33,6 @@ from flashpool._jit.values import SCALAR, Operand, Value, Width, intrinsic, lane
 BINS = 256
 CACHED_BOX = 128 * 1024
 CACHED_COLUMNS = 512
-COLUMN_CYCLES, WINDOW_CYCLES = 2.0, 3.0
-"""For each vector of a column's bins."""
 
 
 class Tiling(NamedTuple):
@@ -42,26 +41,27 @@ class Tiling(NamedTuple):
     vector: Width  # of bytes
 
 
-def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Estimate:
+def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
     """A column's bins are bytes whose differences have a sign, and a window's take 16 bits."""
     fits = footprint.kernel[0] * footprint.kernel[1] <= DType.int8.max and work.taps <= DType.int16.max
     if work.key is not DType.int8 or work.entry is not None or footprint.flags is not None or not fits:
         return DECLINED
 
-    def cycles(windows: Sequence[int]) -> float:
+    def cost(windows: Sequence[int]) -> float:
         boxes = Boxes.of(work, windows)
         depth, height, width = boxes.cuts
-        if width.length > CACHED_COLUMNS + footprint.kernel[2] or boxes.elements > max(
-            CACHED_BOX, 4 * work.taps
-        ):
+        is_too_wide = width.length > CACHED_COLUMNS + footprint.kernel[2]
+        if is_too_wide or boxes.elements > max(CACHED_BOX, 4 * work.taps):
             return math.inf
-        rows = footprint.kernel[0] * height.length * COLUMN_CYCLES + height.windows * WINDOW_CYCLES * (
-            1 + work.is_mode
+        counting = height.length * (footprint.kernel[0] * 4 * prices.operation + 2 * prices.scratch)
+        finding = height.windows * (10 + 10 * work.is_mode + 4 * work.interpolates) * prices.operation
+        vectors = depth.windows * width.length * BINS / isa.vector_bytes
+        box = boxes.traffic(work, isa.vector_bytes, isa, prices) + vectors * (
+            counting + finding + prices.scratch
         )
-        finding = depth.windows * (rows + 2) * width.length * BINS / isa.vector_bytes
-        return boxes.number * (boxes.traffic(work, isa.vector_bytes) + finding)  # type: ignore[no-any-return]
+        return float(boxes.number * (box + prices.task))
 
-    return cheapest_box(work, cycles)
+    return cheapest_box(work, cost)
 
 
 def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Launch:

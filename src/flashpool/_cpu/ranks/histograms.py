@@ -22,6 +22,7 @@ from flashpool._cpu.ranks.keys import Keys
 from flashpool._cpu.ranks.results import Found, Results
 from flashpool._cpu.reducers import State
 from flashpool._cpu.shared.axes import Span
+from flashpool._cpu.shared.prices import Prices
 from flashpool._cpu.shared.walks import positions
 from flashpool._jit.control import Variable, as_long_as, loop, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
@@ -61,7 +62,7 @@ def _walk(work: RankJob, isa: InstructionSet) -> tuple[Walk, int]:
     return walk, math.prod(longest)
 
 
-def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Estimate:
+def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
     if footprint.flags is not None:
         return DECLINED
     walk, elements = _walk(work, isa)
@@ -69,7 +70,7 @@ def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Estima
     reading = 12 * lines + elements * (0.3 if walk.is_contiguous else 3)
     passes = 1 if work.is_mode else work.key.itemsize + work.interpolates
     counting = 8 * elements if work.is_mode else 2 * elements + 1200 * (1 + work.key.itemsize)
-    return Estimate(work.windows * (counting + (passes + (work.entry is not None)) * reading))
+    return Estimate(work.windows * (counting + (passes + (work.entry is not None)) * reading) * prices.lane)
 
 
 def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Launch:

@@ -16,11 +16,12 @@ from typing import NamedTuple
 from flashpool._core.dtypes import DType
 from flashpool._core.replay import pinned
 from flashpool._cpu.ranks.boxes import Cut, cheapest_box
-from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob, table
+from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob, comparing, table
 from flashpool._cpu.ranks.lanes import Lanes, Layout
 from flashpool._cpu.ranks.networks import merged
 from flashpool._cpu.ranks.programs import BLOCK, BOTH, INSTRUCTION, LOW, Header, program
 from flashpool._cpu.ranks.results import Streak
+from flashpool._cpu.shared.prices import Prices
 from flashpool._cpu.shared.walks import round_up
 from flashpool._jit.control import Variable, both, loop
 from flashpool._jit.instruction_sets import InstructionSet
@@ -31,7 +32,6 @@ from flashpool._jit.values import Operand, Value, Width, intrinsic, typed, where
 MOST_TAPS = 2048
 MOST_WINDOWS = 64
 MOST_KERNEL = 2**16 - 2
-INSTRUCTION_CYCLES = 10
 
 
 class Tiling(NamedTuple):
@@ -72,13 +72,21 @@ def _instructions(work: RankJob, halvings: Sequence[tuple[int, int]], ranks: int
     return total + sorting(work.taps - own) / 2 ** len(halvings)
 
 
-def _window_cycles(work: RankJob, halvings: Sequence[tuple[int, int]]) -> float:
-    is_whole = not (work.masked or work.skip_nan)
-    ranks = len(work.wanted_ranks(is_whole))
-    passes = (not is_whole) + (work.entry is not None)
-    # Without AVX-512 a comparison of 64 bits takes several instructions.
-    instructions = _instructions(work, halvings, ranks) * INSTRUCTION_CYCLES
-    return instructions + passes * work.taps + 2 * ranks + 20  # type: ignore[no-any-return]
+def _cost_of_windows(
+    work: RankJob, halvings: Sequence[tuple[int, int]], isa: InstructionSet, prices: Prices
+) -> float:
+    """Of one vector of them. A tile's lanes lie far apart, and one at an edge slows them all."""
+    instruction = 14 * comparing(work.key, isa, prices) + 9 * prices.scratch
+    tap = prices.scratch + 2 * prices.operation
+
+    def cost(is_whole: bool) -> float:
+        ranks = len(work.wanted_ranks(is_whole))
+        picked = (ranks + BLOCK) * (4 if work.is_mode else (not is_whole) * (1 + work.interpolates))
+        taps = work.taps * ((not is_whole) + (work.entry is not None))
+        return _instructions(work, halvings, ranks) * instruction + (taps + picked) * tap + 12 * prices.loop
+
+    lacking = min(4 * work.lacking(_tile(halvings)), 1)
+    return lacking * cost(False) + (1 - lacking) * cost(True)
 
 
 def _layout(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Layout:
@@ -90,13 +98,13 @@ def _tile(halvings: Sequence[tuple[int, int]]) -> list[int]:
     return [2 ** sum(along == axis for along, _ in halvings) for axis in range(3)]
 
 
-def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Estimate:
+def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
     if work.taps > MOST_TAPS or math.prod(footprint.kernel) > MOST_KERNEL:
         return DECLINED
     halvings = _halvings(work, footprint)
-    cycles = _window_cycles(work, halvings)
+    cost = _cost_of_windows(work, halvings, isa, prices)
     return cheapest_box(
-        work, lambda windows: _layout(work, footprint, isa, windows).cycles(cycles), _tile(halvings)
+        work, lambda box: _layout(work, footprint, isa, box).cost(cost, isa, prices), _tile(halvings)
     )
 
 

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flashpool._core.dtypes import DType
+from flashpool._core.geometry import ceil_divide
 from flashpool._core.reductions import quantiles
 from flashpool._core.replay import pinned
 from flashpool._core.windows.border import Border
 from flashpool._cpu.shared.job import Job
+from flashpool._cpu.shared.prices import Prices
 from flashpool._jit.floats import floor
+from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.values import Operand, Value
 
 
@@ -91,6 +94,17 @@ class RankJob(NamedTuple):
     def can_be_whole(self) -> bool:
         return bool(self.min_count <= self.taps)
 
+    def lacking(self, together: Sequence[int]) -> float:
+        """The share of the windows that go with one that lacks an element, if so many go together."""
+        if self.masked or self.skip_nan or not self.can_be_whole:
+            return 1
+        whole = 1.0
+        for axis, count in zip(self.job.geometry, together, strict=True):
+            overhangs = axis.before, max(axis.start(axis.outputs - 1) + axis.extent - axis.size, 0)
+            edges = sum(ceil_divide(length, axis.stride * count) for length in overhangs)
+            whole *= max(1 - edges / ceil_divide(axis.outputs, count), 0)
+        return 1 - whole
+
     def ranks_of(self, count: int) -> range:
         """Those that the result is made from, among so many elements."""
         if self.interpolation is None:
@@ -142,11 +156,22 @@ class Footprint(NamedTuple):
 class Estimate(NamedTuple):
     """What a kernel reckons that a job would cost, and how it would cut it up."""
 
-    cycles: float
+    cost: float  # in the unit of `Prices`
     windows: tuple[int, ...] = ()  # of a box, along each axis
 
 
 DECLINED = Estimate(math.inf)
+
+
+def comparing(lane: DType, isa: InstructionSet, prices: Prices) -> float:
+    """The price of a minimum or a maximum. Only AVX-512 has an instruction for that of 64 bits."""
+    return prices.operation + 1.5 * prices.select * (lane.itemsize == 8 and not isa.has_masks)
+
+
+def finishing(work: RankJob, lanes: int, isa: InstructionSet, prices: Prices) -> float:
+    """To turn a vector of keys into results. A quantile that interpolates does so in float64."""
+    wide = ceil_divide(lanes, isa.lanes(DType.float64))
+    return prices.store + (4 + work.interpolates * wide * (16 + 10 * work.may_lack)) * prices.operation
 
 
 def table(*columns: Any) -> bytes:

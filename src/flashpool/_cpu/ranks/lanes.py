@@ -22,6 +22,7 @@ from flashpool._cpu.ranks.keys import Keys
 from flashpool._cpu.ranks.results import Found, Results
 from flashpool._cpu.reducers import State
 from flashpool._cpu.shared.passes import SCRATCH_LIMIT
+from flashpool._cpu.shared.prices import Prices
 from flashpool._jit.control import Variable, loop
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch, Worker
@@ -31,7 +32,6 @@ from flashpool._jit.values import Operand, Value, Width, typed, where
 CACHED_VECTORS = 4096
 """A box and its transposition then stay in the second-level cache."""
 MOST_INTERLEAVED_CHANNELS = 4
-TRANSPOSING_CYCLES = 5
 
 
 def unsigned(lane: DType) -> DType:
@@ -83,14 +83,17 @@ class Layout(NamedTuple):
         sizes = self.planes[0] * self.work.members, self.planes[1] * sum(Findings.kept(self.work))
         return [size * self.spread * self.lane.itemsize for size in (*sizes, max(sizes) * self.transposes)]
 
-    def cycles(self, window_cycles: float) -> float:
+    def cost(self, windows: float, isa: InstructionSet, prices: Prices) -> float:
+        """Given what it costs to find the ranks of a vector of windows."""
         boxes, lanes = self.boxes, self.vector.lanes
         if sum(self.scratch) > SCRATCH_LIMIT:
             return math.inf
         spilling = max(boxes.elements * self.spread / lanes / CACHED_VECTORS, 1) ** 0.25
-        moved = boxes.elements * self.work.members + boxes.windows * sum(Findings.kept(self.work))
-        moving = boxes.traffic(self.work, lanes) * self.spread + moved * self.transposes * TRANSPOSING_CYCLES
-        return self.tasks * spilling * (moving + boxes.windows * self.spread / lanes * window_cycles)  # type: ignore[no-any-return]
+        transposed = boxes.elements * self.work.members + boxes.windows * sum(Findings.kept(self.work))
+        moving = boxes.traffic(self.work, lanes, isa, prices) * self.spread
+        moving += transposed * self.transposes * 4 * (prices.scratch + prices.shuffle)
+        task = prices.task + moving + boxes.windows * self.spread / lanes * windows
+        return float(task * spilling * self.tasks)
 
     def offsets(self, footprint: Footprint) -> list[int]:
         """Where each tap lies in scratch memory."""

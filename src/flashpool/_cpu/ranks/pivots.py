@@ -20,6 +20,7 @@ from typing import NamedTuple
 from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob
 from flashpool._cpu.ranks.sorted_boxes import Sliding, SortedBox
 from flashpool._cpu.shared.axes import Span
+from flashpool._cpu.shared.prices import Prices
 from flashpool._cpu.shared.walks import positions
 from flashpool._jit.control import Variable, as_long_as, both, loop
 from flashpool._jit.instruction_sets import InstructionSet
@@ -45,7 +46,8 @@ def _lanes(sliding: Sliding) -> int:
     return sliding.vector.lanes if sliding.axis != 2 and width.windows > 1 and width.advance <= 4 else 1
 
 
-def _window_cycles(sliding: Sliding) -> float:
+def _steps(sliding: Sliding) -> float:
+    """For one window."""
     work, boxes, lanes = sliding.work, sliding.boxes, _lanes(sliding)
     density = boxes.elements / work.taps
     start = work.taps * math.log2(boxes.elements / SHORT_WALK + 2) / boxes.cuts[sliding.axis].windows
@@ -54,8 +56,8 @@ def _window_cycles(sliding: Sliding) -> float:
     return counting + 40 + density * sliding.entering**0.6  # type: ignore[no-any-return]
 
 
-def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Estimate:
-    return DECLINED if work.is_mode else Sliding.estimate(work, footprint, isa, _window_cycles)
+def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
+    return DECLINED if work.is_mode else Sliding.estimate(work, footprint, isa, prices, _steps)
 
 
 def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Launch:

@@ -60,9 +60,7 @@ def _schedule(network: Network) -> Iterator[list[int]]:
 
 
 @functools.lru_cache(32)
-def program(
-    taps: tuple[int, ...], windows: tuple[tuple[int, int], ...], ranks: range, lanes: int
-) -> Program:
+def program(taps: tuple[int, ...], windows: tuple[tuple[int, int], ...], ranks: range, lanes: int) -> Program:
     """For a tile whose windows each have a corner and a slot."""
     whole = network(taps, [corner for corner, _ in windows], ranks, BLOCK)
     readers = Counter(wire for step in whole.steps.values() if step.merges for wire in step.operands)

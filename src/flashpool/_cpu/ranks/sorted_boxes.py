@@ -18,6 +18,7 @@ from flashpool._cpu.ranks.job import Estimate, Footprint, RankJob, table
 from flashpool._cpu.ranks.keys import Keys
 from flashpool._cpu.ranks.results import Found, Results
 from flashpool._cpu.shared.axes import Span
+from flashpool._cpu.shared.prices import Prices
 from flashpool._jit.control import Variable, as_long_as, loop, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed, Launch, Worker
@@ -26,10 +27,10 @@ from flashpool._jit.values import SCALAR, Operand, Value, Width, typed, where
 
 CACHED_BOX = DType.int16.max
 """A larger box leaves the second-level cache, and its ranks take 32 bits."""
-LARGEST_BOX = 2**28
+LARGEST_BOX = 2**30
 BINS = 256
-PASS_CYCLES = 3.5
-"""Of the sort, for each byte of each key."""
+SORTING_STEPS = 3.5
+"""For each byte of each key."""
 
 
 class Sliding(NamedTuple):
@@ -58,18 +59,25 @@ class Sliding(NamedTuple):
 
     @staticmethod
     def estimate(
-        work: RankJob, footprint: Footprint, isa: InstructionSet, window_cycles: Callable[["Sliding"], float]
+        work: RankJob,
+        footprint: Footprint,
+        isa: InstructionSet,
+        prices: Prices,
+        steps: Callable[["Sliding"], float],
     ) -> Estimate:
-        def cycles(windows: Sequence[int]) -> float:
+        """The code is scalar, so its `steps` are priced as accesses to one element."""
+
+        def cost(windows: Sequence[int]) -> float:
             sliding = Sliding.of(work, footprint, isa, windows)
             boxes = sliding.boxes
             if boxes.elements > LARGEST_BOX:
                 return math.inf
-            sorting = (work.key.itemsize + 1) * (boxes.elements * PASS_CYCLES + 2 * BINS)
-            each = boxes.traffic(work, sliding.keys.lanes) + sorting + boxes.windows * window_cycles(sliding)
-            return boxes.number * each * max(boxes.elements / CACHED_BOX, 1) ** 0.25  # type: ignore[no-any-return]
+            sorting = (work.key.itemsize + 1) * (boxes.elements * SORTING_STEPS + 2 * BINS)
+            box = boxes.traffic(work, sliding.keys.lanes, isa, prices) + prices.task
+            box += (sorting + boxes.windows * steps(sliding)) * prices.lane
+            return float(boxes.number * box * max(boxes.elements / CACHED_BOX, 1) ** 0.25)
 
-        return cheapest_box(work, cycles)
+        return cheapest_box(work, cost)
 
     def launch(self, kernel: Callable[..., None], footprint: Footprint, *scratch: int) -> Launch:
         work, boxes, cut = self.work, self.boxes, self.boxes.cuts[self.axis]

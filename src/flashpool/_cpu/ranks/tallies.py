@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob
 from flashpool._cpu.ranks.sorted_boxes import Sliding, SortedBox
 from flashpool._cpu.shared.axes import Span
+from flashpool._cpu.shared.prices import Prices
 from flashpool._cpu.shared.walks import positions, round_up
 from flashpool._jit.control import Variable, as_long_as, both, loop
 from flashpool._jit.instruction_sets import InstructionSet
@@ -23,14 +24,15 @@ LIKELY_KEYS = 1024
 """Modes are mostly asked of labels, of which a box holds few."""
 
 
-def _window_cycles(sliding: Sliding) -> float:
+def _steps(sliding: Sliding) -> float:
+    """For one window."""
     boxes = sliding.boxes
     tallied = 2 * sliding.entering + sliding.work.taps / boxes.cuts[sliding.axis].windows
     return 3 * tallied + 40 + 2 * min(boxes.elements, LIKELY_KEYS) / sliding.vector.lanes  # type: ignore[no-any-return]
 
 
-def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Estimate:
-    return Sliding.estimate(work, footprint, isa, _window_cycles) if work.is_mode else DECLINED
+def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
+    return Sliding.estimate(work, footprint, isa, prices, _steps) if work.is_mode else DECLINED
 
 
 def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Launch:

@@ -22,13 +22,15 @@ from typing import NamedTuple
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import Axis, ceil_divide, larger, smaller
 from flashpool._core.replay import pinned
-from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob
+from flashpool._cpu.ranks.boxes import ROW_STEPS
+from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob, comparing, finishing
 from flashpool._cpu.ranks.keys import Keys
 from flashpool._cpu.ranks.networks import Network, network
 from flashpool._cpu.ranks.results import Found, Results, Streak
 from flashpool._cpu.reducers import State
 from flashpool._cpu.shared.axes import Span
 from flashpool._cpu.shared.passes import SCRATCH_LIMIT
+from flashpool._cpu.shared.prices import Prices
 from flashpool._cpu.shared.walks import Blocks, lanes_for, round_up
 from flashpool._jit.control import Variable, both, loop, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
@@ -47,7 +49,6 @@ MOST_OPERATIONS = 4000
 LONGEST_STRIDE = 8
 RING_BYTES = 20 * 1024
 TASK_BYTES = 64 * 1024
-OPERATION_CYCLES = 0.45
 
 
 class Shape(NamedTuple):
@@ -146,7 +147,7 @@ def _tiling(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Tiling:
     return Tiling(work, shape, whole, lacking, stacked, *cuts, Fixed(phases), pitch, Width(lanes))
 
 
-def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Estimate:
+def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
     """It declines windows that lie so far apart that few of the keys would be used."""
     too_large = work.taps > (MOST_TAPS if footprint.flags is None else MOST_TAPS_OF_A_FOOTPRINT)
     too_large |= work.entry not in (None, DType.uint8) or work.job.position is not DType.int32
@@ -157,15 +158,27 @@ def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Estima
         return DECLINED
     job, lanes = tiling.work.job, tiling.vector.lanes
     depth, height, width = job.geometry
-    selector = tiling.lacking if work.masked or work.skip_nan else tiling.whole
-    assert selector is not None
-    operations = _network(tiling.shape, selector.stacked, selector.ranks).operations / selector.stacked
-    operations += 4 * len(selector.ranks) + 2 * work.taps * (work.entry is not None)
+    compare = comparing(work.key, isa, prices)
+
+    def cost(selector: Selector | None) -> float:
+        """The longer a network is, the more of its values spill from the registers."""
+        if selector is None:
+            return 0
+        operations = _network(tiling.shape, selector.stacked, selector.ranks).operations / selector.stacked
+        picking = len(selector.ranks) * (5 if work.is_mode else 2) + 2 * work.taps * (work.entry is not None)
+        counting = 2 * work.taps / selector.stacked * (selector is tiling.lacking)
+        spills = operations * min(work.taps / isa.registers / 10, 0.5) + work.taps / selector.stacked
+        return float(operations * compare + (picking + counting) * prices.operation + spills * prices.scratch)
+
+    lacking = work.lacking([1, tiling.stacked, min(ceil_divide(lanes, job.channels), tiling.adjoining)])
+    vector = lacking * cost(tiling.lacking) + (1 - lacking) * cost(tiling.whole)
     vectors = ceil_divide(width.outputs, tiling.adjoining) * ceil_divide(
         tiling.adjoining * job.channels, lanes
     )
-    staging = depth.kernel * height.stride * (15 + width.size * job.channels / lanes * 2)
-    return Estimate(job.lines * (vectors * (operations * OPERATION_CYCLES + 3) + staging))
+    staged = width.size * job.channels / lanes * (1 + work.masked) * (prices.load + 2 * prices.scratch)
+    staged += (ROW_STEPS * tiling.columns.number + 4 * (width.before + width.after)) * prices.lane
+    staging = depth.kernel * height.stride * staged
+    return Estimate(job.lines * (vectors * (vector + finishing(work, lanes, isa, prices)) + staging))
 
 
 def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Launch:
