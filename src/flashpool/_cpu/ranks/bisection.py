@@ -33,7 +33,7 @@ def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: P
     if work.is_mode or math.prod(footprint.kernel) > MOST_TAPS:
         return DECLINED
     passes = 8 * work.key.itemsize + 1 + work.interpolates + (work.entry is not None)
-    cost = passes * (work.taps * (prices.scratch + 2 * prices.operation) + 6 * prices.loop)
+    cost = passes * (work.taps * (1.5 * prices.scratch + 3 * prices.operation) + 6 * prices.loop)
     return cheapest_box(work, lambda box: _layout(work, footprint, isa, box).cost(cost, isa, prices))
 
 

@@ -69,7 +69,7 @@ def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: P
     lines = elements / work.job.geometry[walk.along].longest
     reading = 12 * lines + elements * (0.3 if walk.is_contiguous else 3)
     passes = 1 if work.is_mode else work.key.itemsize + work.interpolates
-    counting = 8 * elements if work.is_mode else 2 * elements + 1200 * (1 + work.key.itemsize)
+    counting = 8 * elements if work.is_mode else 4 * elements + 1200 * (1 + work.key.itemsize)
     return Estimate(work.windows * (counting + (passes + (work.entry is not None)) * reading) * prices.lane)
 
 

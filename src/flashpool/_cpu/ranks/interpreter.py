@@ -76,7 +76,7 @@ def _cost_of_windows(
     work: RankJob, halvings: Sequence[tuple[int, int]], isa: InstructionSet, prices: Prices
 ) -> float:
     """Of one vector of them. A tile's lanes lie far apart, and one at an edge slows them all."""
-    instruction = 14 * comparing(work.key, isa, prices) + 9 * prices.scratch
+    instruction = 16 * comparing(work.key, isa, prices) + 11 * prices.scratch
     tap = prices.scratch + 2 * prices.operation
 
     def cost(is_whole: bool) -> float:

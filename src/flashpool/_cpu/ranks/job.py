@@ -10,12 +10,22 @@ from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide
 from flashpool._core.reductions import quantiles
 from flashpool._core.replay import pinned
-from flashpool._core.windows.border import Border
 from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.prices import Prices
 from flashpool._jit.floats import floor
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.values import Operand, Value
+
+
+class Edge(NamedTuple):
+    """What the job's input has along one axis, around the tensor that the kernel is given.
+
+    It is all read at run time, so one kernel serves every padding mode, and none.
+    """
+
+    before: Operand = 0
+    after: Operand = 0
+    mode: Operand = 0  # its place among `PADDING_MODES`
 
 
 class RankJob(NamedTuple):
@@ -32,16 +42,15 @@ class RankJob(NamedTuple):
     empty: Operand
     result: DType
     entry: DType | None  # of the winners, if they are recorded
-    border: (
-        Border | None
-    )  # what the job's input has around the tensor that the kernel is given, on three axes
+    edges: tuple[Edge | None, ...]  # None for an axis that never has margins
+    fill: Operand  # what a constant margin holds
     has_gaps: bool  # between the pixels of a row
 
     @property
     def sizes(self) -> list[Operand]:
         """Of the tensor that the kernel is given."""
-        margins = self.border.margins if self.border else [()] * 3
-        return [axis.size - sum(pair) for axis, pair in zip(self.job.geometry, margins, strict=True)]
+        along = zip(self.job.geometry, self.edges, strict=True)
+        return [axis.size if edge is None else axis.size - edge.before - edge.after for axis, edge in along]
 
     @property
     def dtype(self) -> DType:

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide, larger, smaller
-from flashpool._core.windows.border import repeated
+from flashpool._core.windows.border import PADDING_MODES, repeated
 from flashpool._cpu.ranks.job import RankJob
 from flashpool._cpu.reducers import State
 from flashpool._cpu.shared.axes import Span
 from flashpool._cpu.shared.validity import Validity
-from flashpool._jit.control import both, loop
+from flashpool._jit.control import Variable, both, loop, when
 from flashpool._jit.floats import convert
 from flashpool._jit.memory import Buffer, Flag
 from flashpool._jit.values import SCALAR, Operand, Value, Width, integer_like, typed, where
@@ -52,7 +52,7 @@ class _Place(NamedTuple):
 
     real: list[Operand]  # where the tensor has its element, or else any position of the tensor
     is_stored: Operand
-    is_inside: Operand  # if it is not stored, it then holds the border's `fill`
+    is_inside: Operand  # if it is not stored, it then holds the job's `fill`
 
     def then(self, other: "_Place") -> "_Place":
         return _Place(
@@ -65,8 +65,9 @@ class Keys:
 
     def __init__(self, work: RankJob, pointers: Sequence[str]) -> None:
         self.work, job = work, work.job
+        assert job.view is not None
+        self._source = Buffer(pointers[0], work.dtype, job.view.length)
         length = job.images * job.channels * math.prod(work.sizes)
-        self._source = Buffer(pointers[0], work.dtype, length if job.view is None else job.view.length)
         self._valid: Buffer | Validity = Buffer(pointers[1], DType.uint8, length)
         if job.broadcasting is not None:
             self._valid = Validity(pointers[1], job.broadcasting)
@@ -95,11 +96,9 @@ class Keys:
 
     def _offsets(self, image: Operand, position: Sequence[Operand], channel: Operand) -> list[Operand]:
         """Of an element of the tensor, and of its flag in the mask."""
-        job, (_, height, width), (level, row, column) = self.work.job, self.work.sizes, position
-        dense = (((image * self.work.sizes[0] + level) * height + row) * width + column) * job.channels
-        return [
-            offset + channel for offset in (job.view.offset(image, *position) if job.view else dense, dense)
-        ]
+        job, (depth, height, width), (level, row, column) = self.work.job, self.work.sizes, position
+        dense = (((image * depth + level) * height + row) * width + column) * job.channels
+        return [job.source_offset(image, *position) + channel, dense + channel]
 
     def read(
         self,
@@ -125,23 +124,22 @@ class Keys:
         return self.keep(self._valid.gather(flag) != 0, state) if self.work.masked else state
 
     def _find(self, axis: int, position: Operand) -> _Place:
-        border, size, position = self.work.border, self.work.sizes[axis], typed(position)
+        edge, size, position = self.work.edges[axis], self.work.sizes[axis], typed(position)
         is_inside = position.within(self.work.job.geometry[axis].size)
-        mode = border.modes[axis] if border else None
-        if border is None or mode is None:
+        if edge is None:
             return _Place([where(is_inside, position, 0)], is_inside, is_inside)
-        position -= border.margins[axis][0]
-        is_stored = position.within(size) if mode == "constant" else is_inside
-        return _Place([repeated(position, size, mode, where)], is_stored, is_inside)
+        position -= edge.before
+        real, is_stored = Variable(position), Variable(typed(1, DType.bool))
+        with when(~position.within(size)):
+            real.value, is_stored.value = 0, 0
+            for number, mode in enumerate(PADDING_MODES):
+                with when(mode != "constant" and is_inside & (edge.mode == number)):
+                    real.value, is_stored.value = repeated(position, size, mode, where), 1
+        return _Place([real.value], is_stored.value, is_inside)
 
     def _unstored(self, place: _Place, width: Width, saw_nan: Flag | None) -> State:
-        border = self.work.border
-        if border is None or "constant" not in border.modes:
-            return tuple(
-                typed(member, self.work.key, width) for member in (self.absent, 0)[: self.work.members]
-            )
-        fill = self._enter(convert(border.fill, self.work.dtype).broadcast(width), saw_nan)  # type: ignore[arg-type]
-        return self.keep(place.is_inside, fill)
+        fill = convert(self.work.fill, self.work.dtype).broadcast(width)
+        return self.keep(place.is_inside, self._enter(fill, saw_nan))
 
     def stage(
         self,
@@ -163,7 +161,7 @@ class Keys:
         work, line = self.work, self._find(0, level).then(self._find(1, row))
         channel, depth, _ = channels or Span(0, work.job.channels)
         pixel = SCALAR if isinstance(depth, int) and depth == 1 else vector
-        start = columns.first - (work.border.margins[2][0] if work.border else 0)
+        start = columns.first - (work.edges[2].before if work.edges[2] else 0)
         low, high = (
             smaller(ceil_divide(larger(typed(edge - start), 0), columns.step), columns.length)
             for edge in (0, work.sizes[2])
@@ -174,7 +172,7 @@ class Keys:
                 place = line.then(self._find(2, columns.first + number * columns.step))
                 for step in loop(0, depth, pixel.total):
                     state = self._unstored(place, pixel, saw_nan)
-                    if work.border is not None:
+                    if work.edges[2] is not None:
                         stored = self.read(image, place.real, channel + step, pixel, saw_nan)
                         state = tuple(
                             where(place.is_stored, *pair) for pair in zip(stored, state, strict=True)

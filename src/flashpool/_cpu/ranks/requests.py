@@ -7,10 +7,10 @@ from flashpool._core.dtypes import DType, holds, in_dtype
 from flashpool._core.geometry import Axis, Kind, larger, smaller
 from flashpool._core.reductions import Quantile
 from flashpool._core.replay import pinned
-from flashpool._core.windows.border import Border
+from flashpool._core.windows.border import PADDING_MODES, Border
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
-from flashpool._cpu.ranks.job import Footprint, RankJob
+from flashpool._cpu.ranks.job import Edge, Footprint, RankJob
 from flashpool._cpu.reducers import Reducer
 from flashpool._cpu.shared.job import Job, make_job
 from flashpool._cpu.shared.size_classes import rounded_job
@@ -31,19 +31,20 @@ class Request(NamedTuple):
         """It stands for all requests of about this size, and must never run."""
         job = rounded_job(self.work.job)
         footprint = _footprint(job, None) if self.footprint.flags is None else self.footprint
-        return Request(self.work._replace(job=job, taps=footprint.taps, empty=0, border=None), footprint)
+        return Request(
+            self.work._replace(job=job, taps=footprint.taps, empty=0, edges=(None,) * 3, fill=0), footprint
+        )
 
     def along_channels(self) -> "Request | None":
         """The same windows with the width as channels, if that is not pooled."""
-        work, (job, *_) = self.work, self.work
-        border, width = work.border, job.axes[2]
-        is_pooled = not width.is_untouched or (border is not None and border.modes[2] is not None)
+        work, job = self.work, self.work.job
+        edge, width = work.edges[2], job.axes[2]
+        is_pooled = not width.is_untouched or (edge is not None and edge.before + edge.after > 0)
         needs_column = work.entry not in (None, DType.uint8)
         if is_pooled or needs_column or work.has_gaps or job.small or all(each.is_unit for each in job.axes):
             return None
         job = job._without_width(job.channels if width.is_unit else job.channels * width.axis.size)
-        border = border and Border((None, *border.modes[:2]), ((0, 0), *border.margins[:2]), border.fill)
-        work = work._replace(job=job, border=border, has_gaps=job.has_gaps)
+        work = work._replace(job=job, edges=(None, *work.edges[:2]), has_gaps=job.has_gaps)
         turned = Request(work, _footprint(job, self.footprint.flags))
         return turned.along_channels() or turned
 
@@ -65,6 +66,22 @@ def _as_element(number: float, dtype: DType) -> float:
 def on_three_axes(border: Border) -> Border:
     missing = 3 - len(border.modes)
     return Border((None,) * missing + border.modes, ((0, 0),) * missing + border.margins, border.fill)
+
+
+def _edges(job: Job, border: Border | None) -> tuple[Edge | None, ...]:
+    modes, margins, _ = on_three_axes(border or Border((), ()))
+    return tuple(
+        None if windows.is_unit and not job.small else Edge(*pair, PADDING_MODES.index(mode) if mode else 0)
+        for windows, mode, pair in zip(job.axes, modes, margins, strict=True)
+    )
+
+
+def _dense_view(work: RankJob) -> View:
+    """With this, a dense input runs the kernel that a view does."""
+    (depth, height, width), images, channels = work.sizes, work.job.images, work.job.channels
+    row = unfixed(width * channels)
+    image = depth * height * row
+    return View(images, 0, image, height * row, row, channels, images * image)
 
 
 def request_for(
@@ -97,7 +114,8 @@ def request_for(
         empty=_as_element(empty, result) if result.is_floating_point or holds(result, empty) else 0,
         result=result,
         entry=entry,
-        border=border and on_three_axes(border)._replace(fill=_as_element(border.fill, dtype)),
+        edges=(None,) * 3 if masked or entry else _edges(job, border),
+        fill=_as_element(border.fill if border else 0, dtype),
         has_gaps=job.has_gaps,
     )
-    return Request(work, footprint)
+    return Request(work if view else work._replace(job=job._replace(view=_dense_view(work))), footprint)

@@ -15,8 +15,7 @@ take a longer network that keeps every rank that could be wanted, from which eac
 import functools
 import itertools
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from flashpool._core.dtypes import DType
@@ -35,7 +34,7 @@ from flashpool._cpu.shared.walks import Blocks, lanes_for, round_up
 from flashpool._jit.control import Variable, both, loop, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed, Launch, Worker
-from flashpool._jit.memory import Buffer, Flag, Part
+from flashpool._jit.memory import Buffer, Flag, Part, Table
 from flashpool._jit.shuffles import concatenate, pick
 from flashpool._jit.values import SCALAR, Operand, Value, Width, intrinsic, typed, where
 
@@ -125,7 +124,7 @@ def _span(axis: Axis, windows: Operand) -> Operand:
 
 
 def _tiling(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Tiling:
-    job = work.job if work.border else work.job.with_images_as_rows()
+    job = work.job.with_images_as_rows()
     _, height, width = job.geometry
     work, shape = work._replace(job=job.fixing("kernel", "stride", "dilation")), Shape.of(footprint, height)
     phases = width.stride if job.channels == 1 else 1
@@ -195,40 +194,69 @@ def _are_whole(axis: Axis, first: Operand, last: Operand) -> Operand:
 
 
 class _Windows:
-    """Writes the code for some vectors of windows above each other. `read` gives a network's element."""
+    """Writes the code for some vectors of windows above each other.
 
-    def __init__(self, tiling: Tiling, keys: Keys, read: Callable[[Operand, int], State]) -> None:
-        self.tiling, self.work, self.keys, self._read = tiling, tiling.work, keys, read
-        self.shape = tiling.shape
-        self._element = functools.cache(lambda number: read(*divmod(number, tiling.shape.line)))
+    `locate` finds a line below their top in the ring, for one of the window's levels.
+    """
 
-    def _fold(self, window: int, lift: Callable[[State], Value], combine: Callable[..., Value]) -> Value:
-        """Row by row, so that LLVM finds the rows that windows share."""
+    def __init__(self, tiling: Tiling, keys: Keys, locate: Callable[[Operand, int], Table]) -> None:
+        self.tiling, self.work, self.shape, self.keys = tiling, tiling.work, tiling.shape, keys
+        self._locate, self._located = locate, functools.cache(locate)
+        self._element, self._count_row = functools.cache(self._read), functools.cache(self._present)
+
+    def _tap(self, line: Table, column: int) -> State:
+        job, tiling = self.work.job, self.tiling
+        shift, phase = divmod(column * job.geometry[2].dilation, tiling.phases)
+        offset = (phase and phase * tiling.pitch) + (shift and shift * job.channels)
+        return line.load(offset, tiling.vector)
+
+    def _read(self, number: int) -> State:
+        """An element of the network."""
+        line, rest = divmod(number, self.shape.line)
+        level, column = divmod(rest, self.work.job.geometry[2].kernel)
+        return self._tap(self._located(line, level), column)
+
+    def _count(self, window: int) -> Value:
+        """Row by row, so that the rows that windows share are counted once."""
         numbers = sorted(element + self.shape.corner(window) for element in self.shape.elements)
         rows = itertools.groupby(numbers, lambda number: number // self.shape.line)
-        return functools.reduce(
-            combine,
-            (functools.reduce(combine, (lift(self._element(number)) for number in row)) for _, row in rows),
-        )
+        return sum(self._count_row(tuple(row)) for _, row in rows)  # type: ignore[no-any-return]
 
-    def _winner(self, window: int, key: Value, is_whole: bool) -> Value:
-        """The first tap that holds a key. Unrolled, a long search would double the compile's time."""
+    def _present(self, numbers: Sequence[int]) -> Operand:
+        return sum(self.keys.present(self._element(number)).to(self.work.key) for number in numbers)
+
+    def _taps(self, window: int) -> Iterator[tuple[Operand, State]]:
+        """Loops over the number and the state of each tap, from the last.
+
+        Unrolled, a long search would double the compile's time.
+        """
         (depth, height, width), shape = self.work.job.geometry, self.shape
-        tap, is_box = (
-            Variable(typed(0, key.dtype, key.width)),
-            len(shape.elements) == shape.line * height.kernel,
-        )
-        loops = is_box and len(shape.elements) > UNROLLED_TAPS
+        taps = len(shape.elements)
+        loops = taps == shape.line * height.kernel and taps > UNROLLED_TAPS
         for level in reversed(range(depth.kernel)):
             for row in (loop if loops else range)(height.kernel - 1, -1, -1):
+                line = self._locate(window * shape.stride + row * height.dilation, level)
                 for column in reversed(range(width.kernel)):
-                    line, number = row * height.dilation, level * width.kernel + column
-                    if is_box or line * shape.line + number in shape.elements:
-                        state = self._read(window * shape.stride + line, number)
-                        matches = self.keys.matches(state[:1] if is_whole else state, key)
-                        own = typed((level * height.kernel + row) * width.kernel + column, key.dtype)
-                        tap.value = where(matches, own, tap.value)
+                    if (
+                        loops
+                        or row * height.dilation * shape.line + level * width.kernel + column
+                        in shape.elements
+                    ):
+                        yield (level * height.kernel + row) * width.kernel + column, self._tap(line, column)
+
+    def _winner(self, window: int, key: Value, is_whole: bool) -> Value:
+        """The first tap that holds a key."""
+        tap = Variable(typed(0, key.dtype, key.width))
+        for number, state in self._taps(window):
+            matches = self.keys.matches(state[:1] if is_whole else state, key)
+            tap.value = where(matches, typed(number, key.dtype), tap.value)
         return tap.value.to(DType.uint8)  # type: ignore[no-any-return]
+
+    def _has_nan(self, window: int) -> Value:
+        lowest = Variable(typed(self.keys.absent, self.work.key, self.tiling.vector))
+        for _, (key, *_) in self._taps(window):
+            lowest.value = intrinsic("smin", lowest.value, key)
+        return lowest.value == self.keys.nan  # type: ignore[no-any-return]
 
     def _chosen(self, selector: Selector, ranked: Sequence[Value], count: Value | None) -> list[Value]:
         if self.work.is_mode:
@@ -251,19 +279,13 @@ class _Windows:
         ranks = _network(self.shape, selector.stacked, selector.ranks).run(
             lambda number: self._element(number)[0]
         )
-        counts = [
-            None
-            if is_whole
-            else self._fold(window, lambda state: keys.present(state).to(work.key), operator.add)
-            for window in range(selector.stacked)
-        ]
+        counts = [None if is_whole else self._count(window) for window in range(selector.stacked)]
         chosen = [Variable(tuple(self._chosen(selector, *pair))) for pair in zip(ranks, counts, strict=True)]
         if work.spreads_nan:
             with when(saw_nan, rarely=True):
-                self._element.cache_clear()
                 for window, variable in enumerate(chosen):
-                    lowest = self._fold(window, operator.itemgetter(0), functools.partial(intrinsic, "smin"))
-                    variable.value = tuple(where(lowest == keys.nan, lowest, key) for key in variable.value)
+                    has_nan = self._has_nan(window)
+                    variable.value = tuple(where(has_nan, keys.nan, key) for key in variable.value)
         found = []
         for window, (variable, count) in enumerate(zip(chosen, counts, strict=True)):
             lower, *higher = variable.value
@@ -313,13 +335,9 @@ class _Band:
         ahead = _span(self.height, tiling.stacked)
         self.keys.stage(self.image, position, row, columns, None, loaded, store, saw_nan, ahead)
 
-    def _element(self, row: Value, offset: Value, line: Operand, number: int) -> State:
-        """One tap of a vector of windows: the element of this `number` in a `line` below their top."""
-        tiling, (level, tap) = self.tiling, divmod(number, self.width.kernel)
-        shift, phase = divmod(tap * self.width.dilation, tiling.phases)
-        slot = self._slot(self.height.start(row) + line, level)
-        start = slot + phase * tiling.pitch + shift * self.job.channels
-        return tuple(ring.at(start).load(offset, tiling.vector) for ring in self.ring)
+    def _line(self, row: Value, offset: Value, line: Operand, level: int) -> Table:
+        """Where the ring has the taps of a vector of windows, in a `line` below their top."""
+        return Table(self.ring).at(self._slot(self.height.start(row) + line, level) + offset)
 
     def _write(self, row: Value, offset: Value, count: Value, found: list[Found]) -> None:
         """A window below the band goes to its last row, where the right one then overwrites it."""
@@ -351,7 +369,7 @@ class _Band:
                         [row] if selector.stacked == tiling.stacked else loop(row, end, selector.stacked)
                     ):
                         windows = _Windows(
-                            tiling, self.keys, functools.partial(self._element, top, start + step)
+                            tiling, self.keys, functools.partial(self._line, top, start + step)
                         )
                         self._write(
                             top, column * channels + step, length - step, windows.find(selector, saw_nan)
