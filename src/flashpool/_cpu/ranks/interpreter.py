@@ -18,7 +18,7 @@ from flashpool._core.replay import pinned
 from flashpool._cpu.ranks.boxes import Cut, cheapest_box
 from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob, comparing, table
 from flashpool._cpu.ranks.lanes import Lanes, Layout
-from flashpool._cpu.ranks.networks import merged
+from flashpool._cpu.ranks.networks import exchange, in_order, merged
 from flashpool._cpu.ranks.programs import BLOCK, BOTH, INSTRUCTION, LOW, Header, program
 from flashpool._cpu.ranks.results import Streak
 from flashpool._cpu.shared.prices import Prices
@@ -27,7 +27,7 @@ from flashpool._jit.control import Variable, both, loop
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch, Worker
 from flashpool._jit.memory import Buffer, Table
-from flashpool._jit.values import Operand, Value, Width, intrinsic, typed, where
+from flashpool._jit.values import Operand, Value, Width, typed, where
 
 MOST_TAPS = 2048
 MOST_WINDOWS = 64
@@ -129,15 +129,6 @@ def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, box: Sequen
     return layout.launch(kernel, footprint, tiling, blocks)
 
 
-def _order(left: Value, right: Value) -> tuple[Value, Value]:
-    return intrinsic("smin", left, right), intrinsic("smax", left, right)
-
-
-def _sorted(keys: Sequence[Value]) -> Sequence[Value]:
-    half = len(keys) // 2
-    return merged(_sorted(keys[:half]), _sorted(keys[half:]), _order) if half else keys
-
-
 class _Machine:
     def __init__(self, lanes: Lanes, tiling: Tiling) -> None:
         self.lanes, self.tiling, self.work, self.vector = lanes, tiling, lanes.work, lanes.vector
@@ -153,7 +144,7 @@ class _Machine:
         left, right = (self.blocks.at(place).load(0, self.block).registers for place in places[:2])
         for keeps_both in both(halves == BOTH):
             for keeps_low in both(keeps_both or halves == LOW):
-                ordered = merged(left, right, _order)
+                ordered = merged(left, right, exchange)
                 self._store(places[2], ordered[:BLOCK] if keeps_low else ordered[BLOCK:])
                 if keeps_both:
                     self._store(places[3], ordered[BLOCK:])
@@ -165,7 +156,7 @@ class _Machine:
                 self._merge(first, operands)
             else:
                 sources = (keys.at(offset).unless(offset < 0, self.highest) for offset in operands)
-                self._store(first, _sorted([source.load(0, self.vector) for source in sources]))
+                self._store(first, in_order([source.load(0, self.vector) for source in sources]))
 
     def _irregularities(self, tile: Table) -> tuple[Operand, Operand]:
         """Whether some lane of a tile lacks an element, and whether one has a NaN that counts."""

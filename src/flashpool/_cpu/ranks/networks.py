@@ -67,6 +67,10 @@ class Network(NamedTuple):
         return [[values[wire] for wire in output.wires] for output in self.outputs]
 
 
+def exchange(left: Value, right: Value) -> tuple[Value, Value]:
+    return intrinsic("smin", left, right), intrinsic("smax", left, right)
+
+
 def merged(left: Sequence, right: Sequence, order: Callable[..., tuple]) -> tuple:  # type: ignore[type-arg]
     """Batcher's odd-even merge, which takes lists of any lengths. `order` puts two items in order."""
     if not left or not right:
@@ -78,6 +82,11 @@ def merged(left: Sequence, right: Sequence, order: Callable[..., tuple]) -> tupl
     for odd, even in zip(odds, evens[1:], strict=False):
         result += order(odd, even)
     return (*result, *odds[len(evens) - 1 :], *evens[len(odds) + 1 :])
+
+
+def in_order(keys: Sequence[Value]) -> Sequence[Value]:
+    half = len(keys) // 2
+    return merged(in_order(keys[:half]), in_order(keys[half:]), exchange) if half else keys
 
 
 class _Class(NamedTuple):
@@ -95,6 +104,9 @@ class _Builder:
     def _step(self, merges: bool, operands: tuple[int, ...]) -> int:
         """A step that is asked for twice is made once."""
         return 2 * self.numbers.setdefault((merges, operands), len(self.numbers))
+
+    def given(self, elements: Sequence[int]) -> Run:
+        return Run(tuple(self._step(False, (element,)) for element in elements), 0, len(elements))
 
     def _order(self, left: int, right: int) -> Wires:
         low = self._step(True, (left, right))
@@ -139,14 +151,24 @@ class _Builder:
         self.select(((holders >> half, members) for holders, members in joined.items()), windows - half)
 
 
-def network(taps: Sequence[int], corners: Sequence[int], ranks: range, block: int = 1) -> Network:
-    """For a window at each corner, whose elements are `corner + tap`. Neighbours in the list share most."""
+def network(
+    taps: Sequence[int], corners: Sequence[int], ranks: range, block: int = 1, presorted: int = 0
+) -> Network:
+    """For a window at each corner, whose elements are `corner + tap`. Neighbours in the list share most.
+
+    Elements may come `presorted` in runs of that many, each of which a window holds wholly or not at all.
+    """
     holders: dict[int, int] = defaultdict(int)
     for window, corner in enumerate(corners):
         for tap in taps:
             holders[corner + tap] |= 1 << window
-    builder = _Builder(len(taps), ranks, block)
-    builder.select(((bits, _Class([], [element])) for element, bits in sorted(holders.items())), len(corners))
+    builder, elements = _Builder(len(taps), ranks, block), sorted(holders)
+    if presorted:
+        runs = (elements[first : first + presorted] for first in range(0, len(elements), presorted))
+        classes = [(holders[run[0]], _Class([builder.given(run)], [])) for run in runs]
+    else:
+        classes = [(holders[element], _Class([], [element])) for element in elements]
+    builder.select(classes, len(corners))
     needed, steps = {wire for output in builder.outputs for wire in output.wires}, []
     for (merges, operands), number in reversed(builder.numbers.items()):
         if 2 * number in needed or 2 * number + 1 in needed:

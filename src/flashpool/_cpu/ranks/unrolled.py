@@ -8,241 +8,130 @@ them only once. For 3 by 3 windows:
                                                 b c d e                             middle
                                                 c d e f                             greatest
 
-Three such lines, from three rows, are merged only as far as the median needs. Windows that lack an element
-take a longer network that keeps every rank that could be wanted, from which each lane picks by its count.
+Three such lines, from three rows, are merged only as far as the median needs. A larger box keeps its sorted
+lines in a second ring, so that each is sorted only once in all. Windows that lack an element take a longer
+network that keeps every rank that could be wanted, from which each lane picks by its count.
 """
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from flashpool._core.dtypes import DType
-from flashpool._core.geometry import Axis, ceil_divide, larger, smaller
-from flashpool._core.replay import pinned
-from flashpool._cpu.ranks.boxes import ROW_STEPS
-from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob, comparing, finishing
+from flashpool._core.geometry import Axis, larger, smaller
+from flashpool._cpu.ranks.job import Footprint, RankJob
 from flashpool._cpu.ranks.keys import Keys
-from flashpool._cpu.ranks.networks import Network, network
+from flashpool._cpu.ranks.networks import in_order
 from flashpool._cpu.ranks.results import Found, Results, Streak
+from flashpool._cpu.ranks.rings import Selector, Tiling, network_of, span, tiling_of
+from flashpool._cpu.ranks.rings import estimate as estimate
 from flashpool._cpu.reducers import State
 from flashpool._cpu.shared.axes import Span
-from flashpool._cpu.shared.passes import SCRATCH_LIMIT
-from flashpool._cpu.shared.prices import Prices
-from flashpool._cpu.shared.walks import Blocks, lanes_for, round_up
 from flashpool._jit.control import Variable, both, loop, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Fixed, Launch, Worker
+from flashpool._jit.launch import Launch, Worker
 from flashpool._jit.memory import Buffer, Flag, Part, Table
 from flashpool._jit.shuffles import concatenate, pick
 from flashpool._jit.values import SCALAR, Operand, Value, Width, intrinsic, typed, where
 
-MOST_TAPS = 121
-"""A longer network would take over a second to compile."""
-MOST_TAPS_OF_A_FOOTPRINT = 32
-"""A larger footprint gains too little here to be worth a compile of its own."""
-UNROLLED_TAPS = 25
-MOST_OPERATIONS = 4000
-"""Windows share a network only while it stays this short, since its length sets the time of the compile."""
-LONGEST_STRIDE = 8
-RING_BYTES = 20 * 1024
-TASK_BYTES = 64 * 1024
 
-
-class Shape(NamedTuple):
-    """A window as its network sees it. Elements are numbered by the input's row, then by level and column."""
-
-    elements: tuple[int, ...]
-    line: int  # the numbers that one row takes up
-    stride: int  # in rows
-
-    @staticmethod
-    def of(footprint: Footprint, height: Axis) -> "Shape":
-        depth, _, width = pinned(footprint.kernel)
-        elements = footprint.offsets([width, height.dilation * depth * width, 1])
-        return Shape(tuple(map(Fixed, elements)), Fixed(depth * width), Fixed(height.stride))
-
-    def corner(self, window: int) -> int:
-        return window * self.stride * self.line
-
-
-@functools.lru_cache(64)
-def _network(shape: Shape, stacked: int, ranks: range) -> Network:
-    return network(shape.elements, list(map(shape.corner, range(stacked))), ranks)
-
-
-class Selector(NamedTuple):
-    """A network, and what to take from it. It is all compiled in."""
-
-    stacked: int  # the windows above each other that share it
-    ranks: range
-    # For the lower rank and any higher one: the least count that reaches each of `ranks` after the first.
-    thresholds: tuple[tuple[int, ...], ...] | None = None  # None if the windows are whole
-
-    @staticmethod
-    def of(work: RankJob, shape: Shape, is_whole: bool, most: int) -> "Selector":
-        """With the number of windows to a network that costs each of them least."""
-        ranks = work.wanted_ranks(is_whole)
-        sizes = {count: _network(shape, count, ranks).operations for count in (1, 2, 4) if count <= most}
-        fitting = [count for count, size in sizes.items() if size <= MOST_OPERATIONS]
-        stacked = Fixed(min(fitting, key=lambda count: sizes[count] / count, default=1))
-        if is_whole:
-            return Selector(stacked, ranks)
-        wanted = [work.ranks_of(count) for count in range(1, work.taps + 1)]
-        thresholds = tuple(
-            tuple(Fixed(1 + sum(each[end] < rank for each in wanted)) for rank in ranks[1:])
-            for end in (() if work.is_mode else (0, -1)[: 1 + work.interpolates])
-        )
-        return Selector(stacked, ranks, thresholds)
-
-
-class Tiling(NamedTuple):
-    """With one channel, a row of the ring holds the columns of each phase of the stride apart."""
-
-    work: RankJob
-    shape: Shape
-    whole: Selector | None
-    lacking: Selector | None
-    stacked: int  # of the first of these
-    rows: Blocks
-    columns: Blocks
-    adjoining: Operand  # how many columns of windows have their taps side by side, to share a vector
-    phases: int
-    pitch: Operand  # of one phase
-    vector: Width
-
-    @property
-    def ring_bytes(self) -> Operand:
-        depth, height, _ = self.work.job.geometry
-        return _span(height, self.stacked) * depth.kernel * self.phases * self.pitch * self.work.key.itemsize
-
-
-def _span(axis: Axis, windows: Operand) -> Operand:
-    """The distance that some neighbouring windows cover."""
-    return (windows - 1) * axis.stride + axis.extent
-
-
-def _tiling(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Tiling:
-    job = work.job.with_images_as_rows()
-    _, height, width = job.geometry
-    work, shape = work._replace(job=job.fixing("kernel", "stride", "dilation")), Shape.of(footprint, height)
-    phases = width.stride if job.channels == 1 else 1
-    adjoins = phases == width.stride
-    lanes = lanes_for(job.channels * (width.outputs if adjoins else 1), isa.lanes(work.key))
-    selector = Selector.of(work, shape, not work.masked, smaller(height.outputs, 2 if work.masked else 4))
-    whole, lacking, stacked = None if work.masked else selector, None, selector.stacked
-    if work.may_lack:
-        lacking = selector if work.masked else Selector.of(work, shape, False, min(stacked, 2))
-    pixel_bytes = (
-        _span(height, stacked) * footprint.kernel[0] * job.channels * work.key.itemsize * work.members
-    )
-    # A run of columns reads again those that it shares with the run before, so it is several times as long.
-    fitting = larger(RING_BYTES // pixel_bytes, 4 * width.extent) // width.stride
-    columns = Blocks.of(width.outputs, fitting, lanes // math.gcd(lanes, job.channels) if adjoins else 1)
-    pitch = round_up(ceil_divide(_span(width, columns.size) * job.channels, phases), lanes) + 2 * lanes
-    band = larger(TASK_BYTES // (columns.size * job.channels * work.key.itemsize), 8 * height.extent)
-    cuts = Blocks.of(height.outputs, band, stacked), columns, columns.size if adjoins else Fixed(1)
-    return Tiling(work, shape, whole, lacking, stacked, *cuts, Fixed(phases), pitch, Width(lanes))
-
-
-def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
-    """It declines windows that lie so far apart that few of the keys would be used."""
-    too_large = work.taps > (MOST_TAPS if footprint.flags is None else MOST_TAPS_OF_A_FOOTPRINT)
-    too_large |= work.entry not in (None, DType.uint8) or work.job.position is not DType.int32
-    if work.job.small or too_large or work.job.geometry[2].stride > LONGEST_STRIDE:
-        return DECLINED
-    tiling = _tiling(work, footprint, isa)
-    if tiling.ring_bytes * work.members > SCRATCH_LIMIT:
-        return DECLINED
-    job, lanes = tiling.work.job, tiling.vector.lanes
-    depth, height, width = job.geometry
-    compare = comparing(work.key, isa, prices)
-
-    def cost(selector: Selector | None) -> float:
-        """The longer a network is, the more of its values spill from the registers."""
-        if selector is None:
-            return 0
-        operations = _network(tiling.shape, selector.stacked, selector.ranks).operations / selector.stacked
-        picking = len(selector.ranks) * (5 if work.is_mode else 2) + 2 * work.taps * (work.entry is not None)
-        counting = 2 * work.taps / selector.stacked * (selector is tiling.lacking)
-        spills = operations * min(work.taps / isa.registers / 10, 0.5) + work.taps / selector.stacked
-        return float(operations * compare + (picking + counting) * prices.operation + spills * prices.scratch)
-
-    lacking = work.lacking([1, tiling.stacked, min(ceil_divide(lanes, job.channels), tiling.adjoining)])
-    vector = lacking * cost(tiling.lacking) + (1 - lacking) * cost(tiling.whole)
-    vectors = ceil_divide(width.outputs, tiling.adjoining) * ceil_divide(
-        tiling.adjoining * job.channels, lanes
-    )
-    staged = width.size * job.channels / lanes * (1 + work.masked) * (prices.load + 2 * prices.scratch)
-    staged += (ROW_STEPS * tiling.columns.number + 4 * (width.before + width.after)) * prices.lane
-    staging = depth.kernel * height.stride * staged
-    return Estimate(job.lines * (vectors * (vector + finishing(work, lanes, isa, prices)) + staging))
-
-
-def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Launch:
-    tiling = _tiling(work, footprint, isa)
+def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Launch | None:
+    if (tiling := tiling_of(work, footprint, isa)) is None:
+        return None
     job = tiling.work.job
     tasks = job.images * job.geometry[0].outputs * tiling.rows.number * tiling.columns.number
-    return Launch(
-        kernel, tiling, work.tensors, tasks, job.work * work.taps // 4, (tiling.ring_bytes,) * work.members
-    )
+    return Launch(kernel, tiling, work.tensors, tasks, job.work * work.taps // 4, tiling.scratch)
 
 
 def _are_whole(axis: Axis, first: Operand, last: Operand) -> Operand:
     return (axis.start(first) >= 0) & (axis.start(last) + axis.extent <= axis.size)
 
 
+class _Lines:
+    """Writes the code that reads the rings for one vector of columns. Lines are the input's rows."""
+
+    def __init__(self, tiling: Tiling, keys: Keys, ring: Table, sorted_ring: Buffer) -> None:
+        self.tiling, self.keys, self._ring, self._sorted_ring = tiling, keys, ring, sorted_ring
+        self.depth, self.height, self.width = tiling.work.job.geometry
+
+    def turn(self, line: Value) -> Value:
+        return (line + self.height.before) % self.tiling.lines  # type: ignore[no-any-return]
+
+    def level(self, line: Value, level: Operand) -> Table:
+        pitch = self.tiling.phases * self.tiling.pitch
+        return self._ring.at((self.turn(line) * self.depth.kernel + level) * pitch)
+
+    def tap(self, level: Table, column: int) -> State:
+        tiling = self.tiling
+        shift, phase = divmod(column * self.width.dilation, tiling.phases)
+        offset = (phase and phase * tiling.pitch) + (shift and shift * tiling.work.job.channels)
+        return level.load(offset, tiling.vector)
+
+    def count(self, states: Sequence[State]) -> Operand:
+        return sum(self.keys.present(state).to(self.tiling.work.key) for state in states)
+
+    def sorted(self, line: Value) -> Buffer:
+        return self._sorted_ring.at(self.turn(line) * self.tiling.sorted_line)
+
+    def sort(self, line: Value) -> None:
+        levels = [self.level(line, level) for level in range(self.depth.kernel)]
+        states = [self.tap(level, column) for level in levels for column in range(self.width.kernel)]
+        counts, memory = [self.count(states)] if self.tiling.work.may_lack else [], self.sorted(line)
+        for rank, key in enumerate([*in_order([state[0] for state in states]), *counts]):
+            memory.store(rank * key.lanes, key)
+
+
 class _Windows:
-    """Writes the code for some vectors of windows above each other.
+    """Writes the code for some vectors of windows above each other, of which the first starts at `top`."""
 
-    `locate` finds a line below their top in the ring, for one of the window's levels.
-    """
+    def __init__(self, lines: _Lines, top: Value) -> None:
+        self.lines, self.top, self.keys, self.tiling = lines, top, lines.keys, lines.tiling
+        self.work, self.shape = self.tiling.work, self.tiling.shape
+        # Each is written once, before any branch.
+        self._level = functools.cache(lambda line, level: lines.level(top + line, level))
+        self._sorted = functools.cache(lambda line: lines.sorted(top + line))
+        self._element = functools.cache(self._read)
+        self._count_of = functools.cache(lambda numbers: lines.count(list(map(self._element, numbers))))
 
-    def __init__(self, tiling: Tiling, keys: Keys, locate: Callable[[Operand, int], Table]) -> None:
-        self.tiling, self.work, self.shape, self.keys = tiling, tiling.work, tiling.shape, keys
-        self._locate, self._located = locate, functools.cache(locate)
-        self._element, self._count_row = functools.cache(self._read), functools.cache(self._present)
-
-    def _tap(self, line: Table, column: int) -> State:
-        job, tiling = self.work.job, self.tiling
-        shift, phase = divmod(column * job.geometry[2].dilation, tiling.phases)
-        offset = (phase and phase * tiling.pitch) + (shift and shift * job.channels)
-        return line.load(offset, tiling.vector)
+    def _ranked(self, line: int, rank: int) -> Value:
+        return self._sorted(line).load(rank * self.tiling.vector.lanes, self.tiling.vector)
 
     def _read(self, number: int) -> State:
-        """An element of the network."""
         line, rest = divmod(number, self.shape.line)
-        level, column = divmod(rest, self.work.job.geometry[2].kernel)
-        return self._tap(self._located(line, level), column)
+        if self.shape.presorted:
+            return (self._ranked(line, rest),)
+        level, column = divmod(rest, self.lines.width.kernel)
+        return self.lines.tap(self._level(line, level), column)
 
-    def _count(self, window: int) -> Value:
-        """Row by row, so that the rows that windows share are counted once."""
+    def _by_line(self, window: int) -> list[tuple[int, tuple[int, ...]]]:
+        """Each of a window's lines, with its elements."""
         numbers = sorted(element + self.shape.corner(window) for element in self.shape.elements)
-        rows = itertools.groupby(numbers, lambda number: number // self.shape.line)
-        return sum(self._count_row(tuple(row)) for _, row in rows)  # type: ignore[no-any-return]
+        return [(line, tuple(own)) for line, own in itertools.groupby(numbers, self.shape.line.__rfloordiv__)]
 
-    def _present(self, numbers: Sequence[int]) -> Operand:
-        return sum(self.keys.present(self._element(number)).to(self.work.key) for number in numbers)
+    def _count(self, window: int) -> Operand:
+        return sum(
+            self._ranked(line, self.shape.line) if self.shape.presorted else self._count_of(numbers)
+            for line, numbers in self._by_line(window)
+        )
+
+    def _has_nan(self, window: int) -> Value:
+        lowest = (numbers[:1] if self.shape.presorted else numbers for _, numbers in self._by_line(window))
+        keys = (self._read(number)[0] for number in itertools.chain(*lowest))
+        return functools.reduce(functools.partial(intrinsic, "smin"), keys) == self.keys.nan
 
     def _taps(self, window: int) -> Iterator[tuple[Operand, State]]:
-        """Loops over the number and the state of each tap, from the last.
-
-        Unrolled, a long search would double the compile's time.
-        """
+        """Loops over the number and the state of each tap, from the last."""
         (depth, height, width), shape = self.work.job.geometry, self.shape
-        taps = len(shape.elements)
-        loops = taps == shape.line * height.kernel and taps > UNROLLED_TAPS
         for level in reversed(range(depth.kernel)):
-            for row in (loop if loops else range)(height.kernel - 1, -1, -1):
-                line = self._locate(window * shape.stride + row * height.dilation, level)
+            for row in (loop if shape.presorted else range)(height.kernel - 1, -1, -1):
+                line = row * height.dilation
+                taps = self.lines.level(self.top + window * shape.stride + line, level)
                 for column in reversed(range(width.kernel)):
-                    if (
-                        loops
-                        or row * height.dilation * shape.line + level * width.kernel + column
-                        in shape.elements
-                    ):
-                        yield (level * height.kernel + row) * width.kernel + column, self._tap(line, column)
+                    if shape.presorted or line * shape.line + level * width.kernel + column in shape.elements:
+                        yield (
+                            (level * height.kernel + row) * width.kernel + column,
+                            self.lines.tap(taps, column),
+                        )
 
     def _winner(self, window: int, key: Value, is_whole: bool) -> Value:
         """The first tap that holds a key."""
@@ -251,12 +140,6 @@ class _Windows:
             matches = self.keys.matches(state[:1] if is_whole else state, key)
             tap.value = where(matches, typed(number, key.dtype), tap.value)
         return tap.value.to(DType.uint8)  # type: ignore[no-any-return]
-
-    def _has_nan(self, window: int) -> Value:
-        lowest = Variable(typed(self.keys.absent, self.work.key, self.tiling.vector))
-        for _, (key, *_) in self._taps(window):
-            lowest.value = intrinsic("smin", lowest.value, key)
-        return lowest.value == self.keys.nan  # type: ignore[no-any-return]
 
     def _chosen(self, selector: Selector, ranked: Sequence[Value], count: Value | None) -> list[Value]:
         if self.work.is_mode:
@@ -276,7 +159,7 @@ class _Windows:
 
     def find(self, selector: Selector, saw_nan: Value) -> list[Found]:
         work, keys, is_whole = self.work, self.keys, selector.thresholds is None
-        ranks = _network(self.shape, selector.stacked, selector.ranks).run(
+        ranks = network_of(self.shape, selector.stacked, selector.ranks).run(
             lambda number: self._element(number)[0]
         )
         counts = [None if is_whole else self._count(window) for window in range(selector.stacked)]
@@ -301,43 +184,30 @@ class _Band:
         self.tiling, self.work, self.job = tiling, tiling.work, tiling.work.job
         self.keys, self.results = Keys(self.work, worker.tensors), Results(self.work, worker.tensors)
         self.depth, self.height, self.width = self.job.geometry
-        self.ring = [Buffer(pointer, self.work.key) for pointer in worker.scratch]
+        self._sorted_ring, *self._ring = (Buffer(pointer, self.work.key) for pointer in worker.scratch)
         self.image, self.level, band, run = unravel(
             task, self.depth.outputs, tiling.rows.number, tiling.columns.number
         )
         self.rows, self.columns = tiling.rows.bounds(band), tiling.columns.bounds(run)
 
-    def _slot(self, row: Value, level: Operand) -> Value:
-        """Where the ring keeps a row of the input, for one of the window's levels."""
-        turn = (row + self.height.before) % _span(self.height, self.tiling.stacked)
-        return (turn * self.depth.kernel + level) * (self.tiling.phases * self.tiling.pitch)
+    def _lines(self, offset: Operand = 0, kept: Operand = 0) -> _Lines:
+        return _Lines(self.tiling, self.keys, Table(self._ring).at(offset), self._sorted_ring.at(kept))
 
-    def _stage(self, row: Value, level: Operand, saw_nan: Flag) -> None:
-        tiling, slot = self.tiling, self._slot(row, level)
+    def _stage(self, line: Value, level: Operand, saw_nan: Flag) -> None:
+        tiling, rings = self.tiling, self._lines().level(line, level).buffers
         loaded = Width(tiling.vector.lanes, tiling.phases)
 
         def store(number: Operand, state: State) -> None:
-            for ring, member in zip(self.ring, state, strict=True):
-                joined = concatenate(member.registers)
-                for first in range(1 if member.width == SCALAR else tiling.phases):
+            for ring, member in zip(rings, state, strict=True):
+                joined, is_one = concatenate(member.registers), member.width == SCALAR
+                for first in range(1 if is_one else tiling.phases):
                     place, phase = unravel(typed(number + first), tiling.phases)
-                    picked = (
-                        member
-                        if member.width == SCALAR
-                        else pick(joined, range(first, loaded.total, tiling.phases))
-                    )
-                    ring.store(slot + phase * tiling.pitch + place, picked)
+                    picked = member if is_one else pick(joined, range(first, loaded.total, tiling.phases))
+                    ring.store(phase * tiling.pitch + place, picked)
 
-        position = self.depth.start(self.level) + level * self.depth.dilation
-        columns = Span(
-            self.width.start(self.columns[0]), _span(self.width, self.columns[1] - self.columns[0])
-        )
-        ahead = _span(self.height, tiling.stacked)
-        self.keys.stage(self.image, position, row, columns, None, loaded, store, saw_nan, ahead)
-
-    def _line(self, row: Value, offset: Value, line: Operand, level: int) -> Table:
-        """Where the ring has the taps of a vector of windows, in a `line` below their top."""
-        return Table(self.ring).at(self._slot(self.height.start(row) + line, level) + offset)
+        (first, end), position = self.columns, self.depth.start(self.level) + level * self.depth.dilation
+        columns = Span(self.width.start(first), span(self.width, end - first))
+        self.keys.stage(self.image, position, line, columns, None, loaded, store, saw_nan, tiling.lines)
 
     def _write(self, row: Value, offset: Value, count: Value, found: list[Found]) -> None:
         """A window below the band goes to its last row, where the right one then overwrites it."""
@@ -349,31 +219,36 @@ class _Band:
                 start = job.target_offset(self.image, self.level, smaller(row + below, self.rows[1] - 1), 0)
                 self.results.write(start + offset, each, part)
 
-    def _cross(self, row: Value, end: Value, saw_nan: Value) -> None:
-        """The windows of the rows from `row` up to `end`."""
+    def _vectors(self) -> Iterator[tuple[_Lines, Value, Value, Operand]]:
+        """Loops over a row's vectors: the lines, the offset, the results left, and if none is padded."""
         tiling, channels, lanes = self.tiling, self.job.channels, self.tiling.vector.lanes
-        rows_are_whole = _are_whole(self.height, row, end - 1) & _are_whole(
-            self.depth, self.level, self.level
-        )
-        rows_are_whole = rows_are_whole & ~saw_nan if self.work.skip_nan else rows_are_whole
+        kept = Variable(0)
         for column in loop(*self.columns, tiling.adjoining):
             length = smaller(self.columns[1] - column, tiling.adjoining) * channels
             start = (column - self.columns[0]) * (self.width.stride // tiling.phases) * channels
             for step in loop(0, length, lanes):
-                ends = step, smaller(step + lanes, length) - 1
-                are_whole = rows_are_whole & _are_whole(self.width, *(column + at // channels for at in ends))
-                for is_whole in both(tiling.whole is not None and (tiling.lacking is None or are_whole)):
-                    selector = tiling.whole if is_whole else tiling.lacking
-                    assert selector is not None
-                    for top in (
-                        [row] if selector.stacked == tiling.stacked else loop(row, end, selector.stacked)
-                    ):
-                        windows = _Windows(
-                            tiling, self.keys, functools.partial(self._line, top, start + step)
-                        )
-                        self._write(
-                            top, column * channels + step, length - step, windows.find(selector, saw_nan)
-                        )
+                ends = (column + at // channels for at in (step, smaller(step + lanes, length) - 1))
+                lines, offset = self._lines(start + step, kept.value), column * channels + step
+                yield lines, offset, length - step, _are_whole(self.width, *ends)
+                kept.value += tiling.kept
+
+    def _cross(self, row: Value, end: Value, fresh: Span, saw_nan: Value) -> None:
+        """The windows of the rows from `row` up to `end`, for which the `fresh` lines have been staged."""
+        tiling, height = self.tiling, self.height
+        rows_are_whole = _are_whole(height, row, end - 1) & _are_whole(self.depth, self.level, self.level)
+        rows_are_whole = rows_are_whole & ~saw_nan if self.work.skip_nan else rows_are_whole
+        unsorted = where(tiling.kept != 0, fresh.first, height.start(row))
+        for lines, offset, count, columns_are_whole in self._vectors():
+            for line in loop(unsorted, fresh.first + fresh.length) if tiling.shape.presorted else ():
+                lines.sort(line)
+            are_whole = tiling.lacking is None or rows_are_whole & columns_are_whole
+            for is_whole in both(tiling.whole is not None and are_whole):
+                selector = tiling.whole if is_whole else tiling.lacking
+                assert selector is not None
+                for top in [row] if selector.stacked == tiling.stacked else loop(row, end, selector.stacked):
+                    self._write(
+                        top, offset, count, _Windows(lines, height.start(top)).find(selector, saw_nan)
+                    )
 
     def walk(self) -> None:
         height, stacked = self.height, self.tiling.stacked
@@ -382,13 +257,14 @@ class _Band:
             end = smaller(row + stacked, self.rows[1])
             top, bottom = height.start(row), height.start(end - 1) + height.extent
             saw_nan = Flag(self.tiling.vector.lanes, self.work.key)
-            for line in loop(larger(staged.value, top), bottom):
+            fresh = larger(staged.value, top)
+            for line in loop(fresh, bottom):
                 for level in loop(0, self.depth.kernel):
                     self._stage(line, level, saw_nan)
             staged.value = bottom
             with when(saw_nan.raised):
                 clean_from.value = bottom
-            self._cross(row, end, top < clean_from.value)
+            self._cross(row, end, Span(fresh, bottom - fresh), top < clean_from.value)
 
 
 def kernel(tiling: Tiling, worker: Worker) -> None:
