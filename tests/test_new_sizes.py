@@ -151,6 +151,8 @@ CALLS = {
     "view": lambda rng: flashpool.max_pool2d(image(rng)[:, 1:, :, 1:], 2, ceil_mode=True),
     "variance": lambda rng: training(flashpool.pool, image(rng), "var", (31,), 1),
     "median": lambda rng: flashpool.pool(image(rng), "median", (3, 3), 1, 1, padding_mode="reflect"),
+    "percentile": lambda rng: flashpool.pool(image(rng), "quantile", (13, 9), 1, "same", q=0.1, min_count=20),
+    "mode": lambda rng: training(flashpool.pool, image(rng), "mode", (None, None)),
     "max of segments": lambda rng: segments(rng, "max"),
 }
 

@@ -51,10 +51,11 @@ LONG_TO_COMPILE = [
 ]
 # The medians with the longest selection networks, and a variance, which carries the most totals.
 LONG_STATISTICS = [
-    ("median", (9, 9), "float32"),
-    ("median", (9, 9), "float64"),
-    ("median", (8, 8), "float16"),
-    ("median", (13, 13), "float32"),
+    ("median", (11, 11), "float32"),
+    ("median", (11, 11), "float64"),
+    ("median", (10, 10), "float16"),
+    ("median", (31, 31), "float32"),
+    ("mode", (7, 7), "float32"),
     ("std", (7, 7), "bfloat16"),
 ]
 

@@ -17,6 +17,7 @@ from flashpool._core.contract import Slot
 from flashpool._core.windows.operands import INPUT
 from flashpool._core.windows.reading import PADDING_MODES
 from flashpool._cpu.ranks.networks import network
+from flashpool._jit import launch
 
 
 @pytest.mark.parametrize(
@@ -105,6 +106,40 @@ WITH_GRADIENTS = [
 def test_the_first_of_equal_elements_gets_the_gradient(pair):
     with forced(kernel := f"rank_{pair[0]}"):
         assert pair[1].check(with_gradient=True) == {kernel}
+
+
+LARGE = [
+    ("network", Case((60, 500), (6, 5), "float32", {"q": 0.7})),
+    ("network", Case((9, 13, 40), (2, 4, 4), "int16", {"stride": (1, 2, 2)}, mask=(9, 13, 40))),
+    ("network", Case((300, 9, 30), (6, 5), "float64", {"padding_mode": "reflect"}, form="channels_last")),
+    ("interpreter", Case((70, 90), (15, 15), "uint16", {"padding_mode": "symmetric"}, 0.7)),
+    ("interpreter", Case((3000,), (300,), "uint8", {"q": 0.9, "min_count": 280})),
+    ("columns", Case((30, 700), (9, 13), "uint8", {"q": 0.25})),
+    ("columns", Case((220, 200), (210, 190), "int8", {"q": 0.95, "padding": 2}, distinct=3)),
+    ("columns", Case((150, 30), (140, 3), "uint8", {"reduce": "mode", "padding": 1}, distinct=3)),
+    ("pivots", Case((190, 200), (185, 190), "int32", {"interpolation": "midpoint", "padding": 1})),
+    ("tallies", Case((60, 90), (13, 13), "uint32", {"reduce": "mode", "padding_mode": "circular"})),
+]
+
+
+@pytest.mark.parametrize("pair", quick_first(1, LARGE), ids=str)
+def test_large_windows(pair):
+    with forced(kernel := f"rank_{pair[0]}"):
+        assert pair[1].check() == {kernel}
+
+
+def test_a_new_radius_or_padding_mode_needs_no_compile():
+    image = torch.rand(300, 300)
+
+    def median(radius, mode):
+        disk = np.hypot(*np.ogrid[-radius : radius + 1, -radius : radius + 1]) <= radius
+        return pool(image[:, radius:], "median", None, 1, "same", footprint=disk, padding_mode=mode)
+
+    median(5, "reflect")
+    compiles = launch._compile.cache_info().misses
+    for radius, mode in zip(range(4, 9), PADDING_MODES, strict=True):
+        median(radius, mode)
+    assert launch._compile.cache_info().misses == compiles
 
 
 def test_agrees_with_scipy_across_the_tiles_of_a_large_image():

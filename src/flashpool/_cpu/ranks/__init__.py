@@ -24,16 +24,6 @@ from flashpool._cpu.shared.views import View
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch
 
-KERNELS = {
-    "rank_network": unrolled,
-    "rank_interpreter": interpreter,
-    "rank_bisection": bisection,
-    "rank_columns": columns,
-    "rank_pivots": pivots,
-    "rank_tallies": tallies,
-    "rank_histograms": histograms,
-}
-
 
 class _Strategy(choosing.Strategy):
     def estimate(self, subject: Any, isa: InstructionSet, prices: Prices) -> float | None:
@@ -49,23 +39,26 @@ def _box(kernel: ModuleType, rounded: Request, isa: InstructionSet) -> tuple[int
     return None if cost == math.inf else windows
 
 
-def _strategy(name: str, along_channels: bool) -> choosing.Strategy:
-    kernel = KERNELS[name]
+def _strategy(name: str, kernel: ModuleType) -> choosing.Strategy:
+    def plan(request: Request, isa: InstructionSet) -> Launch | None:
+        box = _box(kernel, request.rounded(), isa)
+        return None if box is None else kernel.launch(*request, isa, pinned(box))
 
-    def plan(given: Request, isa: InstructionSet) -> Launch | None:
-        request = given.along_channels() if along_channels else given
-        if request is None or (box := _box(kernel, request.rounded(), isa)) is None:
-            return None
-        return kernel.launch(*request, isa, pinned(box))  # type: ignore[no-any-return]
+    def cost(request: Request, launch: object, isa: InstructionSet, prices: Prices) -> float:
+        return float(kernel.estimate(*request, isa, prices).cost)
 
-    def cost(given: Request, launch: object, isa: InstructionSet, prices: Prices) -> float:
-        request = given.along_channels() if along_channels else given
-        return math.inf if request is None else kernel.estimate(*request, isa, prices).cost
-
-    return _Strategy(name + "/channels" * along_channels, plan, cost)
+    return _Strategy(name, plan, cost)
 
 
-STRATEGIES = tuple(_strategy(name, along_channels) for name in KERNELS for along_channels in (False, True))
+STRATEGIES = (
+    _strategy("rank_network", unrolled),
+    _strategy("rank_interpreter", interpreter),
+    _strategy("rank_bisection", bisection),
+    _strategy("rank_columns", columns),
+    _strategy("rank_pivots", pivots),
+    _strategy("rank_tallies", tallies),
+    _strategy("rank_histograms", histograms),
+)
 
 
 def _step(

@@ -48,7 +48,7 @@ def _key_of_rank(lanes: Lanes, window: Table, rank: Value) -> Value:
         for _, state in lanes.taps(window):
             below.value += (state[0] < trial).to(rank.dtype)
         found.value = where(below.value <= rank, trial, found.value)
-    return found.value  # type: ignore[no-any-return]
+    return found.value
 
 
 def _key_after(lanes: Lanes, window: Table, key: Value, rank: Value) -> Value:

@@ -31,7 +31,7 @@ from flashpool._jit.shuffles import as_bits, highest, pick
 from flashpool._jit.values import SCALAR, Operand, Value, Width, intrinsic, lane_numbers, typed, where
 
 BINS = 256
-CACHED_BOX = 128 * 1024
+CACHED_BOX = 256 * 1024
 CACHED_COLUMNS = 512
 
 
@@ -39,11 +39,12 @@ class Tiling(NamedTuple):
     work: RankJob
     boxes: Boxes
     vector: Width  # of bytes
+    is_signed: bool  # all counts, and the differences of two columns, fit signed lanes, which is quicker
 
 
 def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
-    """A column's bins are bytes whose differences have a sign, and a window's take 16 bits."""
-    fits = footprint.kernel[0] * footprint.kernel[1] <= DType.int8.max and work.taps <= DType.int16.max
+    """A column's bins are bytes, and a window's take 16 bits."""
+    fits = footprint.kernel[0] * footprint.kernel[1] <= DType.uint8.max and work.taps < DType.uint16.max
     if work.key is not DType.int8 or work.entry is not None or footprint.flags is not None or not fits:
         return DECLINED
 
@@ -71,7 +72,8 @@ def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Se
         *[boxes.elements + isa.vector_bytes] * work.members,
         *[2 * (boxes.windows + isa.vector_bytes)] * sum(Findings.kept(work)),
     )
-    tiling = Tiling(work, boxes.fixing_units(work), Width(isa.vector_bytes))
+    is_signed = footprint.kernel[0] * footprint.kernel[1] <= DType.int8.max and work.taps < DType.int16.max
+    tiling = Tiling(work, boxes.fixing_units(work), Width(isa.vector_bytes), is_signed)
     return Launch(kernel, tiling, work.tensors, boxes.number, 32 * work.windows, scratch)
 
 
@@ -79,13 +81,14 @@ class _Histograms:
     def __init__(self, tiling: Tiling, scratch: list[str]) -> None:
         self.work, self.boxes, work = tiling.work, tiling.boxes, tiling.work
         self.kernel = [axis.kernel for axis in work.job.geometry]
+        self.counter = DType.int16 if tiling.is_signed else DType.uint16
         self.bins = Width(tiling.vector.lanes, BINS // tiling.vector.lanes)
         self.wide_bins = Width(self.bins.lanes // 2, 2 * self.bins.registers)
         # A window's width of empty columns lies in front, to leave the first windows.
         self.memory = Buffer(scratch[0], DType.int8)
         self.columns = self.memory.at(self.kernel[2] * BINS)
         self.states = Table(Buffer(pointer, DType.int8) for pointer in scratch[1 : 1 + work.members])
-        dtypes = Findings.dtypes(work, DType.int8, DType.int16)
+        dtypes = Findings.dtypes(work, DType.int8, self.counter)
         self.findings = Findings(work, list(map(Buffer, scratch[1 + work.members :], dtypes)))
 
     def _counted(self, column: Value, element: Operand, sign: int) -> Value:
@@ -97,25 +100,29 @@ class _Histograms:
 
     def _widened(self, bins: Value) -> Value:
         halves = range(self.wide_bins.lanes), range(self.wide_bins.lanes, self.bins.lanes)
-        names = [pick(each, half).to(DType.int16).names[0] for each in bins.registers for half in halves]
-        return Value(names, DType.int16, self.wide_bins.lanes)
+        names = [pick(each, half).to(self.counter).names[0] for each in bins.registers for half in halves]
+        return Value(names, self.counter, self.wide_bins.lanes)
+
+    def _difference(self, entering: Value, leaving: Value) -> Value:
+        if self.counter.is_signed:
+            return self._widened(entering - leaving)
+        return self._widened(entering.to(DType.uint8)) - self._widened(leaving.to(DType.uint8))
 
     def _find(self, window: Value) -> Found:
         work, registers = self.work, window.registers
         if not work.is_mode:
             count = (
-                pick(registers[-1], [window.lanes - 1]) if work.may_lack else typed(work.taps, DType.int16)
+                pick(registers[-1], [window.lanes - 1]) if work.may_lack else typed(work.taps, self.counter)
             )
             numbers = [
                 sum(intrinsic("ctpop", as_bits(each <= rank)) for each in registers)
                 for rank in work.ranks(count)
             ]
-            return Found(
-                *(typed(number - BINS // 2, DType.int8) for number in (numbers[0], numbers[-1])), count
-            )
-        frequency = highest(functools.reduce(functools.partial(intrinsic, "smax"), registers))
+            keys = [typed(number - BINS // 2, DType.int8) for number in numbers]
+            return Found(keys[0], keys[-1], count)
+        frequency = highest(functools.reduce(Value.clamp, registers))
         negated = where(window == frequency, -lane_numbers(self.wide_bins, DType.int16), -BINS)
-        number = -highest(functools.reduce(functools.partial(intrinsic, "smax"), negated.registers))
+        number = -highest(functools.reduce(Value.clamp, negated.registers))
         count = functools.reduce(operator.add, registers)
         while count.lanes > 1:
             count = pick(count, range(count.lanes // 2)) + pick(count, range(count.lanes // 2, count.lanes))
@@ -124,7 +131,7 @@ class _Histograms:
     def _cross(self, row: Value, leaves: bool, slot: Operand | None) -> None:
         """Takes a row into the columns. With a `slot` for their findings, it completes a row of windows."""
         (depth, height, width), pitches, cut = self.kernel, self.boxes.pitches, self.boxes.cuts[2]
-        window = Variable(typed(0, DType.int16, self.wide_bins))
+        window = Variable(typed(0, self.counter, self.wide_bins))
         complete, number = Variable(width - 1), Variable(0)
         for at in loop(0, cut.length):
             column = Variable(self.columns.load(at * BINS, self.bins))
@@ -135,7 +142,7 @@ class _Histograms:
                     column.value = self._counted(column.value, element - height * pitches[1], -1)
             self.columns.store(at * BINS, column.value)
             if slot is not None:
-                window.value += self._widened(column.value - self.memory.load(at * BINS, self.bins))
+                window.value += self._difference(column.value, self.memory.load(at * BINS, self.bins))
                 with when(at == complete.value):
                     self.findings.store(slot + number.value, self._find(window.value))
                     complete.value, number.value = complete.value + cut.advance, number.value + 1

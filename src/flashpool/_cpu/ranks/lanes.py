@@ -97,7 +97,7 @@ class Layout(NamedTuple):
 
     def offsets(self, footprint: Footprint) -> list[int]:
         """Where each tap lies in scratch memory."""
-        return (footprint.offsets(self.boxes.pitches) * self.spread).tolist()  # type: ignore[no-any-return]
+        return (footprint.offsets(self.boxes.pitches) * self.spread).tolist()
 
     def launch(self, kernel: Callable[..., None], footprint: Footprint, own: object, *scratch: int) -> Launch:
         """The kernel is given this layout and its `own` arguments."""

@@ -59,7 +59,7 @@ class Network(NamedTuple):
         self, read: Callable[[int], Value], compare: Callable[..., Value] = intrinsic
     ) -> list[list[Value]]:
         """The wanted ranks of each window, if a block is one element."""
-        values = {}
+        values: dict[int, Value] = {}
         for number, (merges, operands) in self.steps.items():
             for wire, kind in (2 * number, "smin"), (2 * number + 1, "smax"):
                 if wire in self.needed:

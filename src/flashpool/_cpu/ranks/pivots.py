@@ -53,7 +53,7 @@ def _steps(sliding: Sliding) -> float:
     start = work.taps * math.log2(boxes.elements / SHORT_WALK + 2) / boxes.cuts[sliding.axis].windows
     counting = (3 * sliding.entering + start) * min(boxes.cuts[2].advance / lanes, 1)
     # Noise moves a quantile by the root of the elements that enter, and a slope by all of them.
-    return counting + 40 + density * sliding.entering**0.6  # type: ignore[no-any-return]
+    return counting + 40 + density * sliding.entering**0.6
 
 
 def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
@@ -62,14 +62,19 @@ def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: P
 
 def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Launch:
     sliding = Sliding.of(work, footprint, isa, windows)
-    row = (sliding.boxes.cuts[2].length + sliding.vector.lanes) * sliding.index.itemsize
+    row = (sliding.boxes.cuts[2].length + sliding.vector.lanes) * sliding.numbering.itemsize
     sliding = sliding if _lanes(sliding) > 1 else sliding._replace(vector=SCALAR)
     return sliding.launch(kernel, footprint, *[row] * (1 + len(Counts._fields)))
 
 
 class _Pivots:
     def __init__(self, box: SortedBox) -> None:
-        self.box, self.work, self.vector, self.index = box, box.work, box.sliding.vector, box.sliding.index
+        self.box, self.work, self.vector, self.numbering = (
+            box,
+            box.work,
+            box.sliding.vector,
+            box.sliding.numbering,
+        )
         self.ranks, self.ties = box.of_element, box.of_rank
         self.pivots, self.counts = box.scratch[0], Table(box.scratch[1:])
         self.nans = self._rank()
@@ -78,15 +83,15 @@ class _Pivots:
         """Gives each element its rank, and each rank the lowest one with its key. Returns the box's NaNs."""
         box, nans, tie, previous = self.box, Variable(0), Variable(0), Variable(typed(0, self.work.key))
         if self.work.may_lack:
-            self.ranks.fill(box.boxes.elements, box.count.to(self.index))
+            self.ranks.fill(box.boxes.elements, box.count.to(self.numbering))
         for rank in loop(0, box.count):
-            self.ranks.store(box.order.load(rank), rank.to(self.index))
+            self.ranks.store(box.order.load(rank), rank.to(self.numbering))
             if self.work.entry is not None:
                 tie.value, previous.value = (
                     where(box.key(rank) == previous.value, tie.value, rank),
                     box.key(rank),
                 )
-                self.ties.store(rank, tie.value.to(self.index))
+                self.ties.store(rank, tie.value.to(self.numbering))
         if self.work.spreads_nan:
             for _ in as_long_as(
                 lambda: (
@@ -95,7 +100,7 @@ class _Pivots:
                 )
             ):
                 nans.value += 1
-        return nans.value  # type: ignore[no-any-return]
+        return nans.value
 
     def _counted(self, counts: Counts, element: Operand, pivot: Value, sign: int) -> Counts:
         """After an element has entered each window, or left it."""
@@ -103,23 +108,25 @@ class _Pivots:
         bounds = pivot, self.box.count if work.may_lack else None, self.nans if work.spreads_nan else None
         return Counts(
             *(
-                count if bound is None else count + (rank < bound.to(self.index)).to(self.index) * sign
+                count
+                if bound is None
+                else count + (rank < bound.to(self.numbering)).to(self.numbering) * sign
                 for count, bound in zip(counts, bounds, strict=True)
             )
         )
 
     def _count(self, corner: Operand, pivot: Value) -> Counts:
-        counts = Variable(Counts(*[typed(0, self.index, self.vector)] * len(Counts._fields)))
+        counts = Variable(Counts(*[typed(0, self.numbering, self.vector)] * len(Counts._fields)))
         for tap in self.box.taps():
             counts.value = self._counted(counts.value, corner + typed(tap), pivot, 1)
-        return counts.value  # type: ignore[no-any-return]
+        return counts.value
 
     def _start(self, corner: Operand) -> tuple[Value, Counts]:
         """The first pivots of a line."""
-        pivot, step = Variable(typed(0, self.index, self.vector)), Variable(self.box.count)
+        pivot, step = Variable(typed(0, self.numbering, self.vector)), Variable(self.box.count)
         counts = Variable(self._count(corner, pivot.value))
         wanted = self.work.ranks(
-            counts.value.present if self.work.may_lack else typed(self.work.taps, self.index)
+            counts.value.present if self.work.may_lack else typed(self.work.taps, self.numbering)
         )[0]
         for _ in as_long_as(lambda: step.value > SHORT_WALK):
             step.value >>= 1
@@ -137,12 +144,12 @@ class _Pivots:
         for entered, left in self.box.changes():
             with_new = self._counted(counts.value, corner + typed(entered), pivot, 1)
             counts.value = self._counted(with_new, corner + typed(left), pivot, -1)
-        return counts.value  # type: ignore[no-any-return]
+        return counts.value
 
     def _walk(self, corner: Operand, column: Operand, count: Value) -> tuple[list[Value], Value, Value]:
         box, holds = self.box, functools.partial(self.box.holds, corner)
         below, _, nans = (Variable(typed(each)) for each in self.counts.load(column, SCALAR))
-        pivot, ranks = Variable(typed(self.pivots.load(column))), []
+        pivot, ranks = Variable(typed(self.pivots.load(column))), list[Value]()
         for wanted in self.work.ranks(count):
             for _ in as_long_as(lambda wanted=wanted: below.value > wanted) if not ranks else ():  # type: ignore[misc]
                 pivot.value -= 1
@@ -151,8 +158,8 @@ class _Pivots:
                 below.value += holds(pivot.value)
                 pivot.value += 1
             ranks.append(pivot.value)
-        self.pivots.store(column, pivot.value.to(self.index))
-        self.counts.buffers[0].store(column, below.value.to(self.index))
+        self.pivots.store(column, pivot.value.to(self.numbering))
+        self.counts.buffers[0].store(column, below.value.to(self.numbering))
         has_nan = self.work.spreads_nan and nans.value > 0
         ranks = [where(has_nan, self.nans - 1, rank) for rank in ranks]
         return list(map(box.key, ranks)), typed(self.ties.load(ranks[0])), ranks[0]

@@ -35,19 +35,6 @@ class Request(NamedTuple):
             self.work._replace(job=job, taps=footprint.taps, empty=0, edges=(None,) * 3, fill=0), footprint
         )
 
-    def along_channels(self) -> "Request | None":
-        """The same windows with the width as channels, if that is not pooled."""
-        work, job = self.work, self.work.job
-        edge, width = work.edges[2], job.axes[2]
-        is_pooled = not width.is_untouched or (edge is not None and edge.before + edge.after > 0)
-        needs_column = work.entry not in (None, DType.uint8)
-        if is_pooled or needs_column or work.has_gaps or job.small or all(each.is_unit for each in job.axes):
-            return None
-        job = job._without_width(job.channels if width.is_unit else job.channels * width.axis.size)
-        work = work._replace(job=job, edges=(None, *work.edges[:2]), has_gaps=job.has_gaps)
-        turned = Request(work, _footprint(job, self.footprint.flags))
-        return turned.along_channels() or turned
-
 
 def _cropped(axis: Axis) -> Axis:
     """The same windows without the taps that are padding in all of them."""

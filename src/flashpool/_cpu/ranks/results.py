@@ -83,6 +83,9 @@ class Results:
             values.append(where(is_empty, -1, typed(entry, work.entry, value.width)))
         return values
 
+    def prefetch(self, offset: Operand, count: int) -> None:
+        Buffer(self._pointers[0], self._work.result).prefetch(offset, count)
+
     def write(self, offset: Operand, values: Sequence[Value], part: Part | None = None) -> None:
         for pointer, value in zip(self._pointers, values, strict=True):
             Buffer(pointer, value.dtype).store(offset, value, part)

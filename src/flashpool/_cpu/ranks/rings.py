@@ -138,7 +138,7 @@ class Tiling(NamedTuple):
     @property
     def lines(self) -> int:
         """In the ring."""
-        return span(self.work.job.geometry[1], self.stacked)  # type: ignore[no-any-return]
+        return span(self.work.job.geometry[1], self.stacked)
 
     @property
     def sorted_line(self) -> int:
@@ -182,8 +182,10 @@ def tiling_of(work: RankJob, footprint: Footprint, isa: InstructionSet) -> Tilin
     columns = Blocks.of(width.outputs, fitting, lanes // math.gcd(lanes, job.channels) if adjoins else 1)
     pitch = round_up(ceil_divide(span(width, columns.size) * job.channels, phases), lanes) + 2 * lanes
     band = larger(TASK_BYTES // (columns.size * pixel_bytes), 8 * height.extent)
-    cuts = Blocks.of(height.outputs, band, stacked), columns, columns.size if adjoins else Fixed(1)
-    tiling = Tiling(work, shape, *selectors, stacked, *cuts, Fixed(phases), pitch, Width(lanes))
+    rows, adjoining = Blocks.of(height.outputs, band, stacked), columns.size if adjoins else Fixed(1)
+    tiling = Tiling(
+        work, shape, *selectors, stacked, rows, columns, adjoining, Fixed(phases), pitch, Width(lanes)
+    )
     keeping = tiling._replace(kept=tiling.lines * tiling.sorted_line)
     return keeping if keeping.scratch[0] <= SECOND_CACHE_BYTES else tiling
 

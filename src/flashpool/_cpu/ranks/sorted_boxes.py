@@ -38,7 +38,7 @@ class Sliding(NamedTuple):
     boxes: Boxes
     axis: int  # that windows slide along
     entering: Operand  # the elements that come with a step, as many as leave
-    index: DType  # holds the number of an element, or a count
+    numbering: DType  # holds the number of an element, or a count
     vector: Width  # of those
     keys: Width
     # Tables of offsets from a window's corner
@@ -53,9 +53,9 @@ class Sliding(NamedTuple):
         entering = [footprint.entering(axis, cut.advance) for axis, cut in enumerate(boxes.cuts)]
         overlapping = [axis for axis in (1, 0) if windows[axis] > 1 and 2 * entering[axis] <= work.taps]
         axis = min(overlapping, key=entering.__getitem__, default=2)
-        index = DType.int16 if boxes.elements <= CACHED_BOX else DType.int32
-        vectors = Width(isa.lanes(index)), Width(isa.lanes(work.key))
-        return Sliding(work, boxes, Fixed(axis), entering[axis], index, *vectors)
+        numbering = DType.int16 if boxes.elements <= CACHED_BOX else DType.int32
+        vectors = Width(isa.lanes(numbering)), Width(isa.lanes(work.key))
+        return Sliding(work, boxes, Fixed(axis), entering[axis], numbering, *vectors)
 
     @staticmethod
     def estimate(
@@ -88,7 +88,7 @@ class Sliding(NamedTuple):
         entering, leaving = taps[holds[size + taps + step] == 0], taps[holds[size + taps - step] == 0] - step
         elements, windows = (count + self.keys.lanes + self.vector.lanes for count in (size, boxes.windows))
         sizes = (
-            *[elements * self.index.itemsize] * 3,
+            *[elements * self.numbering.itemsize] * 3,
             4 * BINS * work.key.itemsize,
             *[elements * work.key.itemsize] * work.members,
             *(windows * dtype.itemsize for dtype in Findings.dtypes(work, work.key, DType.int32)),
@@ -118,12 +118,14 @@ class SortedBox:
         )
         self._holds = Buffer(sliding.holds, DType.uint8).at(self.boxes.elements)
         # The elements that count, in ascending order. The other two are for the kernel to fill.
-        self.order, self.of_element, self.of_rank = (Buffer(next(pointers), sliding.index) for _ in range(3))
+        self.order, self.of_element, self.of_rank = (
+            Buffer(next(pointers), sliding.numbering) for _ in range(3)
+        )
         self._bins = Buffer(next(pointers), DType.uint32)
         self.states = Table(Buffer(next(pointers), work.key) for _ in range(work.members))
         dtypes = Findings.dtypes(work, work.key, DType.int32)
         self._findings = Findings(work, [Buffer(next(pointers), dtype) for dtype in dtypes])
-        self.scratch = [Buffer(pointer, sliding.index) for pointer in pointers]
+        self.scratch = [Buffer(pointer, sliding.numbering) for pointer in pointers]
         self._box.read(self.keys, self.states, sliding.keys)
         self.count = self._sort()
 
@@ -144,7 +146,7 @@ class SortedBox:
         self._bins.fill(length * BINS, typed(0, DType.uint32))
         count = Variable(0)
         for number in loop(0, self.boxes.elements):
-            turn(length).store(count.value, number.to(self.sliding.index))
+            turn(length).store(count.value, number.to(self.sliding.numbering))
             present = self.keys.present(self.states.load(number, SCALAR)) if self.work.may_lack else True
             count.value += typed(present)
             for byte in range(length):
@@ -160,7 +162,7 @@ class SortedBox:
             for place in loop(0, count.value):
                 number = source.load(place)
                 result.store(take_place(number, byte), number)
-        return count.value  # type: ignore[no-any-return]
+        return count.value
 
     def key(self, rank: Operand) -> Value:
         return self.states.buffers[0].load(self.order.load(rank))
@@ -198,7 +200,7 @@ class SortedBox:
             typed(self.order.load(low.value)) - corner, *(cut.length for cut in self.boxes.cuts[1:])
         )
         _, height, width = self.work.job.geometry
-        return (level * height.kernel + row) * width.kernel + column  # type: ignore[no-any-return]
+        return (level * height.kernel + row) * width.kernel + column
 
     def record(
         self, window: list[Operand], count: Value, find: Callable[[], tuple[list[Value], Value, Value]]

@@ -28,7 +28,7 @@ def _steps(sliding: Sliding) -> float:
     """For one window."""
     boxes = sliding.boxes
     tallied = 2 * sliding.entering + sliding.work.taps / boxes.cuts[sliding.axis].windows
-    return 3 * tallied + 40 + 2 * min(boxes.elements, LIKELY_KEYS) / sliding.vector.lanes  # type: ignore[no-any-return]
+    return 3 * tallied + 40 + 2 * min(boxes.elements, LIKELY_KEYS) / sliding.vector.lanes
 
 
 def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
@@ -37,13 +37,18 @@ def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: P
 
 def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Launch:
     sliding = Sliding.of(work, footprint, isa, windows)
-    size = (sliding.boxes.elements + 2 * sliding.vector.lanes) * sliding.index.itemsize
+    size = (sliding.boxes.elements + 2 * sliding.vector.lanes) * sliding.numbering.itemsize
     return sliding.launch(kernel, footprint, size)
 
 
 class _Tallies:
     def __init__(self, box: SortedBox) -> None:
-        self.box, self.work, self.vector, self.index = box, box.work, box.sliding.vector, box.sliding.index
+        self.box, self.work, self.vector, self.numbering = (
+            box,
+            box.work,
+            box.sliding.vector,
+            box.sliding.numbering,
+        )
         # Absent elements have the number -1.
         self.numbers, self.starts, self.tallies = (
             box.of_element,
@@ -56,14 +61,14 @@ class _Tallies:
         """Gives each element the number of its key, and each such number the first rank that has it."""
         box, number, previous = self.box, Variable(-1), Variable(typed(0, self.work.key))
         if self.work.may_lack:
-            self.numbers.fill(box.boxes.elements, typed(-1, self.index))
+            self.numbers.fill(box.boxes.elements, typed(-1, self.numbering))
         for rank in loop(0, box.count):
-            self.starts.store(number.value + 1, rank.to(self.index))
+            self.starts.store(number.value + 1, rank.to(self.numbering))
             number.value += typed((box.key(rank) != previous.value) | (rank == 0))
             previous.value = box.key(rank)
-            self.numbers.store(box.order.load(rank), number.value.to(self.index))
-        self.starts.store(number.value + 1, box.count.to(self.index))
-        return number.value + 1  # type: ignore[no-any-return]
+            self.numbers.store(box.order.load(rank), number.value.to(self.numbering))
+        self.starts.store(number.value + 1, box.count.to(self.numbering))
+        return number.value + 1
 
     def _add(self, element: Operand, change: int) -> None:
         tally = self.tallies.at(self.numbers.load(element))
@@ -71,7 +76,7 @@ class _Tallies:
 
     def _mode(self) -> tuple[list[Value], Value, Value]:
         box, vector = self.box, self.vector
-        most, start = Variable(typed(0, self.index, vector)), Variable(0)
+        most, start = Variable(typed(0, self.numbering, vector)), Variable(0)
         for number in loop(0, self.distinct, vector.lanes):
             most.value = self.tallies.load(number, vector).clamp(min=most.value)
         frequency = highest(most.value)
@@ -88,7 +93,7 @@ class _Tallies:
         for line in positions(
             [Span(span.first, 1) if each == axis else span for each, span in enumerate(own)]
         ):
-            self.tallies.at(-1).fill(round_up(self.distinct, self.vector.lanes) + 1, typed(0, self.index))
+            self.tallies.at(-1).fill(round_up(self.distinct, self.vector.lanes) + 1, typed(0, self.numbering))
             for step in loop(0, own[axis].length):
                 window = [at + step if each == axis else at for each, at in enumerate(line)]
                 corner = box.boxes.corner(window)

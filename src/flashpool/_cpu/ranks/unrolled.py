@@ -55,7 +55,7 @@ class _Lines:
         self.depth, self.height, self.width = tiling.work.job.geometry
 
     def turn(self, line: Value) -> Value:
-        return (line + self.height.before) % self.tiling.lines  # type: ignore[no-any-return]
+        return (line + self.height.before) % self.tiling.lines
 
     def level(self, line: Value, level: Operand) -> Table:
         pitch = self.tiling.phases * self.tiling.pitch
@@ -139,7 +139,7 @@ class _Windows:
         for number, state in self._taps(window):
             matches = self.keys.matches(state[:1] if is_whole else state, key)
             tap.value = where(matches, typed(number, key.dtype), tap.value)
-        return tap.value.to(DType.uint8)  # type: ignore[no-any-return]
+        return tap.value.to(DType.uint8)
 
     def _chosen(self, selector: Selector, ranked: Sequence[Value], count: Value | None) -> list[Value]:
         if self.work.is_mode:
@@ -213,6 +213,10 @@ class _Band:
         """A window below the band goes to its last row, where the right one then overwrites it."""
         job, vector = self.job, self.tiling.vector
         values = [self.results.of(each, each.tap) for each in found]
+        for later in range(self.tiling.stacked, self.tiling.stacked + len(found)):
+            self.results.prefetch(
+                job.target_offset(self.image, self.level, row + later, 0) + offset, vector.lanes
+            )
         for full in both(count >= vector.lanes):
             part = None if full else Part(vector, count)
             for below, each in reversed(list(enumerate(values))):
