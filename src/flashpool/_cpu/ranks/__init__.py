@@ -26,10 +26,9 @@ from flashpool._jit.launch import Launch
 
 
 class _Strategy(choosing.Strategy):
-    def estimate(self, subject: Any, isa: InstructionSet, prices: Prices) -> float | None:
+    def estimate(self, subject: Any, isa: InstructionSet, prices: Prices) -> float:
         """Without a launch, whose tables can take longer to make than the call does to run."""
-        cost = self.cost(subject, None, isa, prices)  # type: ignore[arg-type]
-        return None if cost == math.inf else cost
+        return self.cost(subject, None, isa, prices)  # type: ignore[arg-type]
 
 
 @opaque
