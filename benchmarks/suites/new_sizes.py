@@ -1,6 +1,6 @@
 """What a size that has not been seen costs, as in mini-batches of graphs, of detectors' images and of text.
 
-A stream of calls has random sizes, of which none comes twice. It is taken in rounds, and each round is then run
+A stream of calls has random sizes, of which none comes twice. Each round of them is then run again
 on other data of the same sizes. The first rounds pay for compiling and for recording the planner.
 """
 

@@ -89,6 +89,22 @@ def test_an_exported_module_has_only_pytorchs_operators(name):
     assert_same(differentiate(program.module(), input), differentiate(call(name), input))
 
 
+@pytest.mark.parametrize(("reduce", "bytes_for_each"), [("max", 5), ("mean", 4), ("var", 4)])
+def test_a_call_that_wants_a_gradient_makes_no_padded_copy(reduce, bytes_for_each):
+    input = torch.randn(2, 200, 300, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        pool(input, reduce, (3, 3), 1, 1, padding_mode=("circular", "reflect"))
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert allocated == bytes_for_each * input.numel()
+
+
+def test_padding_is_not_read_from_a_storage_that_has_been_freed():
+    input = torch.ones(90, 90)
+    input.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"^pool: input"):
+        pool(input, "sum", (3, 3), 1, 1, padding_mode="reflect")
+
+
 def test_weights_that_change_are_read_again():
     weights, signal = torch.tensor([1.0, 1.0]), torch.tensor([1.0, 10.0])
     compiled = torch.compile(lambda: pool(signal, "sum", weights=weights), backend="eager", fullgraph=True)
@@ -142,7 +158,7 @@ def test_the_result_lies_in_memory_as_the_input_does():
         ("max", {"kernel_size": (2,), "padding_mode": ("reflect",) * 2}, ValueError, "padding_mode is"),
         ("max", {"kernel_size": (2,), "q": 0.5}, ValueError, "q is 0.5"),
         ("max", {"kernel_size": (2,), "min_count": -1}, ValueError, "min_count is -1"),
-        ("quantile", {"kernel_size": (2,)}, TypeError, "q is None"),
+        ("quantile", {"kernel_size": (2,)}, ValueError, "q is None"),
         ("quantile", {"kernel_size": (2,), "q": 50}, ValueError, "q is 50.* 0 to 1"),
         ("median", {"kernel_size": (2,), "interpolation": "mean"}, ValueError, "interpolation is 'mean'"),
     ],

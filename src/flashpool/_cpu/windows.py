@@ -225,7 +225,12 @@ def _unpadded(operation: Operation, problem: WindowProblem, variant: Variant) ->
     if not problem.reduction.is_associative:
         return ranks.unpadded(operation, problem, variant) or _in_tiles(operation, problem, variant)
     is_plain = variant.strides is None and problem.valid is None and problem.result_layout is problem.layout
-    if is_plain and not problem.is_box and without_border(problem, variant.border):
+    if (
+        is_plain
+        and operation is Operation.POOL
+        and not problem.is_box
+        and without_border(problem, variant.border)
+    ):
         return whole_batch(operation, problem, variant)
     return _in_tiles(operation, problem, variant)
 

@@ -87,12 +87,12 @@ class Launcher(ABC):
             self.run(*operands, result)
         return result
 
-    def two(self, operand: Array) -> tuple[Array, Array]:
+    def two(self, *operands: Array) -> tuple[Array, Array]:
         first, second = self.allocators[0](), self.allocators[1]()
         if listeners or self.is_profiling():
-            self.watched(self.run, operand, first, second)
+            self.watched(self.run, *operands, first, second)
         else:
-            self.run(operand, first, second)
+            self.run(*operands, first, second)
         return first, second
 
     def watched(self, run: Run, *arrays: Array) -> bool | None:

@@ -1,6 +1,7 @@
 """Takes a call of `pool` to its result."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from flashpool._core.call import Call, Reading
@@ -30,13 +31,12 @@ def pool(
     input = library.accept("pool", "input", input)
     valid = None if mask is None else fitted_mask(library, library.accept("pool", "mask", mask), input)
     taps = NO_TAPS if window[8] is None and window[9] is None else tap_arguments(library, *window[8:])
-    may_derive = library.may_derive(input)
-    arguments = (*window[:8], *taps, may_derive, *statistic)
+    arguments = (*window[:8], *taps, library.may_derive(input), *statistic)
     prepared = library.find(read, arguments, input, valid)
     reading = library.read(read, arguments, input, valid) if prepared is None else prepared.reading
     arrangement = reading.arrangement
     if arrangement is None:
-        return _run(library, reading, prepared, input, valid, may_derive)
+        return _run(library, reading, prepared, input, valid)
 
     def view(array: Array) -> Array:
         permuted = library.permuted(array, arrangement.order)
@@ -44,23 +44,21 @@ def pool(
             permuted.reshape(arrangement.view(library.form(array)).shape) if arrangement.merges else permuted
         )
 
-    pooled = _run(library, reading, prepared, view(input), None if valid is None else view(valid), may_derive)
+    pooled = _run(library, reading, prepared, view(input), None if valid is None else view(valid))
     if arrangement.merges:
         pooled = pooled.reshape(arrangement.unmerged(pooled.shape, input.shape))
     return library.permuted(pooled, arrangement.inverse)
 
 
-def _run(
-    library: Library, reading: Reading, prepared: Prepared | None, input: Array, valid: Any, may_derive: bool
-) -> Array:
+def _run(library: Library, reading: Reading, prepared: Prepared | None, input: Array, valid: Any) -> Array:
     call, others = reading.call, () if valid is None else (valid,)
-    if prepared is not None:
-        if reading.border is None:
-            return prepared.run(input, others)
-        if not may_derive and prepared.unpadded is not None:
-            return prepared.unpadded.one(input, *others)
     if reading.border is not None:
-        input, valid = _padded(library, call, reading.border, input, valid)
+        pad = partial(_padded, library, call, reading.border)
+        if prepared is not None and (pooled := prepared.run_unpadded(input, others, pad)) is not None:
+            return pooled
+        input, valid = pad(input, valid)
+    elif prepared is not None:
+        return prepared.run(input, others)
     if not reading.converts:
         return _compute(library, call, input, valid)
     if library.form(input).dtype.is_complex:
@@ -88,17 +86,19 @@ def fitted_mask(library: Library, mask: Array, input: Array) -> Array:
     return mask if mask.ndim == input.ndim else mask[(None,) * (input.ndim - mask.ndim)]
 
 
-def _padded(library: Library, call: Call, border: Border, input: Array, valid: Any) -> tuple[Array, Any]:
+def _padded(library: Library, call: Call, border: Border, input: Any, valid: Any) -> tuple[Any, Any]:
     """Copies with the border, through which a library differentiates and traces by itself."""
     windows = call.groups
     if valid is not None:
         sizes = padded_mask(library.form(valid), windows, border).shape[-windows.rank :]
-        along = list(zip(sizes, border.margins, border.modes, input.shape[-windows.rank :], strict=True))
+        along = list(zip(sizes, border.margins, border.modes, windows.sizes, strict=True))
         margins = [(0, 0) if mode != "constant" and size == 1 else pair for size, pair, mode, _ in along]
-        real = [1 if mode != "constant" and size == 1 else whole for size, _, mode, whole in along]
+        real = [
+            1 if mode != "constant" and size == 1 else whole - sum(pair) for size, pair, mode, whole in along
+        ]
         valid = library.broadcast(valid, (*valid.shape[: -windows.rank], *real))
         valid = library.padded(valid, Border(border.modes, tuple(margins), True), windows.channels_last)
-    return library.padded(input, border, windows.channels_last), valid
+    return None if input is None else library.padded(input, border, windows.channels_last), valid
 
 
 def _pool_complex(library: Library, call: Call, input: Array, valid: Array | None) -> Array:

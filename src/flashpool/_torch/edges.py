@@ -1,4 +1,4 @@
-"""Makes the padded copy that a `padding_mode` calls for in a graph, or where a gradient is wanted."""
+"""The padded copy that a `padding_mode` calls for in a graph, and the gradient of padding."""
 
 import math
 
@@ -29,6 +29,20 @@ def padded(tensor: Tensor, border: Border, channels_last: bool) -> Tensor:
         if not statically_true(before + after == 0):
             tensor = _along(tensor, first + axis, before, after, mode, border.fill)
     return tensor.movedim(-1, -rank - 1) if channels_last and tensor.dim() > rank else tensor
+
+
+def folded(gradient: Tensor, border: Border) -> Tensor:
+    """The real elements' gradient, given the padded input's, which this may overwrite."""
+    gradient = gradient.clone() if torch.is_grad_enabled() or not is_plain(gradient) else gradient
+    for dimension, mode, (before, after) in zip(range(-len(border.modes), 0), *border[:2], strict=True):
+        size = gradient.size(dimension) - before - after
+        ends = gradient.narrow(dimension, 0, before), gradient.narrow(dimension, before + size, after)
+        gradient = gradient.narrow(dimension, before, size)
+        if mode not in (None, "constant"):
+            positions = torch.cat([torch.arange(-before, 0), torch.arange(size, size + after)])
+            sources = repeated(positions.to(gradient.device), size, mode, torch.where)
+            gradient.index_add_(dimension, sources, torch.cat(ends, dimension))
+    return gradient
 
 
 def _along(tensor: Tensor, dimension: int, before: int, after: int, mode: str | None, fill: float) -> Tensor:
