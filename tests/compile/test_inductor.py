@@ -95,4 +95,4 @@ def test_the_rewrites_reach_inductor():
 
     model, inputs = Model(forward, norm=trained_norm(1)).double(), (draw(5, 6, 8), torch.randint(5, (2, 9)))
     rules = rules_fired(model, *inputs, backend="flashpool_inductor")
-    assert rules == ["norm_into_maximum", "scatter_as_segments"]
+    assert rules == ["norm_into_maximum", "scatter_as_segments", "segments_without_sort"]

@@ -11,6 +11,8 @@ from torch import nn
 
 from flashpool._torch.models.compiling import watching
 
+pytestmark = pytest.mark.usefixtures("large")
+
 SEGMENTS = "scatter_as_segments"
 
 

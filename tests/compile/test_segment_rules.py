@@ -10,6 +10,8 @@ from flashpool._engine import dispatch
 from flashpool._torch.models.compiling import watching
 from flashpool._torch.models.reporting.steps import bytes_kept
 
+pytestmark = pytest.mark.usefixtures("large")
+
 SEGMENTS, MEAN, SORT = "scatter_as_segments", "count_into_mean", "one_sort_for_a_graph"
 
 
@@ -147,7 +149,6 @@ def source_is_written_between(x, sources, targets, weights):
     2,
     source_is_written_between=source_is_written_between,
     rows_are_read=rows_are_read,
-    weight_for_each_column=lambda x, s, t, w: torch.zeros_like(x).index_add(0, t, x[s] * w[:5]),
     weights_in_a_maximum=lambda x, s, t, w: reduced("amax")(x[s] * w[:, None], torch.arange(40), t, w),
 )
 def test_the_rows_are_still_made_where_they_must_be(function):

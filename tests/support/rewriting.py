@@ -3,12 +3,14 @@
 import copy
 import logging
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 from flashpool._torch.models.compiling import watching
+from flashpool._torch.models.rewrites import messages
 
 
 class Model(nn.Module):
@@ -72,6 +74,11 @@ def failures():
         yield errors
     finally:
         log.removeHandler(handler)
+
+
+def as_if_large():
+    """Has the back end sort the items of any segment pool, as it does those of a large graph."""
+    return mock.patch.object(messages, "SORTED_ITEMS", 0)
 
 
 def rules_fired(model, *inputs, then=(), backend="flashpool", dynamic=None, tolerance=None):

@@ -4,22 +4,33 @@ import pytest
 import torch
 import torch_geometric.nn as geometric
 import torchvision
-from support.rewriting import Model, draw, rules_fired, trained_norm
+from support.rewriting import Model, as_if_large, draw, rules_fired, trained_norm
 from timm.layers.pool2d_same import AvgPool2dSame, MaxPool2dSame
 from torch import nn
 from torch_geometric import EdgeIndex
 
 import flashpool
 
-SEGMENTS, SORT = "scatter_as_segments", "one_sort_for_a_graph"
+SEGMENTS, SORT, MESSAGE = "scatter_as_segments", "one_sort_for_a_graph", "fuse_message"
 LAYERS = {
     "mean": (lambda: geometric.SAGEConv(6, 4), [SEGMENTS, "count_into_mean"]),
     "max": (lambda: geometric.SAGEConv(6, 4, aggr="max"), [SEGMENTS]),
-    "gcn": (lambda: geometric.GCNConv(6, 4), [SEGMENTS]),
+    "gcn": (lambda: geometric.GCNConv(6, 4), [MESSAGE, SEGMENTS]),
     "gin": (lambda: geometric.GINConv(nn.Linear(6, 4)), [SEGMENTS]),
-    "edge": (lambda: geometric.EdgeConv(nn.Sequential(nn.Linear(12, 4), nn.ReLU())), [SEGMENTS]),
-    "attention": (lambda: geometric.GATConv(6, 4, heads=2), ["idle_dropout", *[SEGMENTS] * 3]),
+    "edge": (lambda: geometric.EdgeConv(nn.Sequential(nn.Linear(12, 4), nn.ReLU())), [MESSAGE, SEGMENTS]),
+    "attention": (lambda: geometric.GATConv(6, 4, heads=2), ["idle_dropout", MESSAGE]),
+    "gatv2": (lambda: geometric.GATv2Conv(6, 4, heads=3, dropout=0.3), ["dropout_as_product", MESSAGE]),
+    "transformer": (lambda: geometric.TransformerConv(6, 4, heads=2), ["idle_dropout", MESSAGE]),
+    "gated": (lambda: geometric.ResGatedGraphConv(6, 4), [MESSAGE]),
+    "learned softmax": (lambda: geometric.GENConv(6, 6, learn_t=True), ["idle_dropout", MESSAGE]),
+    "film": (lambda: geometric.FiLMConv(6, 4), [MESSAGE]),
 }
+
+
+@pytest.fixture(autouse=True)
+def large():
+    with as_if_large():
+        yield
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -29,6 +40,19 @@ def test_graph_layers(name):
     build, rules = LAYERS[name]
     graphs = [(draw(nodes, 6).relu(), torch.randint(nodes, (2, 3 * nodes))) for nodes in (20, 31)]
     assert rules_fired(build().double(), *graphs[0], then=graphs[1:]) == rules
+
+
+def test_edge_features():
+    torch.manual_seed(0)
+    graph = draw(20, 6), torch.randint(20, (2, 60)), draw(60, 3)
+    assert rules_fired(geometric.GINEConv(nn.Linear(6, 4), edge_dim=3).double(), *graph) == [MESSAGE]
+
+
+def test_attention_under_autocast():
+    torch.manual_seed(0)
+    graph = torch.randn(20, 6), torch.randint(20, (2, 60))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert rules_fired(geometric.GATConv(6, 4, heads=2), *graph, tolerance=0.05)[1:] == [MESSAGE]
 
 
 @pytest.mark.parametrize("aggregation", ["mean", "max"])

@@ -92,7 +92,7 @@ def nearest(value: Value, dtype: DType) -> Value:
     return where(is_largest, dtype.max if dtype.is_signed else -1, signed).to(dtype)
 
 
-def _polynomial(variable: Value, coefficients: list[float]) -> Value:
+def polynomial(variable: Value, coefficients: list[float]) -> Value:
     total: Operand = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = intrinsic("fmuladd", variable, total, coefficient)
@@ -108,7 +108,7 @@ def log2(value: Value, precise: bool) -> Value:
     exponent = (biased + _ROUNDER_BITS).view(DType.float64) - (_ROUNDER + 1023)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     series = [2 / math.log(2) / (2 * term + 1) for term in range(11 if precise else 6)]
-    result = ratio * _polynomial(ratio * ratio, series) + where(subnormal, exponent - 54.0, exponent)
+    result = ratio * polynomial(ratio * ratio, series) + where(subnormal, exponent - 54.0, exponent)
     return where(value == 0.0, -math.inf, where(value < math.inf, result, value))
 
 
@@ -117,7 +117,7 @@ def exp2(value: Value, precise: bool) -> Value:
     value = value.clamp(-2000.0, 2000.0)
     shifted = value + _ROUNDER
     series = [math.log(2) ** term / math.factorial(term) for term in range(14 if precise else 9)]
-    result = _polynomial(value - (shifted - _ROUNDER), series)
+    result = polynomial(value - (shifted - _ROUNDER), series)
     # Two factors, so that each is a normal number even if the result is not.
     biased = shifted.view(DType.uint64) - (_ROUNDER_BITS - 2 * 1023)
     for part in (biased >> 1, biased - (biased >> 1)):

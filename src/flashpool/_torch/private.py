@@ -11,7 +11,7 @@ Any other is looked up by the one feature that needs it, when that is used.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from types import SimpleNamespace
@@ -129,6 +129,21 @@ def is_plain(tensor: object) -> bool:
         or forward_ad._current_level >= 0
         # A default device is a function mode, and harmless. Tracing before dispatch is not.
         or (_function_modes() and _keys_of_thread().raw_repr() & _UNUSUAL)
+    )
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """What holds for the whole thread is asked only once."""
+    for tensor in tensors[1:]:
+        if type(tensor) not in _PLAIN_TYPES or _keys_of(tensor).raw_repr() & _UNUSUAL:
+            return False
+    return is_plain(tensors[0])
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it is under vmap, forward-mode differentiation or another of torch.func's transforms."""
+    return (
+        _transforms() or forward_ad._current_level >= 0 or torch._C._functorch.is_legacy_batchedtensor(tensor)
     )
 
 

@@ -16,7 +16,7 @@ from flashpool._torch import private
 from flashpool._torch.models.compiling import watching
 from support.programs import patterns
 from support.programs.writing import PREAMBLE
-from support.rewriting import failures, strides_of
+from support.rewriting import as_if_large, failures, strides_of
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "bfloat16": 0.06}
 """As a part of a tensor's largest finite magnitude."""
@@ -122,6 +122,7 @@ def gradients_of(results, wanted, generator, **options):
 def observe(program, function, model, growth, keeps_autograd, differentiates=True):
     """Each thing that a user could see, by its name. An error in backward is returned under "backward"."""
     settings, (leaves, inputs) = program.settings, inputs_of(program, growth)
+    torch.manual_seed(program.seed)
     with CONTEXTS[settings.context]():
         results = function(*inputs)
     seen = {
@@ -195,10 +196,10 @@ def compile_model(program, model, backend):
     return compiler(model.forward)
 
 
-def valid_program(seed, keeps_autograd):
+def valid_program(seed, keeps_autograd, only_messages):
     """A program that eager PyTorch runs, and what each call of it shows. Backward may still refuse a few."""
     for attempt in itertools.count():
-        program = patterns.draw(seed, attempt)
+        program = patterns.draw(seed, attempt, only_messages)
         # AOTAutograd fails on a view in such a block, and leaves the dispatcher broken for later programs.
         if "inference_mode" in program.text and not keeps_autograd:
             continue
@@ -223,12 +224,13 @@ class Verdict(NamedTuple):
     is_pytorchs: bool  # it differs without flashpool too
 
 
-def check(seed, back_end=BACK_ENDS["flashpool"]):
-    program, expected = valid_program(seed, back_end.keeps_autograd)
+def check(seed, back_end=BACK_ENDS["flashpool"], only_messages=False):
+    program, expected = valid_program(seed, back_end.keeps_autograd, only_messages)
+    size = as_if_large() if program.settings.many_edges else nullcontext()
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision(program.settings.precision)
     try:
-        with watching() as rewrites, failures() as errors, back_end.context():
+        with watching() as rewrites, failures() as errors, back_end.context(), size:
             complaint = difference(program, back_end.name, expected, back_end.keeps_autograd)
         theirs = complaint and difference(
             program, back_end.without_flashpool, expected, back_end.keeps_autograd

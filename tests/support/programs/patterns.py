@@ -43,14 +43,16 @@ class Program(NamedTuple):
         return f"{self.text}\n# {self.settings}"
 
 
-def draw(seed, attempt=0):
+def draw(seed, attempt=0, only_messages=False):
     rng = random.Random(f"{seed} {attempt}")
 
     def weighted(**weights):
         return rng.choices(list(weights), list(weights.values()))[0]
 
-    is_graph = rng.random() < 0.45
-    if is_graph:
+    pattern = attending if only_messages else rng.choices([block, network, attending], [9, 7, 4])[0]
+    if pattern is attending:
+        shape, axis = rng.choices([(5, 3), (5, 2, 3), (5, 2, 2), (5, 1), (5, 2, 18)], [4, 4, 1, 1, 1])[0], 0
+    elif pattern is network:
         shape, axis = rng.choices([((5, 3), 0), ((5, 2, 3), 0), ((3, 5), 1), ((2, 5, 3), 1)], [7, 1, 1, 1])[0]
     else:
         shape, axis = (
@@ -72,12 +74,13 @@ def draw(seed, attempt=0):
         exported=rng.random() < 0.003,
         overwritten=rng.random() < 0.2,
         twice=rng.random() < 0.1,
+        many_edges=rng.random() < 0.6,
     )
     writer = Writer(rng, settings)
     source = writer.step("x * 2") if writer.chance(0.7) else "x"
     for _ in range(500 * writer.chance(0.0003)):
         writer.say(f"{source} += 0")
-    return Program(seed, settings, writer.finish((network if is_graph else block)(writer, source)))
+    return Program(seed, settings, writer.finish(pattern(writer, source)))
 
 
 # Windows
@@ -220,7 +223,6 @@ def gather(writer):
 
 
 def layer(writer, t, picks, reduce):
-    axis, rank = writer.settings.axis, len(writer.settings.shape)
     rows = writer.step(picks.format(t=t))
     if writer.chance(0.25):
         weights = writer.name(spread(writer, "w", rows if writer.chance(0.2) else None))
@@ -232,6 +234,11 @@ def layer(writer, t, picks, reduce):
         )
     elif writer.chance(0.1):
         rows = writer.step(writer.pick(f"{rows} * {rows}", f"{rows} + 1"))
+    return scatter(writer, t, rows, reduce)
+
+
+def scatter(writer, t, rows, reduce):
+    axis, rank = writer.settings.axis, len(writer.settings.shape)
     sizes = ", ".join(f"{t if each == axis else rows}.size({each})" for each in range(rank))
     zeros = (
         f"torch.zeros_like({t})",
@@ -274,3 +281,105 @@ def over_count(writer, total, targets):
             f"{total} / {divisor}", f"{total}.div_({divisor})", f"torch.true_divide({total}, {divisor})"
         )
     )
+
+
+# Messages
+
+# In these, {a} and {b} have a row for each edge, and {w} a number. The results have the shape of {a}.
+EXACT_TERMS = (
+    "{a} + {b}",
+    "{a} * {b}",
+    "torch.sub({a}, {b}, alpha=2)",
+    "{a}.add_({b})",
+    "{a}.mul_({w})",
+    "1 - {a} * {w}",
+    "-{a} / 2",
+    "{a}.square()",
+    "torch.addcmul({a}, {b}, {w}, value=0.5)",
+    "{a} * self.scale[0]",
+    "{a} + y[0]",
+    "{a} * y[:1]",
+    "{a} * {a}.size(0)",
+    "{a} + e[0].view_as({w})",
+    "{a} * ({w} > 0)",
+    "{a} * {b}.detach()",
+    "{a} * {b}.sum(-1, keepdim=True)",
+    "{a} - {b}.sum(1).unsqueeze(1)",
+    "{a} + {b}[..., -1:]",
+    "{a} * {b}[..., 0].unsqueeze(-1).expand_as({a})",
+    "{a} * {b}.transpose(1, -1)[:, 0].view(*{a}.shape[:-1], 1)",
+    "torch.cat([{a}[..., 1:], {b}[..., :1]], -1)",
+    "{a} * torch.cat([{b}, {a}], 1).chunk(2, 1)[0]",
+    "{a} @ y.new_ones({a}.size(-1), {a}.size(-1))",
+    "F.dropout({a}, 0.5)",
+    "{a} * F.dropout({b}.sum(-1), 0.75)[..., None]",
+)
+# These turn on a comparison, so only what is exact may come before them.
+KINKED_TERMS = (
+    "({a} + {b}).relu()",
+    "{a}.relu_()",
+    "F.leaky_relu({a}, 0.25)",
+    "{a}.abs()",
+    "torch.maximum({a}, {b})",
+    "torch.min({a}, {w})",
+    "torch.where({a} > {b}, {a}, 0.5)",
+    "{a}.masked_fill({w} <= 0, 2)",
+    "{a}.clamp(min=0)",
+    "{a}.clamp(-1, 0.5)",
+)
+ROUNDING_TERMS = (
+    "{a}.sigmoid() * {b}",
+    "{a}.tanh()",
+    "F.silu({a})",
+    "(-{a}.square()).exp()",
+    "({a}.square() + 1).log()",
+    "{a} / ({b} ** 2 + 1).sqrt()",
+    "{a} * ({b} * {b} + 2).rsqrt()",
+    "{a} - {b}.mean(-1, True)",
+)
+# PyTorch's own gradients of these at a NaN are accidents of its formulas.
+FINITE_TERMS = (
+    "F.elu({a})",
+    "F.softplus({a})",
+    "{a} * {b}.norm(dim=-1, keepdim=True)",
+    "F.relu6({a})",
+    "F.gelu({a})",
+)
+
+
+def attending(writer, t):
+    """A layer with any arithmetic between its gathers and its scatter, and perhaps a softmax."""
+    settings, is_exact = writer.settings, True
+    ends = [gather(writer).format(t=t), writer.pick("y[e[1]]", f"{t}.index_select(0, e[1])", "y[f]")]
+    made = [writer.step(each) for each in ends[: writer.pick(1, 2, 2)]]
+    weights = writer.name(spread(writer, "w", None))
+    for _ in range(writer.pick(1, 2, 2, 3, 4)):
+        rounding = ROUNDING_TERMS + FINITE_TERMS * (is_exact and settings.values == "ties")
+        term = writer.pick(*EXACT_TERMS, *KINKED_TERMS * is_exact, *rounding)
+        made.append(writer.step(term.format(a=made[-1], b=writer.pick(*made), w=weights)))
+        # 16 bits hold few products exactly.
+        is_exact = is_exact and term not in rounding and settings.dtype != "bfloat16"
+    rows = made[-1]
+    if writer.chance(0.4):
+        rows, is_exact = writer.step(f"{softmax(writer, t, rows)} * {writer.pick(*made)}"), False
+    if writer.chance(0.1):
+        return rows
+    return scatter(writer, t, rows, writer.pick("sum", "sum", "mean", "count", *["amax", "amin"] * is_exact))
+
+
+def softmax(writer, t, rows):
+    """Over each node's edges, as PyG spells it, or nearly."""
+    scores = writer.step(writer.pick(f"{rows}.mean(-1, keepdim=True)", f"{rows}[..., :1]", f"{rows} / 4"))
+    zeros = f"{scores}.new_zeros({t}.size(0), *{scores}.shape[1:])"
+
+    def ends():
+        return writer.pick("e[0]", "f") if writer.chance(writer.mischief) else "e[1]"
+
+    index, given = (
+        spread(writer, ends(), scores),
+        writer.pick(*[f"{scores}.detach()"] * 3, f"{scores}.detach() + 1"),
+    )
+    largest = writer.step(f"{zeros}.scatter_reduce_(0, {index}, {given}, 'amax', include_self=False)")
+    powers = writer.step(f"({scores} - {largest}.index_select(0, {ends()})).exp()")
+    total = writer.step(f"{zeros}.index_add_(0, {ends()}, {powers}) + {writer.pick(1e-16, 1)}")
+    return writer.step(f"{powers} / {total}[{ends()}]")

@@ -19,7 +19,7 @@ MOST_PYTORCHS_OWN = 0.1
 """If a larger share of programs differs without flashpool, it is the fuzzer that is broken."""
 
 
-def fuzz(seeds, backend="flashpool"):
+def fuzz(seeds, backend="flashpool", only_messages=False):
     """Yields a verdict on each program."""
     # The key of Inductor's cache of graphs does not depend on flashpool's code.
     afresh = torch._inductor.config.patch(fx_graph_cache=False)
@@ -29,7 +29,7 @@ def fuzz(seeds, backend="flashpool"):
         for count, seed in enumerate(seeds):
             if count % RESET_EVERY == 0:
                 torch.compiler.reset()
-            yield check(seed, BACK_ENDS[backend])
+            yield check(seed, BACK_ENDS[backend], only_messages)
 
 
 def main():
@@ -38,6 +38,7 @@ def main():
     parser.add_argument("--programs", type=int, default=20_000)
     parser.add_argument("--first", type=int, default=0, help="the number of the first program")
     parser.add_argument("--backend", choices=BACK_ENDS, default="flashpool")
+    parser.add_argument("--messages", action="store_true", help="only graph layers with arithmetic on edges")
     options, began = parser.parse_args(), time.monotonic()
     torch._logging.set_logs(all=logging.CRITICAL)
     # Dynamo collects garbage after each compile, which need not walk through all of PyTorch's objects.
@@ -51,7 +52,7 @@ def main():
         return f"{counts}, in {time.monotonic() - began:.0f} s"
 
     seeds = options.numbers or range(options.first, options.first + options.programs)
-    for program, fired, complaint, is_pytorchs in fuzz(seeds, options.backend):
+    for program, fired, complaint, is_pytorchs in fuzz(seeds, options.backend, options.messages):
         rules.update(fired)
         tally.update(["programs", *["rewritten"] * bool(fired)])
         if is_pytorchs:

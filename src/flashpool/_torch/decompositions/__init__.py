@@ -14,13 +14,14 @@ from flashpool._core.contract import AnyOperation, AnyProblem, Plan
 from flashpool._core.regions import Regions
 from flashpool._core.segments.problem import Segments
 from flashpool._core.windows.groups import Windows
-from flashpool._torch.decompositions import batch_norm_pool, regions, segments, windows
+from flashpool._torch.decompositions import batch_norm_pool, messages, regions, segments, windows
 
 _MODULES: dict[str, Any] = {
     "windows": windows,
     "segments": segments,
     "regions": regions,
     "batch_norm_pool": batch_norm_pool,
+    "messages": messages,
 }
 _KINDS = {Windows: "windows", Segments: "segments", Regions: "regions"}
 

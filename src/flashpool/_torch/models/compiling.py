@@ -35,7 +35,8 @@ def watching() -> Iterator[list["Rewrite"]]:
 def _finished(compiled: Callable[..., Any], graph: GraphModule, outcome: "Outcome") -> Callable[..., Any]:
     from flashpool._torch.models.rewrites.running import unless_overlapping
 
-    done = outcome.rewrites
+    if not (done := outcome.rewrites):
+        return compiled
 
     def run(*inputs: Any) -> Any:
         if (seen := _watched.get()) is not None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
 
-from flashpool._torch.models.rewrites import Rewrite, private, regions, segments, windows
+from flashpool._torch.models.rewrites import Rewrite, messages, private, regions, segments, windows
 from flashpool._torch.models.rewrites.matching import Match, Replacement, Rule, rule
 from flashpool._torch.models.rewrites.program import Program, log
 from flashpool._torch.models.rewrites.replacing import copy_exposed_saves, replace
@@ -27,8 +27,11 @@ RULES = (
     Rule("pool_on_kernel", [windows.values_on_kernel]),
     rule(windows.pool_on_kernel),
     rule(regions.regions_on_kernel),
+    rule(messages.dropout_as_product),
+    Rule("fuse_message", messages.PATTERNS, from_the_end=True),
     Rule("scatter_as_segments", segments.SCATTER_PATTERNS),
     rule(segments.count_into_mean),
+    rule(messages.segments_without_sort),
     Rule("one_sort_for_a_graph", [segments.earlier_sort, segments.first_sort]),
 )
 """In the order in which they go over a graph."""
@@ -88,8 +91,9 @@ def _copy(graph: Graph) -> Graph:
 
 def _apply_rules(program: Program, skips: Skips | None) -> tuple[list[Rewrite], Pairs]:
     done, pairs, is_skipped = [], Pairs(), skips and skips(program)
-    for name, patterns, needs_kernel in RULES:
-        for step in [step for step in program if step.memory and not step.is_opaque]:
+    for name, patterns, needs_kernel, from_the_end in RULES:
+        steps = [step for step in program if step.memory and not step.is_opaque]
+        for step in reversed(steps) if from_the_end else steps:
             for pattern in patterns:
                 match = Match(program, step)
                 if step not in program or (replacement := pattern(match)) is None:

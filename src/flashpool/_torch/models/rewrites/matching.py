@@ -91,6 +91,8 @@ class Rule(NamedTuple):
     patterns: Sequence[Pattern]
     # Only on the CPU have our kernels run on hardware, so only there does a rule bring them in.
     needs_kernel: bool = True
+    # A rule whose match grows as far as it can must meet the last step of a match first.
+    from_the_end: bool = False
 
 
 def rule(function: Pattern, needs_kernel: bool = True) -> Rule:

@@ -115,6 +115,23 @@ def expression_of(number: Any) -> Any:
     return number.node.expr
 
 
+def hint_of(size: Any) -> int | None:
+    """What a size is in the call that is being compiled, without a guard. None if it depends on data."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return None if hint is None else int(hint)
+
+
+def dynamic_axes(tensor: Tensor) -> set[int]:
+    """Those that the caller has given to `mark_dynamic`. Dynamo raises an error if a guard fixes one."""
+    return set(getattr(tensor, "_dynamo_dynamic_indices", ()))
+
+
+def earlier_compiles() -> int:
+    """How often Dynamo has compiled the function before."""
+    current = torch._guards.CompileContext.current_compile_id()
+    return (current and current.frame_compile_id) or 0
+
+
 @contextmanager
 def faking(graph: torch.fx.Graph) -> Iterator[None]:
     """Runs operators as Dynamo ran them while it traced this graph."""

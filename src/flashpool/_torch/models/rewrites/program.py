@@ -71,6 +71,20 @@ class Program:
         """Whether it is a tensor that the compiled function is handed, and so can look at."""
         return isinstance(self._real.get(step.node), Tensor)
 
+    def must_vary(self, size: Any) -> bool:
+        """Whether the caller has forbidden a guard that fixes this size."""
+        if not isinstance(size, torch.SymInt):
+            return False
+        marked = [
+            self._steps[node].shape[axis]
+            for node, real in self._real.items()
+            for axis in private.dynamic_axes(real)
+        ]
+        symbols = private.expression_of(size).free_symbols
+        return any(
+            isinstance(each, torch.SymInt) and private.expression_of(each) in symbols for each in marked
+        )
+
     def inputs_of(self, step: Step) -> list[Step]:
         return [self._steps[node] for node in step.node.all_input_nodes]
 
@@ -199,6 +213,9 @@ class Program:
             set_result(step, forms.blank(example, real.requires_grad) if is_real else _blanks(example))
         elif node.op == "output":
             step.reads = set(inputs.values())
+        elif node.target == "item" and isinstance(example, torch.SymFloat):
+            # So Dynamo reads a float that may vary. A fake tensor has no number to give.
+            step.value, step.reads = example, set(inputs.values())
         elif not tensors and (example is not None or not _is_trusted(node)):
             step.value, step.is_opaque = example, not _is_trusted(node)
         elif not tensors:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from flashpool._core.messages.message import parse
 from flashpool._core.reductions import Ties
+from flashpool._torch import messages
 from flashpool._torch.derivatives.batch_norm_pool import BatchNorm, fused_pool
 from flashpool._torch.fronts.segments import pool_with_ties, sort_items
 from flashpool._torch.models.rewrites.poolings import PoolCall, describe
@@ -156,3 +158,12 @@ def sorted_items(index: Tensor, gather: Tensor, wraps: bool, size: int, rows: in
 def scattered_in_order(source: Tensor, items: tuple[Tensor, Tensor], reduce: str, axis: int) -> Any:
     """As `scattered`, for the result of `sorted_items`."""
     return _along(axis, source, None, reduce, offsets=items[0], gather=items[1])
+
+
+def dropout_noise(like: Tensor, p: float) -> Tensor:
+    """What a dropout on the CPU multiplies a contiguous tensor by, from the same random numbers."""
+    return like.new_empty(like.shape).bernoulli_(1 - p).div_(1 - p)
+
+
+def message(text: str, operands: Sequence[Tensor], indices: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    return messages.evaluate(parse(text), operands, indices, sizes)[0]

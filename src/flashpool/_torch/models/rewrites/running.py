@@ -14,6 +14,8 @@ def eagerly(module: GraphModule) -> Callable[..., Any]:
     for part in module.modules():
         if isinstance(part, GraphModule):
             _keep_names_bound(part)
+    # Dynamo's module writes its code when asked. Until then `forward` is a stub, which is slow at every call.
+    _ = module.code
     return module.forward
 
 

@@ -22,7 +22,7 @@ aten = torch.ops.aten
 _ZEROS, _ONES = (aten.zeros, aten.zeros_like, aten.new_zeros), (aten.ones, aten.ones_like, aten.new_ones)
 
 
-def _scatter_at(match: Match, step: Any) -> Scatter | None:
+def scatter_at(match: Match, step: Any) -> Scatter | None:
     """A scatter of whole rows of floats, with an index that has one entry for each."""
     call = match.call(step, *poolings.SCATTERS)
     if call is None or (scatter := read_scatter(call)) is None:
@@ -40,7 +40,11 @@ def _scatter_at(match: Match, step: Any) -> Scatter | None:
     return scatter._replace(index=vector) if vector else None
 
 
-def _gathered(match: Match, rows: Step, axis: int) -> dict[str, Any] | None:
+def starts_from_zeros(match: Match, step: Step, scatter: Scatter) -> bool:
+    return match.call(scatter.base, *_ZEROS, shared=step.overwritten is None) is not None
+
+
+def gathered(match: Match, rows: Step, axis: int) -> dict[str, Any] | None:
     """The arguments of `replacements.scattered` for rows that are `source[gather]`."""
     call = match.call(rows, *poolings.GATHERS)
     if call is None or (gather := read_gather(call)) is None or gather.axis != axis:
@@ -82,7 +86,7 @@ def _is_worthwhile(scatter: Scatter, items: dict[str, Any]) -> bool:
 
 def _scatter_as_segments(match: Match, from_zero: bool, weight_side: int | None, gathers: bool) -> New | None:
     """zeros.scatter_add(0, index, x[gather] * weights) -> segment_pool, which makes no row for each item."""
-    if (scatter := _scatter_at(match, match.root)) is None:
+    if (scatter := scatter_at(match, match.root)) is None:
         return None
     base, axis, index, rows, reduce, includes_base = scatter
     items: dict[str, Any] = {"source": rows}
@@ -91,9 +95,9 @@ def _scatter_as_segments(match: Match, from_zero: bool, weight_side: int | None,
             return None
         items = {"source": factors[0], "weights": factors[1]}
     if gathers:
-        if (gathered := _gathered(match, items["source"], axis)) is None:
+        if (gather := gathered(match, items["source"], axis)) is None:
             return None
-        items |= gathered
+        items |= gather
     if not _is_worthwhile(scatter, items):
         return None
     size, is_in_place = base.shape[axis], match.root.overwritten is not None
@@ -101,7 +105,7 @@ def _scatter_as_segments(match: Match, from_zero: bool, weight_side: int | None,
     if not from_zero:
         adds = reduce == "sum" and includes_base and gathers
         return New("add_" if is_in_place else "add", base, pooled) if adds else None
-    if not match.call(base, *_ZEROS, shared=not is_in_place) or (reduce == "mean" and includes_base):
+    if not starts_from_zeros(match, match.root, scatter) or (reduce == "mean" and includes_base):
         return None
     return New(replacements.bounded_by_zero, pooled, reduce) if includes_base and reduce != "sum" else pooled
 
@@ -125,7 +129,7 @@ def count_into_mean(match: Match) -> New | None:
     bound = axis >= 0 and match.call(vector_behind(match, divisor, axis), aten.clamp, aten.clamp_min)
     if not bound or bound["min"] != 1 or bound.arguments.get("max") is not None:
         return None
-    counts = _scatter_at(match, bound["self"])
+    counts = scatter_at(match, bound["self"])
     is_count = (
         counts is not None
         and counts.reduce == "sum"
