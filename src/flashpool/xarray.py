@@ -174,7 +174,7 @@ class Rolling(_Windows[_Labelled]):
     ) -> None:
         super().__init__(labelled, windows, KeyError)
         self._min_periods = None if min_periods is None else self._count("min_periods", min_periods)
-        self._is_centered = self._along_each("center", center, (False, True))
+        self._is_centered = self._along_each("center", center, (False, True, None))
 
     def _pooled(
         self, variable: Variable, dims: list[Hashable], reduce: str, skipna: Any, **options: Any
