@@ -3,13 +3,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from support.chunks import any_chunks, computed, da, dask, lazily
 
 import flashpool
 from flashpool import pool
 from flashpool._arrays import threads
-
-dask = pytest.importorskip("dask")
-da = pytest.importorskip("dask.array")
 
 MODES = [None, "constant", "reflect", "symmetric", "replicate", "circular"]
 
@@ -18,26 +16,13 @@ def numbers(*shape):
     return np.random.default_rng(0).normal(size=shape)
 
 
-def any_chunks(shape, rng):
-    """Of unequal sizes, some of them 0."""
-    cuts = [np.sort(rng.integers(0, size + 1, rng.integers(0, 5))) for size in shape]
-    return tuple(tuple(np.diff([0, *each, size]).tolist()) for each, size in zip(cuts, shape, strict=True))
-
-
-def refuse_to_compute(*_, **__):
-    raise AssertionError("the call was not lazy")
-
-
 def check(array, chunks, *arguments, mask=None, **keywords):
     in_memory = None if mask is None else np.asarray(mask)
     expected = pool(array, *arguments, mask=in_memory, **keywords)
-    with dask.config.set(scheduler=refuse_to_compute):
+    with lazily():
         lazy = pool(da.from_array(array, chunks), *arguments, mask=mask, **keywords)
-    assert isinstance(lazy, da.Array) and (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
-    blocks = dask.compute(*lazy.to_delayed().ravel(), scheduler="sync")
-    assert [block.shape for block in blocks] == [block.shape for block in lazy.blocks.ravel()]
-    found = lazy.compute(scheduler="sync")
-    assert found.dtype == expected.dtype
+    found = computed(lazy)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     assert_allclose(found, expected, 1e-11, 1e-11, err_msg=f"{chunks} {arguments} {keywords}")
     return lazy
 

@@ -5,9 +5,9 @@ import warnings
 
 import numpy as np
 import pytest
+from support.chunks import dask, lazily
 
 xr = pytest.importorskip("xarray")
-dask = pytest.importorskip("dask")
 
 import flashpool.xarray  # noqa: E402
 from flashpool._engine import dispatch  # noqa: E402
@@ -42,10 +42,6 @@ def dataset():
     return xr.Dataset(variables, attrs={"title": "weather"})
 
 
-def refuse_to_compute(*_, **__):
-    raise AssertionError("the call was not lazy")
-
-
 def assert_same(found, expected):
     """Identical, but for the rounding of the values."""
     xr.testing.assert_allclose(found, expected, rtol=1e-5)
@@ -57,16 +53,16 @@ def assert_same(found, expected):
         xr.testing.assert_identical(found.copy(data=expected.values), expected)
 
 
-def check(labelled, kind, windows, statistic, lazily=True, **options):
+def check(labelled, kind, windows, statistic, chunked=True, **options):
     with warnings.catch_warnings(action="ignore"):
         expected = getattr(getattr(labelled, kind)(**windows), statistic)(**options)
     with dispatch.recording() as ran:
         assert_same(getattr(getattr(labelled.flashpool, kind)(**windows), statistic)(**options), expected)
     assert {choice.backend for choice in ran} == {"cpu"}
-    if lazily:
-        with dask.config.set(scheduler=refuse_to_compute):
-            chunked = labelled.chunk(time=4).assign_coords(labelled.coords)
-            lazy = getattr(getattr(chunked.flashpool, kind)(**windows), statistic)(**options)
+    if chunked:
+        with lazily():
+            in_chunks = labelled.chunk(time=4).assign_coords(labelled.coords)
+            lazy = getattr(getattr(in_chunks.flashpool, kind)(**windows), statistic)(**options)
         assert lazy.chunks
         assert_same(lazy.compute(), expected)
 
@@ -83,7 +79,7 @@ def test_each_statistic(statistic):
         {"time": 4},
         {"time": 15, "min_periods": 9},
         {"time": 4, "min_periods": 5},
-        {"time": 1},
+        {"time": 1, "center": None},
         {"dim": {"lon": 3, "time": 4}, "center": {"lon": True}, "min_periods": 6},
     ],
     ids=str,
@@ -133,16 +129,16 @@ def test_options_of_coarsen(statistic, options):
 
 
 def test_a_coordinate_that_is_coarsened_by_itself():
-    check(field().lat, "coarsen", {"lat": 2}, "max", lazily=False)
+    check(field().lat, "coarsen", {"lat": 2}, "max", chunked=False)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["uint8", "int32", "float32"])
 @pytest.mark.parametrize("statistic", ["sum", "mean", "std", "max", "median", "count"])
 def test_dtypes(statistic, dtype):
-    check(field(dtype), "rolling", {"time": 4}, statistic, lazily=False)
-    check(field(dtype), "coarsen", {"lon": 3}, statistic, lazily=False)
-    check(field(dtype), "coarsen", {"lon": 4, "boundary": "pad"}, statistic, lazily=False)
+    check(field(dtype), "rolling", {"time": 4}, statistic, chunked=False)
+    check(field(dtype), "coarsen", {"lon": 3}, statistic, chunked=False)
+    check(field(dtype), "coarsen", {"lon": 4, "boundary": "pad"}, statistic, chunked=False)
 
 
 def test_quantile_and_mode():

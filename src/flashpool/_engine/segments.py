@@ -29,8 +29,10 @@ def segment_pool(
     library: Library, arrays: tuple[Any, ...], size: Any, arguments: tuple[Any, ...], function: str = FUNCTION
 ) -> Any:
     """`arrays` are the first six of `_NAMES`. `arguments` are those of `read` after the size."""
+    if library.lazy is not None:
+        return library.lazy.segment_pool(library, arrays, size, arguments)
     input, valid = library.masked(arrays[0], None, function)
-    arrays = _accepted(library, function, (input, *arrays[1:], valid))
+    arrays = accepted(library, function, (input, *arrays[1:], valid))
     if (order := library.order_to_keep(arrays[0])) is None:
         return _with_size(library, read, function, arrays, size, arguments)
     return _in_order(library, function, order, arrays, size, arguments)
@@ -38,11 +40,11 @@ def segment_pool(
 
 def segment_softmax(library: Library, function: str, arrays: tuple[Any, ...], size: Any, dim: Any) -> Any:
     """`arrays` are the input, the index and the offsets."""
-    arrays = _accepted(library, function, (arrays[0], None, *arrays[1:], None, None, None))
+    arrays = accepted(library, function, (arrays[0], None, *arrays[1:], None, None, None))
     return _with_size(library, read_softmax, function, arrays, size, (dim,))
 
 
-def _accepted(library: Library, function: str, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+def accepted(library: Library, function: str, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
     pairs = zip(_NAMES, arrays, strict=True)
     return tuple([each if each is None else library.accept(function, name, each) for name, each in pairs])
 
@@ -79,7 +81,7 @@ def _with_size(
     check_grouping(function, index is not None, offsets is not None)
     if index is not None and index.ndim != 1 and function in _TAKE_LISTS:
         check_guide(function, "index", library.form(index), library.form(arrays[0]).device)
-    segments = size if type(size) is int else _size(library, function, size, arrays)
+    segments = size if type(size) is int else size_of(library, function, size, arrays)
     arguments = (function, segments, *arguments)
     if size is None and index is not None and statically_true(segments > MOST_NARROW):
         # A stray entry is the likely cause of a result that cannot be allocated.
@@ -92,7 +94,7 @@ def _with_size(
     return _run(library, reader, arrays, arguments)
 
 
-def _size(library: Library, function: str, size: Any, arrays: tuple[Any, ...]) -> Any:
+def size_of(library: Library, function: str, size: Any, arrays: tuple[Any, ...]) -> Any:
     input, _, index, offsets, _, mask, _ = arrays
     if size is not None:
         # While a trace is recorded, a size that was read from a shape is a tensor, and must stay one.

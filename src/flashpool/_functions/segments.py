@@ -59,8 +59,8 @@ def segment_pool(
     """Reduces the items of each segment. Item `i` is the row `input[gather[i]]` times `weights[i]`.
 
     Args:
-        input: a tensor or a NumPy array, with any strides. The masked elements of a masked array do not
-            count.
+        input: a tensor, a NumPy array or a dask array, with any strides. The masked elements of a masked
+            array do not count.
         index: the segment of each item, in any order. Like `offsets` and `gather`, it has any integer dtype.
         reduce: `"sum"`, `"mean"`, `"max"`, `"min"`, `"var"`, `"std"`, `"prod"`, `"logsumexp"`, `"median"`,
             `"quantile"` or `"mode"`, which is the smallest of the most frequent elements.
@@ -90,7 +90,7 @@ def segment_pool(
         A tensor or an array, as the input is, whose axis `dim` has `size` rows. With `return_indices`, also
         one of int64 with that shape, which for an empty segment is the number of items. A sum of integers is
         int64, or uint64 for that dtype. Their mean or variance has the default float type, or float64 for an
-        array.
+        array. A dask array gives a lazy one, of unknown length if the index is lazy and there is no `size`.
 
     Example:
         >>> nodes = torch.tensor([[1.0], [2.0], [6.0]])

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import numpy
 
-from flashpool._arrays.chunked import is_lazy, windows
+from flashpool._arrays.chunked import is_lazy, segments, windows
 from flashpool._arrays.library import ARRAYS, ArrayLibrary
 from flashpool._core.forms import Array, Form
 
 
 class ChunkedLibrary(ArrayLibrary):
-    lazy = SimpleNamespace(pool=windows.pool)
+    lazy = SimpleNamespace(pool=windows.pool, segment_pool=segments.segment_pool)
 
     def accept(self, function: str, name: str, value: Array) -> Array:
         if not is_lazy(value):

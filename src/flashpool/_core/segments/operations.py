@@ -233,9 +233,13 @@ def _check_varying_index(function: str, operation: SegmentOperation, problem: Se
 
 
 def index_error(
-    function: str, problem: SegmentProblem, index: Array, offsets: Array, gather: Array, mask: Array = None
-) -> IndexError | None:
-    """The error for the first wrong entry of the guides, if any. A kernel only says that there is one."""
+    function: str, problem: SegmentProblem, index: Array, offsets: Array, gather: Array, mask: Array = None,
+    start: int = 0,
+) -> IndexError | None:  # fmt: skip
+    """The error for the first wrong entry of the guides, if any. A kernel only says that there is one.
+
+    `start` is the number of the first item, if the index and the gather are parts of longer ones.
+    """
     for name, entries, dtype, limit, counted in (
         ("index", index, problem.index_dtype, problem.segments, "the number of segments"),
         ("gather", gather, problem.gather_dtype, problem.rows, "the number of rows"),
@@ -248,7 +252,7 @@ def index_error(
             rule = f"it must be at least 0 and less than {limit}, {counted}"
             entry = int(entries[tuple(at)])
             entry = entry if dtype.is_signed else entry % 2**64  # PyTorch compares it as an int64.
-            return IndexError(f"{function}: {name}{at} is {entry}, but {rule}")
+            return IndexError(f"{function}: {name}{[start + at[0], *at[1:]]} is {entry}, but {rule}")
     if offsets is None:
         return None
     if int(offsets[0]) != 0:
