@@ -48,7 +48,7 @@ def block(name, results):
 
 
 def pages():
-    return [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    return [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def rewritten(text, results):
