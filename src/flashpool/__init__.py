@@ -11,7 +11,7 @@ from flashpool._functions.segments import segment_pool, segment_softmax
 from flashpool._functions.windows import pool
 
 if _typing.TYPE_CHECKING:
-    from flashpool import ascend, moving, ndimage, nn, ops
+    from flashpool import ascend, moving, ndimage, nn, ops, scatter
     from flashpool._torch.explain import explain
     from flashpool._torch.functional import (
         adaptive_avg_pool1d,
@@ -97,6 +97,7 @@ __all__ = [
     "revert",
     "roi_align",
     "roi_pool",
+    "scatter",
     "segment_pool",
     "segment_softmax",
     "set_num_threads",

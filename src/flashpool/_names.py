@@ -34,7 +34,7 @@ sys.modules.update({f"flashpool.{name}": sys.modules[__name__] for name in _STOR
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ascend", "moving", "ndimage", "nn", "ops"):
+    if name in ("ascend", "moving", "ndimage", "nn", "ops", "scatter"):
         return importlib.import_module(f"flashpool.{name}")
     if name not in _PLACES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

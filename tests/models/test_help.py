@@ -8,11 +8,11 @@ import torch
 from support.isolation import run_python
 
 import flashpool
-from flashpool import moving, ndimage
+from flashpool import moving, ndimage, scatter
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (flashpool, flashpool.nn, flashpool.ops, flashpool.ascend, ndimage, moving)
+    for module in (flashpool, flashpool.nn, flashpool.ops, flashpool.ascend, ndimage, moving, scatter)
     for name in module.__all__
     if not inspect.ismodule(getattr(module, name)) and name != "FallbackWarning"
 }
@@ -26,7 +26,11 @@ def test_a_docstring_names_the_arguments_and_has_an_example_that_runs(name):
     if "padding" in parameters and "unpool" not in name.lower():
         assert '"same"' in text
     example = doctest.DocTestParser().get_doctest(
-        text, {"torch": torch, "flashpool": flashpool, "ndimage": ndimage, "moving": moving}, name, None, 0
+        text,
+        {"torch": torch, "flashpool": flashpool, "ndimage": ndimage, "moving": moving, "scatter": scatter},
+        name,
+        None,
+        0,
     )
     outcome = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
     assert outcome.attempted and not outcome.failed

@@ -13,7 +13,15 @@ import flashpool.ascend
 import flashpool.ops
 
 HERE = Path(__file__).parent
-MODULES = flashpool, flashpool.nn, flashpool.ops, flashpool.ascend, flashpool.ndimage, flashpool.moving
+MODULES = (
+    flashpool,
+    flashpool.nn,
+    flashpool.ops,
+    flashpool.ascend,
+    flashpool.ndimage,
+    flashpool.moving,
+    flashpool.scatter,
+)
 
 
 def signature(function):
@@ -43,6 +51,7 @@ def test_nothing_else_looks_public():
         "ndimage",
         "nn",
         "ops",
+        "scatter",
         "xarray",
     }
     assert {name for name in vars(flashpool) if not name.startswith("_")} <= {*flashpool.__all__, *modules}

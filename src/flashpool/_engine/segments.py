@@ -154,10 +154,11 @@ def _converted(library: Library, reading: Reading, input: Array, weights: Any, g
     call, form = reading.call, library.form(input)
 
     def pool(call: Call, rows: Array, factors: Any = weights) -> Array:
-        valid = guides[-1]
-        if valid is not None and valid.ndim < rows.ndim:  # The two parts of a complex number count alike.
-            valid = library.broadcast(valid[..., None], rows.shape)
-        return _compute(library, SegmentOperation.POOL, call, rows, factors, [*guides[:-1], valid])
+        index, *others, valid = guides
+        if rows.ndim > input.ndim:  # The two parts of a complex number go together.
+            index = index if index is None or index.ndim == 1 else index[..., None]
+            valid = valid if valid is None else library.broadcast(valid[..., None], rows.shape)
+        return _compute(library, SegmentOperation.POOL, call, rows, factors, [index, *others, valid])
 
     if form.dtype.is_complex:
         return pool_complex(library, call, input, pool)
