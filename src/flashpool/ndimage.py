@@ -203,7 +203,7 @@ def gaussian_filter1d(
 
     Example:
         >>> ndimage.gaussian_filter1d([0, 0, 100, 0, 0], 1, order=1)
-        array([ 10,  24,   0, -24, -10])
+        array([  9,  24,   0, -24,  -9])
     """
     return filters.gaussian_filter(
         "gaussian_filter1d", input, sigma, order, output, mode, cval, truncate, radius, (axis,)
