@@ -81,7 +81,7 @@ def _remembered(read: Callable[..., Neighbourhood]) -> Callable[..., Neighbourho
     def remembered(*arguments: Any) -> Neighbourhood:
         try:
             hash(arguments)
-        except TypeError:
+        except (TypeError, ValueError):
             arguments = tuple(map(_frozen, arguments))
         return cached(*arguments)
 

@@ -40,14 +40,15 @@ def computed(
             return result
         output[...] = result
         return output
-    if output is None:
-        make = numpy.ma.empty_like if is_masked(input) else numpy.empty_like
-        output = make(input, dtype, subok=is_masked(input))
     along = halos()
     lengths = _lengths(input, along, itemsize)
     for corner in itertools.product(*map(range, [0] * input.ndim, input.shape, lengths)):
         place, read, kept = zip(*map(_cut, corner, lengths, input.shape, along), strict=True)
-        output[place] = compute(*[_tile(operand, read) for operand in operands])[kept]
+        result = compute(*[_tile(operand, read) for operand in operands])
+        if output is None:
+            output = numpy.empty_like(input, dtype, subok=False)
+            output = numpy.ma.MaskedArray(output) if is_masked(result) else output
+        output[place] = result[kept]
     return output
 
 
