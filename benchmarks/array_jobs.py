@@ -116,7 +116,9 @@ def diplib(function, *arguments):
 
     def run(array):
         kind = dip.Kernel if function in ("MedianFilter", "PercentileFilter", "Uniform") else dip.SE
-        return np.asarray(getattr(dip, function)(dip.Image(array, None), *[window(kind, each) for each in arguments]))
+        return np.asarray(
+            getattr(dip, function)(dip.Image(array, None), *[window(kind, each) for each in arguments])
+        )
 
     return {"DIPlib": run}
 
@@ -138,7 +140,9 @@ def opencv_gaussian_of_volume(volume):
     for plane, result in zip(volume, planes, strict=True):
         cv2.GaussianBlur(plane, (17, 17), 2, result, borderType=cv2.BORDER_REFLECT)
     down = cv2.getGaussianKernel(17, 2, cv2.CV_32F)
-    return cv2.filter2D(planes.reshape(len(volume), -1), -1, down, borderType=cv2.BORDER_REFLECT).reshape(volume.shape)
+    return cv2.filter2D(planes.reshape(len(volume), -1), -1, down, borderType=cv2.BORDER_REFLECT).reshape(
+        volume.shape
+    )
 
 
 def skipping_nan(reduce, side, **keywords):
@@ -181,9 +185,14 @@ def rolling(reduce, shape, axis):
 
     engines = {OURS: by(moving), "bottleneck": by(bottleneck)}
     if reduce in ("mean", "std"):
-        engines["numbagg"] = lambda array: getattr(numbagg, f"move_{reduce}")(array, window=31, min_count=20, axis=axis)
+        engines["numbagg"] = lambda array: getattr(numbagg, f"move_{reduce}")(
+            array, window=31, min_count=20, axis=axis
+        )
     if (reduce, axis) == ("mean", 0):
-        engines = {OURS: by(moving), "xarray": labelled(lambda cube: cube.rolling(time=31, min_periods=20).mean())} | engines
+        engines = {
+            OURS: by(moving),
+            "xarray": labelled(lambda cube: cube.rolling(time=31, min_periods=20).mean()),
+        } | engines
     place = "first" if axis == 0 else "last"
     work = f"rolling {reduce} of 31, at least 20, {place} axis"
     # numbagg's deviation is always that of a sample.
@@ -195,7 +204,9 @@ def zonal(function, reduce, **others):
         return flox.groupby_reduce(image, labels, func=reduce, expected_groups=index)[0]
 
     def of_numbagg(image, labels, index):
-        return getattr(numbagg, f"group_nan{reduce}")(image.ravel(), labels.ravel(), num_labels=len(index) + 1)[1:]
+        return getattr(numbagg, f"group_nan{reduce}")(
+            image.ravel(), labels.ravel(), num_labels=len(index) + 1
+        )[1:]
 
     engines = of_scipy(function) | {"flox": of_flox, "numbagg": of_numbagg} | others
     return Job(f"zonal-{reduce}", f"{reduce} of 5,041 zones", "float32", LARGE, zones, engines, 0, 1e-5)
@@ -225,7 +236,11 @@ def similarity(box):
         covariance = box(first * second, 7) - product
         variances = box(first * first + second * second, 7) - squares
         luminance, contrast = (0.01 * 2048) ** 2, (0.03 * 2048) ** 2 * 48 / 49
-        ratio = (2 * product + luminance) * (2 * covariance + contrast) / ((squares + luminance) * (variances + contrast))
+        ratio = (
+            (2 * product + luminance)
+            * (2 * covariance + contrast)
+            / ((squares + luminance) * (variances + contrast))
+        )
         return ratio[3:-3, 3:-3].mean(dtype=float)
 
     return mean

@@ -55,13 +55,14 @@ FORMS = {
     "tuple of rows": tuple,
     "memoryview": memoryview,
     "pandas": table,
-
 }
 CALLS = {
     "pool": lambda held: pool(held(IMAGE), "max", (3, 3), 1, "same", padding_mode="circular"),
     "segment_pool": lambda held: segment_pool(held(IMAGE), held(LABELS[:, 0]), "sum"),
     "median_filter": lambda held: ndimage.median_filter(held(IMAGE), held(np.array([3, 3])), mode="WRAP"),
-    "binary_dilation": lambda held: ndimage.binary_dilation(held(IMAGE // 900), held(LABELS[:3, :3]), 2, held(LABELS)),
+    "binary_dilation": lambda held: ndimage.binary_dilation(
+        held(IMAGE // 900), held(LABELS[:3, :3]), 2, held(LABELS)
+    ),
     "maximum": lambda held: ndimage.maximum(held(IMAGE), held(LABELS), held(np.array([3, 1]))),
     "move_sum": lambda held: moving.move_sum(held(IMAGE[0]), 5),
 }

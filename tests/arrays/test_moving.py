@@ -38,7 +38,10 @@ def test_integers_give_float64_and_masked_ones_do_not_count(monkeypatch):
     monkeypatch.setattr(tiles, "TILE_BYTES", 512)
     counts = np.ma.masked_greater((100 * noise(300, 4)).astype(np.int16), 90)
     rolling = pd.DataFrame(counts.astype(float).filled(np.nan)).rolling(5, min_periods=4)
-    for found, expected in (moving.move_max(counts, 5, 4, 0), rolling.max()), (moving.move_sum(counts, 5, 4, 0), rolling.sum()):
+    for found, expected in (
+        (moving.move_max(counts, 5, 4, 0), rolling.max()),
+        (moving.move_sum(counts, 5, 4, 0), rolling.sum()),
+    ):
         assert type(found) is np.ndarray and found.dtype == float
         assert_array_equal(found, expected)
 

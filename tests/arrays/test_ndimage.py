@@ -13,7 +13,13 @@ from flashpool import ndimage
 from flashpool._engine import dispatch
 from flashpool._fronts import tiles
 
-MODES = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap", "constant": "constant"}
+MODES = {
+    "reflect": "symmetric",
+    "mirror": "reflect",
+    "nearest": "edge",
+    "wrap": "wrap",
+    "constant": "constant",
+}
 CORNER = np.array([[1, 1, 0, 0], [1, 0, 0, 1], [0, 1, 1, 1]], bool)
 
 
@@ -47,7 +53,9 @@ def test_a_footprints_axes_are_in_the_inputs_order_and_sizes_in_that_of_axes():
     array = image(5, 6, 7)
     assert_as_scipy("minimum_filter", array, footprint=CORNER, axes=(2, 0))
     assert_as_scipy("minimum_filter", array, footprint=np.ones((2, 3)), axes=(2, 0))
-    assert_array_equal(ndimage.median_filter(array, (4, 3), axes=(2, 0)), scipy.median_filter(array, (3, 1, 4)))
+    assert_array_equal(
+        ndimage.median_filter(array, (4, 3), axes=(2, 0)), scipy.median_filter(array, (3, 1, 4))
+    )
 
 
 @pytest.mark.slow
@@ -63,18 +71,24 @@ def test_windows_over_more_than_three_axes():
 
 @pytest.mark.parametrize("dtype", quick_first(1, ["uint8", "int16", "uint32", "int64", "bool"]))
 def test_integers_are_rounded_once(dtype):
-    array = (image(40, 50) - 128 * dtype.startswith("int") if dtype != "bool" else image(40, 50) > 128).astype(dtype)
+    array = (
+        image(40, 50) - 128 * dtype.startswith("int") if dtype != "bool" else image(40, 50) > 128
+    ).astype(dtype)
     sums = sliding_window_view(np.pad(array.astype(int), ((1, 0), (1, 1)), "symmetric"), (2, 3)).sum((2, 3))
     found = ndimage.uniform_filter(array, (2, 3))
     assert found.dtype == dtype
     assert_array_equal(found, np.rint(sums / 6))
-    assert_array_equal(ndimage.gaussian_filter(array, 1.5), np.rint(scipy.gaussian_filter(array, 1.5, output=float)))
+    assert_array_equal(
+        ndimage.gaussian_filter(array, 1.5), np.rint(scipy.gaussian_filter(array, 1.5, output=float))
+    )
 
 
 @pytest.mark.parametrize("dtype", quick_first(1, ["uint8", "int32", "int64", "uint64"]))
 def test_a_result_beyond_an_integer_type_is_its_nearest_value(dtype):
     least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
-    found = ndimage.uniform_filter([-np.inf, -1e30, 0.5, 1.5, 2.5, np.nan, 1e30, 0.75 * most], 1, output=dtype)
+    found = ndimage.uniform_filter(
+        [-np.inf, -1e30, 0.5, 1.5, 2.5, np.nan, 1e30, 0.75 * most], 1, output=dtype
+    )
     assert found.tolist() == [least, least, 0, 2, 2, 0, most, round(0.75 * most)]
 
 
@@ -131,8 +145,12 @@ def test_masked_elements_do_not_count():
 
 CHAINS = {
     "top-hat": lambda array, **options: ndimage.black_tophat(array, footprint=CORNER, origin=1, **options),
-    "wrapped": lambda array, **options: ndimage.grey_opening(array, (3, 2), mode=["wrap", "mirror"], **options),
-    "binary": lambda array, **options: ndimage.binary_closing(array, iterations=2, mask=array < 200, **options),
+    "wrapped": lambda array, **options: ndimage.grey_opening(
+        array, (3, 2), mode=["wrap", "mirror"], **options
+    ),
+    "binary": lambda array, **options: ndimage.binary_closing(
+        array, iterations=2, mask=array < 200, **options
+    ),
     "median": lambda array, **options: ndimage.median_filter(array, 3, mode="wrap", **options),
 }
 

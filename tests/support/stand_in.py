@@ -1,6 +1,6 @@
 """A plugin of pytest's that runs a peer's installed tests with flashpool's functions in place of its own.
 
-    pytest -p support.stand_in --stand-in-for scipy.ndimage --pyargs scipy.ndimage.tests.test_filters
+pytest -p support.stand_in --stand-in-for scipy.ndimage --pyargs scipy.ndimage.tests.test_filters
 """
 
 import functools
@@ -59,9 +59,7 @@ class StandIn:
         """Only the tests that name one of the functions, themselves or in their parameters."""
         source = functools.cache(inspect.getsource)
         items[:] = [
-            item
-            for item in items
-            if self.names.search(item.name) or self.names.search(source(item.function))
+            item for item in items if self.names.search(item.name) or self.names.search(source(item.function))
         ]
 
     def pytest_runtest_logreport(self, report):

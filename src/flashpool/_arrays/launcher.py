@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy
@@ -21,12 +22,9 @@ _HEADER_BYTES = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
 
-def strides_of(array: Array) -> tuple[int, ...] | None:
-    """In elements. None if one is a fraction, as in a record's field."""
-    size = array.itemsize
-    if any(stride % size for stride in array.strides):
-        return None
-    return tuple([stride // size for stride in array.strides])
+def in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...] | None:
+    """None if one is a fraction, as in a record's field."""
+    return None if math.gcd(*strides) % itemsize else tuple([stride // itemsize for stride in strides])
 
 
 def _allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
@@ -68,7 +66,7 @@ class ArrayLauncher(Launcher):
                 f"{self.function}: an operand is {array.dtype} of shape {array.shape}, "
                 f"but it must be {slot.dtype} of shape {slot.shape}"
             )
-        return strides_of(array)
+        return in_elements(array.strides, array.itemsize)
 
     def index_error(self, operands: Sequence[Array]) -> Exception:
         """Of the calls that arrays can make, only those on segments have indices."""

@@ -1,12 +1,13 @@
 """Reading and making NumPy arrays. They always run on the CPU kernels, on the calling thread."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy
 
-from flashpool._arrays.launcher import ArrayLauncher, strides_of
+from flashpool._arrays.launcher import ArrayLauncher, in_elements
 from flashpool._core import dtypes
 from flashpool._core.arguments import describe
 from flashpool._core.call import Call, Read
@@ -36,6 +37,16 @@ def _launcher_of(operation: AnyOperation, call: Call) -> ArrayLauncher:
 def _prepare(read: Read, arguments: tuple[Any, ...], _: object, *forms: Form | None) -> Prepared | None:
     reading = read(arguments, *forms)
     return None if reading.converts else Prepared(reading, ArrayLauncher)
+
+
+def _form(shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Form:
+    return Form(shape, _DTYPES[dtype], CPU, in_elements(strides, dtype.itemsize) or ())
+
+
+@dispatch.cached
+def _found(read: Read, key: bytes, isa: object, *layouts: Any) -> Prepared | None:
+    """By what NumPy says of each array, since making its `Form` takes longer than a small kernel."""
+    return look_up(_prepare, read, key, isa, *[layout and _form(*layout) for layout in layouts])
 
 
 def has_mask(value: object) -> bool:
@@ -84,7 +95,7 @@ class ArrayLibrary(Library):
         if array.dtype not in _DTYPES:
             self.check_dtype(function, name, array.dtype)
             array = array.astype(array.dtype.newbyteorder())
-        return array.copy() if strides_of(array) is None else array
+        return array.copy() if math.gcd(*array.strides) % array.itemsize else array
 
     def check_dtype(self, function: str, name: str, dtype: Any) -> None:
         """Either byte order will do."""
@@ -92,8 +103,9 @@ class ArrayLibrary(Library):
             raise TypeError(f"{function}: {name} has dtype {dtype}, which cannot be pooled")
 
     def masked(self, input: Array, mask: Array | None, function: str = "pool") -> tuple[Array, Array | None]:
-        if type(input) is not numpy.ndarray:
-            input = as_array(function, "input", input)
+        if type(input) is numpy.ndarray:
+            return input, mask
+        input = as_array(function, "input", input)
         if not has_mask(input) or input.mask is numpy.ma.nomask:
             return input, mask
         self.check_dtype(function, "input", input.dtype)
@@ -104,7 +116,7 @@ class ArrayLibrary(Library):
         return input.data, valid if mask is None else valid & mask
 
     def form(self, array: Array) -> Form:
-        return Form(array.shape, _DTYPES[array.dtype], CPU, strides_of(array) or ())
+        return _form(array.shape, array.dtype, array.strides)
 
     def default_float(self) -> str:
         return "float64"
@@ -112,8 +124,8 @@ class ArrayLibrary(Library):
     def find(self, read: Read, arguments: tuple[Any, ...], *arrays: Array | None) -> Prepared | None:
         if (key := key_of(arguments)) is None:
             return None
-        forms = [None if array is None else self.form(array) for array in arrays]
-        return look_up(_prepare, read, key, dispatch.isa_setting(), *forms)
+        layouts = [None if each is None else (each.shape, each.dtype, each.strides) for each in arrays]
+        return _found(read, key, dispatch.isa_setting(), *layouts)
 
     def compute(self, operation: AnyOperation, call: Call, *operands: Array | None) -> Any:
         forms = [None if each is None else Form(each.shape, _DTYPES[each.dtype], CPU) for each in operands]

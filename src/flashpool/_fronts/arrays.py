@@ -47,7 +47,7 @@ def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
 
 def unmasked(array: Array) -> tuple[Array, Array | None]:
     """The elements, and which of them count unless all do."""
-    if not is_masked(array):
+    if type(array) is numpy.ndarray or not is_masked(array):
         return array, None
     return elementwise(numpy.ma.getdata, array), ~elementwise(numpy.ma.getmaskarray, array)
 

@@ -22,11 +22,11 @@ _FLOAT64 = numpy.dtype(float)
 class Filtering:
     """One call of a filter: its input, what lies outside that, and where the result goes."""
 
-    def __init__(self, function: str, input: Array, output: Any, cval: Any, dtype: Any = None) -> None:
-        """`dtype` is the result's unless `output` says otherwise. The default is the input's."""
-        self.function, self.input, self.cval, self.output = function, input, cval, None
+    def __init__(self, function: str, input: Array, near: Neighbourhood, output: Any, cval: Any) -> None:
+        self.function, self.input, self.near, self.output = function, input, near, None
+        self.cval = 0 if "constant" not in near.modes else cval if type(cval) is int else self._number(cval)
         if output is None:
-            self.dtype = native(input.dtype) if dtype is None else dtype
+            self.dtype = native(input.dtype)
         elif isinstance(output, (type, str, numpy.dtype)):
             self.dtype = numpy.dtype(output)
         else:
@@ -34,6 +34,14 @@ class Filtering:
             self.dtype = output.dtype
         if output is not None and self.dtype.kind not in "biufc":
             raise RuntimeError(f"{function}: output has dtype {self.dtype}, but it must hold numbers")
+
+    def _number(self, cval: Any) -> Any:
+        number = numpy.asarray(cval)
+        if number.ndim or number.dtype.kind not in "biufc":
+            raise TypeError(Reader(self.function).complaint("cval", cval, "it must be a number"))
+        if number.dtype.kind == "c" and self.input.dtype.kind != "c":
+            raise ValueError(Reader(self.function).complaint("cval", cval, "the input is not complex"))
+        return number.item()
 
     def _checked(self, output: Any) -> Array:
         function, shape = self.function, self.input.shape
@@ -45,35 +53,35 @@ class Filtering:
             raise ValueError(f"{function}: output is read-only")
         return output
 
-    def run(self, compute: Callable[..., Array], near: Neighbourhood, times: int, *others: Array) -> Array:
+    def run(self, compute: Callable[..., Array], times: int, *others: Array) -> Array:
         """`compute` takes the input and the others, or a tile of each, and looks `near` so many times."""
         input = self.input
         if not input.ndim:
             operands = [each.reshape(1) for each in (input, *others)]
             return computed(lambda _: compute(*operands).reshape(()), [input], list, self.dtype, self.output)
-        halos = partial(near.halos, input.ndim, times)
+        halos = partial(self.near.halos, input.ndim, times)
         return computed(compute, [input, *others], halos, self.dtype, self.output)
 
-    def once(self, compute: Callable[[Array], Array], near: Neighbourhood, dtype: Any) -> Array:
+    def once(self, compute: Callable[[Array], Array], dtype: Any) -> Array:
         """`compute` gives this dtype. Where one call of `pool` gives the result, tiles would save nothing."""
         input = self.input
-        is_result = self.output is None and dtype == self.dtype and input.dtype.isnative and input.ndim
-        is_result = is_result and _holds(input.dtype, self._number(near))
-        if is_result and len(near.axes) <= MOST_AXES and not is_masked(input):
+        is_plain = type(input) is numpy.ndarray and input.dtype.isnative and input.ndim
+        is_one_call = is_plain and len(self.near.axes) <= MOST_AXES and _holds(input.dtype, self.cval)
+        if is_one_call and self.output is None and dtype == self.dtype:
             return compute(input)
-        return self.run(compute, near, 1)
+        return self.run(compute, 1)
 
     # Each of these filters any array, which may be the result of another.
 
     def extreme(self, name: str, near: Neighbourhood, array: Array) -> Array:
         array, valid = unmasked(array)
-        array, fill = self._selected_fill(array, near)
+        array, fill = self._selected_fill(array)
         result = _extreme(name, near, fill, array, valid)
         return result if valid is None else _where_any(result, near, valid)
 
     def quantile(self, q: float, interpolation: str, near: Neighbourhood, array: Array) -> Array:
         array, valid = unmasked(array)
-        array, fill = self._selected_fill(array, near)
+        array, fill = self._selected_fill(array)
         result = _pool(
             Statistic("quantile", empty=0, q=q, interpolation=interpolation), near, fill, array, valid
         )
@@ -81,7 +89,7 @@ class Filtering:
 
     def average(self, near: Neighbourhood, array: Array) -> Array:
         array, valid = unmasked(array)
-        cval, dtype = self._number(near), _computed_in(self.dtype, array.dtype)
+        cval, dtype = self.cval, _computed_in(self.dtype, array.dtype)
         if array.dtype.kind != "c":
             result = _average(near, cval.real, dtype, array, valid)
         else:
@@ -90,23 +98,9 @@ class Filtering:
             result = elementwise(_complex, *parts)
         return result if valid is None else _where_any(result, near, valid)
 
-    def _number(self, near: Neighbourhood) -> Any:
-        """`cval`, which is looked at only if it is needed."""
-        cval = self.cval
-        if "constant" not in near.modes:
-            return 0
-        if type(cval) in (int, float):
-            return cval
-        number = numpy.asarray(cval)
-        if number.ndim or number.dtype.kind not in "biufc":
-            raise TypeError(Reader(self.function).complaint("cval", cval, "it must be a number"))
-        if number.dtype.kind == "c" and self.input.dtype.kind != "c":
-            raise ValueError(Reader(self.function).complaint("cval", cval, "the input is not complex"))
-        return number.item()
-
-    def _selected_fill(self, array: Array, near: Neighbourhood) -> tuple[Array, float]:
+    def _selected_fill(self, array: Array) -> tuple[Array, float]:
         """If the array's dtype lacks `cval`, the nearest value that it has is picked in the same windows."""
-        cval = self._number(near)
+        cval = self.cval
         if _holds(array.dtype, cval):
             return array, cval
         if self.dtype != native(array.dtype):
@@ -141,6 +135,12 @@ def _computed_in(dtype: Any, input: Any) -> Any:
         return native(dtype)
     dtype = numpy.finfo(numpy.promote_types(dtype, input) if input.kind in "fc" else dtype).dtype
     return _FLOAT64 if dtype.char == "g" else dtype
+
+
+@cache
+def _linear(name: str, dtype: Any) -> Statistic:
+    """NumPy takes microseconds to name a dtype."""
+    return Statistic(name, empty=0, result=dtype.name)
 
 
 def _complex(real: Array, imaginary: Array) -> Array:
@@ -186,9 +186,9 @@ def _average(near: Neighbourhood, fill: float, dtype: Any, array: Array, valid: 
     step = 1 if near.is_derivative and fill else MOST_AXES
     while len(near.axes) > step:
         between = dtype if dtype.kind == "f" and dtype.itemsize > 2 else _FLOAT64
-        array = _pool(Statistic(name, result=between.char), near.part(slice(step)), fill, array)
+        array = _pool(_linear(name, between), near.part(slice(step)), fill, array)
         near = near.part(slice(step, None))
-    return _pool(Statistic(name, empty=0, result=dtype.char), near, fill, array, valid)
+    return _pool(_linear(name, dtype), near, fill, array, valid)
 
 
 def extreme_filter(
@@ -198,8 +198,8 @@ def extreme_filter(
     input = real(function, "input", input)
     footprint = neighbourhoods.flat_footprint(function, size, footprint)
     near = neighbourhoods.window(function, input.ndim, axes, size, footprint, origin, mode, least)
-    call = Filtering(function, input, output, cval)
-    return call.once(partial(call.extreme, name, near), near, input.dtype)
+    call = Filtering(function, input, near, output, cval)
+    return call.once(partial(call.extreme, name, near), input.dtype)
 
 
 def rank_filter(
@@ -210,17 +210,17 @@ def rank_filter(
     input = real(function, "input", input)
     footprint = neighbourhoods.flat_footprint(function, size, footprint)
     near = neighbourhoods.window(function, input.ndim, axes, size, footprint, origin, mode, 1)
-    call, last = Filtering(function, input, output, cval), near.taps - 1
+    call, last = Filtering(function, input, near, output, cval), near.taps - 1
     rank = None if rank_among is None else rank_among(last + 1)
     if rank in (0, last) or not last:
-        return call.once(partial(call.extreme, "max" if rank else "min", near), near, input.dtype)
+        return call.once(partial(call.extreme, "max" if rank else "min", near), input.dtype)
     if len(near.axes) > MOST_AXES:
         raise NotImplementedError(
             f"{function}: the window spans {len(near.axes)} axes, but a rank over more than three is not "
             "supported. Name the filtered ones in axes, or give the others a size of 1"
         )
     quantile = (0.5, "higher") if rank is None else (rank / last, "nearest")
-    return call.once(partial(call.quantile, *quantile, near), near, input.dtype)
+    return call.once(partial(call.quantile, *quantile, near), input.dtype)
 
 
 def given_rank(rank: Any, taps: int) -> int:
@@ -245,7 +245,7 @@ def uniform_filter(
 ) -> Array:  # fmt: skip
     input = held(function, "input", input)
     near = neighbourhoods.window(function, input.ndim, axes, size, None, origin, mode, least)
-    return _averaging_filter(Filtering(function, input, output, cval), near)
+    return _averaging_filter(Filtering(function, input, near, output, cval))
 
 
 def gaussian_filter(
@@ -254,18 +254,18 @@ def gaussian_filter(
 ) -> Array:  # fmt: skip
     input = held(function, "input", input)
     near = neighbourhoods.gaussian(function, input.ndim, axes, sigma, order, truncate, radius, mode)
-    return _averaging_filter(Filtering(function, input, output, cval), near)
+    return _averaging_filter(Filtering(function, input, near, output, cval))
 
 
-def _averaging_filter(call: Filtering, near: Neighbourhood) -> Array:
-    function, input = call.function, call.input
+def _averaging_filter(call: Filtering) -> Array:
+    function, input, near = call.function, call.input, call.near
     if is_masked(input) and (near.is_derivative or len(near.axes) > MOST_AXES):
         kind = "a derivative" if near.is_derivative else "a mean over more than three axes"
         raise NotImplementedError(
             f"{function}: input is masked, but {kind} cannot leave elements out. Fill them"
         )
     if input.dtype.kind != "c":
-        return call.once(partial(call.average, near), near, _computed_in(call.dtype, input.dtype))
+        return call.once(partial(call.average, near), _computed_in(call.dtype, input.dtype))
     if call.dtype.kind != "c":
         raise RuntimeError(f"{function}: output has dtype {call.dtype}, but the input is complex")
-    return call.run(partial(call.average, near), near, 1)
+    return call.run(partial(call.average, near), 1)

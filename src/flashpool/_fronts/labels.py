@@ -23,7 +23,7 @@ def measure(function: str, statistic: Statistic, input: Any, labels: Any, index:
     is_one = wanted is None or not wanted.ndim
     keeps_integers = is_one and statistic.reduce == "sum" and input.dtype.kind != "f"
     if statistic.reduce not in ("min", "max", "median") and not keeps_integers:
-        statistic = statistic._replace(result="d")
+        statistic = statistic._replace(result="float64")
     segments, places, size = _segments(input, labels, wanted)
     if is_one and statistic.reduce in ("min", "max") and not is_lazy(segments) and segments.all():
         raise ValueError(f"{function}: the region holds no element")

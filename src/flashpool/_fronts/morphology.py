@@ -20,8 +20,8 @@ _BOOL = numpy.dtype(bool)
 class Grey:
     """Each public method is one operation, on the input or a tile of it."""
 
-    def __init__(self, call: Filtering, near: Neighbourhood) -> None:
-        self._call, self._near = call, near
+    def __init__(self, call: Filtering) -> None:
+        self._call, self._near = call, call.near
 
     def erosion(self, array: Array) -> Array:
         return self._call.extreme("min", self._near, array)
@@ -60,11 +60,11 @@ def grey(
         raise ValueError(f"{function}: it needs a size, a footprint or a structure")
     footprint = neighbourhoods.flat_footprint(function, size, footprint, structure)
     near = neighbourhoods.window(function, input.ndim, axes, size, footprint, origin, mode)
-    call = Filtering(function, input, output, cval)
-    compute = partial(operation, Grey(call, near))
+    call = Filtering(function, input, near, output, cval)
+    compute = partial(operation, Grey(call))
     if operation in (Grey.erosion, Grey.dilation):
-        return call.once(compute, near, input.dtype)
-    return call.run(compute, near, 2)
+        return call.once(compute, input.dtype)
+    return call.run(compute, 2)
 
 
 def binary(
@@ -83,7 +83,7 @@ def binary(
         rule = "a dask array cannot be watched until it stops changing. Pass a number of at least 1"
         raise ValueError(reader.complaint("iterations", iterations, rule))
     outside = int(reader.real("border_value", border_value, border_value) != 0)
-    call = Filtering(function, input, output, outside, _BOOL)
+    call = Filtering(function, input, near, output, outside)
     if call.output is None:  # SciPy gives bools whatever dtype is asked for.
         call.dtype = _BOOL
 
@@ -95,8 +95,8 @@ def binary(
         return array
 
     if iterations == len(steps) == 1 and not masks and input.dtype == _BOOL:
-        return call.once(compute, near, _BOOL)
-    return call.run(compute, near, len(steps) * iterations if iterations > 0 else input.size, *masks)
+        return call.once(compute, _BOOL)
+    return call.run(compute, len(steps) * iterations if iterations > 0 else input.size, *masks)
 
 
 def _step(call: Filtering, name: str, near: Neighbourhood, changes: Array | None, array: Array) -> Array:

@@ -1,6 +1,5 @@
 """bottleneck's moving windows as calls of `pool`. An error has the type that bottleneck's has."""
 
-import math
 from typing import Any
 
 import numpy
@@ -36,11 +35,14 @@ def move(
         raise ValueError(reader.complaint("q", q, "it must be from 0 to 1"))
 
     trailing = (window,), 1, ((window - 1, 0),), 1, False, (axis,), None, 0, None, None
-    statistic = Statistic(reduce, True, math.nan, ddof, q, "midpoint" if reduce == "median" else None, least)
+    interpolation = "midpoint" if reduce == "median" else None
+    statistic = Statistic(
+        reduce, skip_nan=True, correction=ddof, q=q, interpolation=interpolation, min_count=least
+    )
     if a.dtype.kind == "f":
         return pool(a, None, trailing, statistic)
     if reduce not in ("min", "max"):
-        return pool(a, None, trailing, statistic._replace(result="d") if reduce == "sum" else statistic)
+        return pool(a, None, trailing, statistic._replace(result="float64") if reduce == "sum" else statistic)
     # These would keep the dtype, which has no NaN for a window with too few elements.
     halos = [Halo(window - 1 if each == axis % a.ndim else 0) for each in range(a.ndim)]
     return computed(

@@ -22,19 +22,16 @@ class Arrangement(NamedTuple):
 
     groups: tuple[tuple[int, ...], ...]
     rank: int  # so many of the last groups have windows
+    # These follow from the groups. Every call needs them, so they are worked out once.
+    order: tuple[int, ...]
+    inverse: tuple[int, ...]
+    merges: bool
 
-    @property
-    def order(self) -> tuple[int, ...]:
-        return tuple([axis for group in self.groups for axis in group])
-
-    @property
-    def inverse(self) -> tuple[int, ...]:
-        order = self.order
-        return tuple([order.index(axis) for axis in range(len(order))])
-
-    @property
-    def merges(self) -> bool:
-        return len(self.groups) < len(self.order)
+    @staticmethod
+    def of(groups: tuple[tuple[int, ...], ...], rank: int) -> "Arrangement":
+        order = tuple([axis for group in groups for axis in group])
+        inverse = tuple([order.index(axis) for axis in range(len(order))])
+        return Arrangement(groups, rank, order, inverse, len(groups) < len(order))
 
     @property
     def changes_nothing(self) -> bool:
@@ -76,7 +73,7 @@ def arrange(input: Form, mask: Form | None, pooled: Sequence[int], keeps_order: 
     while len(groups) > 3:  # The view then has gaps, and its result another order.
         planes.append(next(group for group in groups if group[0] not in pooled))
         groups.remove(planes[-1])
-    return Arrangement(tuple(planes + channels + groups), len(groups))
+    return Arrangement.of(tuple(planes + channels + groups), len(groups))
 
 
 def _in_memory(input: Form) -> list[int]:

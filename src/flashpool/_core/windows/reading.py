@@ -94,7 +94,8 @@ def read(arguments: tuple[Any, ...], input: Form, valid: Form | None) -> Reading
     pooled = [
         dim
         for axis, dim in enumerate(dims)
-        if _is_pooled(asked, axis, input, window.padding) or given_taps.is_weighted(axis)
+        if _is_pooled(asked, axis, input, window.padding)
+        or (given_taps.is_weighted(axis) and not statically_true(input.shape[dim] == 0))
     ]
     picks = reduction.selects or not reduction.is_associative
     arrangement = arrange(input, valid, pooled, keeps_order=may_derive and picks)
