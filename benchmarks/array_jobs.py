@@ -195,8 +195,10 @@ def rolling(reduce, shape, axis):
         } | engines
     place = "first" if axis == 0 else "last"
     work = f"rolling {reduce} of 31, at least 20, {place} axis"
-    # numbagg's deviation is always that of a sample.
-    return Job(f"rolling-{reduce}-{place}", work, "float32", shape, with_gaps(noise), engines, 0, 1e-4, ["numbagg"] * (reduce == "std"))  # fmt: skip
+    unchecked = ["numbagg"] * (reduce == "std")  # Its deviation is always that of a sample.
+    return Job(
+        f"rolling-{reduce}-{place}", work, "float32", shape, with_gaps(noise), engines, 0, 1e-4, unchecked
+    )
 
 
 def zonal(function, reduce, **others):
@@ -219,6 +221,10 @@ def bincount_mean(image, labels, index):
 @functools.cache
 def months(days):
     return (np.datetime64("2001-01-01") + np.arange(days)).astype("datetime64[M]").astype(np.int64) % 12
+
+
+def xarray_monthly(cube):
+    return cube.assign_coords(month=("time", months(len(cube)))).groupby("month").mean()
 
 
 def scipy_mode(volume):
@@ -260,7 +266,8 @@ JOBS = [
     }, 30),
     Job("dilation-ball", "dilation, ball of radius 5", "bool", (32, 256, 256), micrograph,
         of_scipy("binary_dilation", BALL_5) | diplib("Dilation", BALL_5), 5),
-    Job("median-3", "median of 3x3", "uint8", LARGE, micrograph, of_scipy("median_filter", 3) | opencv_median(3), 1),
+    Job("median-3", "median of 3x3", "uint8", LARGE, micrograph,
+        of_scipy("median_filter", 3) | opencv_median(3), 1),
     Job("median-5", "median of 5x5", "float32", LARGE, micrograph,
         of_scipy("median_filter", 5) | opencv_median(5), 2),
     Job("median-3x3x3", "median of 3x3x3", "uint16", VOLUME, micrograph,
@@ -316,7 +323,7 @@ JOBS = [
     zonal("maximum", "max"),
     Job("monthly-mean", "monthly mean, skipping NaN", "float32", CUBE, with_gaps(noise), {
         OURS: lambda cube: flashpool.segment_pool(cube, months(len(cube)), "mean", skip_nan=True),
-        "xarray": labelled(lambda cube: cube.assign_coords(month=("time", months(len(cube)))).groupby("month").mean()),
+        "xarray": labelled(xarray_monthly),
         "flox": lambda cube: flox.groupby_reduce(cube.T, months(len(cube)), func="nanmean")[0].T,
     }, 0, 1e-5),
     Job("ssim", "SSIM under a 7x7 box", "float32", LARGE, two_images, {

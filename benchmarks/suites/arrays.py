@@ -118,7 +118,7 @@ def small_calls():
 
 
 def scratch():
-    """The most that any job holds beyond its result. SSIM is left out, as most of it is NumPy's arithmetic."""
+    """The most that a job holds beyond its result. SSIM is left out: most of it is NumPy's arithmetic."""
     for times in 1, 10:
         most = {}
         for job in [job for job in JOBS if job.name != "ssim"]:
@@ -144,7 +144,7 @@ def beyond_result(call):
 
 
 def accuracy():
-    """Windows of 31 along a million float32 values of 10,000 plus noise of 1, against float64 and two passes."""
+    """Each window is worked out by itself in float64, and that is taken as exact."""
     signal = (1e4 + np.random.default_rng(0).standard_normal(1_000_000)).astype(np.float32)
     windows = np.lib.stride_tricks.sliding_window_view(signal.astype(float), 31)
     for reduce in "sum", "mean", "var", "std", "max", "median":
@@ -185,8 +185,10 @@ def times(results):
             cell(row, row.baseline),
             cell(row, peer(row)) if peer(row) else "",
             milliseconds(row, OURS),
+            number(row.speedup(), "x"),
+            cell(shared, fastest_other(shared)),
+            milliseconds(shared, OURS),
         ]
-        + [number(row.speedup(), "x"), cell(shared, fastest_other(shared)), milliseconds(shared, OURS)]
         for row in results.rows
         if row.setting.one_thread and (shared := on_all.get(row.case))
     ]
@@ -211,7 +213,7 @@ def errors(results):
             found.setdefault(figure.subject, {})[figure.quantity.rpartition(" ")[2]] = f"{figure.value:.2g}"
     engines = list(dict.fromkeys(who for each in found.values() for who in each))
     lines = [[subject, *(each.get(who, "-") for who in engines)] for subject, each in found.items()]
-    caption = "The largest relative error in windows of 31, along a million float32 values of 10,000 plus noise of 1."
+    caption = "The largest relative error, in windows of 31 along a million float32 values of 10,000 ± 1."
     return f"{table(['', *engines], lines)}\n{caption}\n"
 
 

@@ -27,5 +27,5 @@ def pool(input: Array, valid: Array | None, window: tuple[Any, ...], statistic: 
 
 
 def segment_pool(input: Array, index: Array, size: int, statistic: Statistic) -> Array:
-    arrays, arguments = (input, None, index, None, None), (False, "first", *statistic[:4])
+    arrays, arguments = (input, None, index, None, None, None), (0, False, "first", *statistic)
     return segments.segment_pool(library_of("segment_pool", input), arrays, size, arguments)
