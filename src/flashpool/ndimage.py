@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike
 from flashpool._core.forms import Array
 from flashpool._fronts import filters, morphology
 from flashpool._fronts.annotations import Mode, Modes, Output
-from flashpool._fronts.calls import Statistic
 from flashpool._fronts.labels import measure
 from flashpool._fronts.morphology import Grey
 from flashpool._functions.annotations import Ratios, Sizes
@@ -543,7 +542,7 @@ def sum_labels(input: ArrayLike, labels: ArrayLike | None = None, index: ArrayLi
         >>> ndimage.sum_labels([1, 3, 2, 6], labels=[1, 1, 2, 2], index=[1, 2])
         array([4., 8.])
     """
-    return measure("sum_labels", Statistic("sum"), input, labels, index)
+    return measure("sum_labels", input, labels, index)
 
 
 def mean(input: ArrayLike, labels: ArrayLike | None = None, index: ArrayLike | None = None) -> Any:
@@ -556,7 +555,7 @@ def mean(input: ArrayLike, labels: ArrayLike | None = None, index: ArrayLike | N
         >>> ndimage.mean([1, 3, 2, 6], labels=[1, 1, 2, 2], index=[1, 2])
         array([2., 4.])
     """
-    return measure("mean", Statistic("mean"), input, labels, index)
+    return measure("mean", input, labels, index)
 
 
 def variance(input: ArrayLike, labels: ArrayLike | None = None, index: ArrayLike | None = None) -> Any:
@@ -569,7 +568,7 @@ def variance(input: ArrayLike, labels: ArrayLike | None = None, index: ArrayLike
         >>> ndimage.variance([1, 3, 2, 6], labels=[1, 1, 2, 2], index=[1, 2])
         array([1., 4.])
     """
-    return measure("variance", Statistic("var"), input, labels, index)
+    return measure("variance", input, labels, index)
 
 
 def standard_deviation(
@@ -584,7 +583,7 @@ def standard_deviation(
         >>> ndimage.standard_deviation([1, 3, 2, 6], labels=[1, 1, 2, 2], index=[1, 2])
         array([1., 2.])
     """
-    return measure("standard_deviation", Statistic("std"), input, labels, index)
+    return measure("standard_deviation", input, labels, index)
 
 
 def minimum(input: ArrayLike, labels: ArrayLike | None = None, index: ArrayLike | None = None) -> Any:
@@ -597,7 +596,7 @@ def minimum(input: ArrayLike, labels: ArrayLike | None = None, index: ArrayLike 
         >>> ndimage.minimum([1, 3, 2, 6], labels=[1, 1, 2, 2], index=[1, 2])
         array([1, 2])
     """
-    return measure("minimum", Statistic("min", empty=0), input, labels, index)
+    return measure("minimum", input, labels, index)
 
 
 def maximum(input: ArrayLike, labels: ArrayLike | None = None, index: ArrayLike | None = None) -> Any:
@@ -610,7 +609,7 @@ def maximum(input: ArrayLike, labels: ArrayLike | None = None, index: ArrayLike 
         >>> ndimage.maximum([1, 3, 2, 6], labels=[1, 1, 2, 2], index=[1, 2])
         array([3, 6])
     """
-    return measure("maximum", Statistic("max", empty=0), input, labels, index)
+    return measure("maximum", input, labels, index)
 
 
 def median(input: ArrayLike, labels: ArrayLike | None = None, index: ArrayLike | None = None) -> Any:
@@ -623,4 +622,4 @@ def median(input: ArrayLike, labels: ArrayLike | None = None, index: ArrayLike |
         >>> ndimage.median([1, 3, 2, 6], labels=[1, 1, 2, 2], index=[1, 2])
         array([2., 4.])
     """
-    return measure("median", Statistic("median", interpolation="midpoint"), input, labels, index)
+    return measure("median", input, labels, index)

@@ -201,6 +201,12 @@ def test_labels_of_any_kind(name):
     assert_as_scipy(name, array, labels, 2)
 
 
+@pytest.mark.parametrize("name", ["sum_labels", "minimum"])
+def test_runs_of_a_label_of_every_length(name):
+    labels = np.repeat(np.arange(70) % 9, np.arange(70))
+    assert_as_scipy(name, image(len(labels)) + np.arange(len(labels))[::-1], labels, np.arange(9))
+
+
 def test_a_sum_of_float32_is_taken_in_float64():
     array = np.float32([2**24, 1, 1, 1])
     assert ndimage.sum_labels(array, [1, 1, 1, 1], [1, 7]).tolist() == [2**24 + 3, 0]

@@ -4,12 +4,14 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy
 
 from flashpool import _cpu
 from flashpool._arrays.threads import POOL
-from flashpool._core.contract import Declined, Plan, Slot
+from flashpool._core.call import Call
+from flashpool._core.contract import AnyOperation, Declined, Plan, Slot
 from flashpool._core.dtypes import DType
 from flashpool._core.forms import Array
 from flashpool._core.segments.operations import index_error
@@ -27,11 +29,16 @@ def in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...] | No
     return None if math.gcd(*strides) % itemsize else tuple([stride // itemsize for stride in strides])
 
 
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[Any, ...]:
+    """In NumPy's terms."""
+    return shape, numpy.dtype(dtype.name), tuple([each * dtype.itemsize for each in strides])
+
+
 def _allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
     # With strides and no buffer, this allocates as much as the shape needs, and the strides leave no gaps.
     make: Callable[..., Array] = numpy.ndarray
-    in_bytes = tuple([each * dtype.itemsize for each in strides])
-    return functools.partial(make, shape, numpy.dtype(dtype.name), None, 0, in_bytes)
+    _, own, in_bytes = _layout(shape, strides, dtype)
+    return functools.partial(make, shape, own, None, 0, in_bytes)
 
 
 def _address(array: Array) -> int:
@@ -43,6 +50,10 @@ HOST = Host(_address, _allocator, POOL)
 
 
 class ArrayLauncher(Launcher):
+    def __init__(self, operation: AnyOperation, call: Call) -> None:
+        super().__init__(operation, call)
+        self._layouts = [_layout(*slot[:3]) for slot in self.operand_slots]
+
     def choose(self) -> tuple[Choice, Plan]:
         try:
             plan = _cpu.plan(self.operation, self.problem, HOST)
@@ -51,6 +62,9 @@ class ArrayLauncher(Launcher):
                 f"{self.function}: no kernel can run this call on an array: {reason}"
             ) from None
         return Choice(self.function, self.operation, "cpu", plan.kernel, {}), plan
+
+    def are_ready(self, operands: Sequence[Array]) -> bool:
+        return [(each.shape, each.dtype, each.strides) for each in operands] == self._layouts
 
     def allocator(self, slot: Slot) -> Callable[[], Array]:
         return _allocator(*slot[:3])

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from flashpool._core.dtypes import DType
-from flashpool._core.forms import Array
 from flashpool._core.windows.border import Border
 from flashpool._cpu.host import Host
 from flashpool._jit import launch
@@ -63,8 +62,10 @@ def runner(recipe: Recipe, isa: InstructionSet, host: Host) -> Runner:
     if len(runs) == 1 and runs[0][1] is None and not recipe.temporaries:
         return runs[0][0]
 
+    allocators = [host.allocator((size,), (1,), DType.uint8) for size in recipe.temporaries]
+
     def run(*addresses: int) -> int:
-        temporaries = [_temporary(host, size) for size in recipe.temporaries]
+        temporaries = [allocate() for allocate in allocators]
         addresses += tuple(map(host.address, temporaries))
         outcome = 0
         for step, numbers in runs:
@@ -72,10 +73,6 @@ def runner(recipe: Recipe, isa: InstructionSet, host: Host) -> Runner:
         return outcome
 
     return run
-
-
-def _temporary(host: Host, size: int) -> Array:
-    return host.allocator((size,), (1,), DType.uint8)()
 
 
 def _in_slices(slices: Slices, isa: InstructionSet, host: Host) -> Runner:

@@ -10,31 +10,40 @@ from flashpool._core.forms import Array
 from flashpool._fronts.arrays import elementwise, held, is_lazy, is_masked, real, unmasked
 from flashpool._fronts.calls import Statistic, segment_pool
 
+_STATISTICS = {
+    "sum_labels": Statistic("sum", result="float64"),
+    "mean": Statistic("mean", result="float64"),
+    "variance": Statistic("var", result="float64"),
+    "standard_deviation": Statistic("std", result="float64"),
+    "minimum": Statistic("min", empty=0),
+    "maximum": Statistic("max", empty=0),
+    "median": Statistic("median", interpolation="midpoint"),
+}
 
-def measure(function: str, statistic: Statistic, input: Any, labels: Any, index: Any) -> Any:
-    input = (held if statistic.reduce in ("sum", "mean", "var", "std") else real)(function, "input", input)
+
+def measure(function: str, input: Any, labels: Any, index: Any) -> Any:
+    statistic = _STATISTICS[function]
+    input = (held if statistic.result else real)(function, "input", input)
     if input.dtype.kind == "c":
-        return _of_complex(partial(measure, function, labels=labels, index=index), statistic, input)
+        return _of_complex(function, input, labels, index)
     if labels is None:
         labels, index = True, None
     input, labels = _broadcast(function, input, real(function, "labels", labels))
     wanted = None if index is None else numpy.asarray(real(function, "index", index))
-    # SciPy adds up a single region of integers as integers. Any other sum or mean is a float64.
-    is_one = wanted is None or not wanted.ndim
-    keeps_integers = is_one and statistic.reduce == "sum" and input.dtype.kind != "f"
-    if statistic.reduce not in ("min", "max", "median") and not keeps_integers:
-        statistic = statistic._replace(result="float64")
     segments, places, size = _segments(input, labels, wanted)
-    if is_one and statistic.reduce in ("min", "max") and not is_lazy(segments) and segments.all():
-        raise ValueError(f"{function}: the region holds no element")
+    if wanted is None or not wanted.ndim:
+        if statistic.reduce == "sum" and input.dtype.kind != "f":  # Only here does SciPy keep integers.
+            statistic = Statistic("sum")
+        if statistic.reduce in ("min", "max") and not is_lazy(segments) and segments.all():
+            raise ValueError(f"{function}: the region holds no element")
     return segment_pool(*_flat(unmasked(input)[0], segments), size, statistic)[places]
 
 
-def _of_complex(of: Any, statistic: Statistic, input: Array) -> Any:
-    if statistic.reduce in ("sum", "mean"):
-        return of(statistic, input.real) + 1j * of(statistic, input.imag)
-    variance = of(Statistic("var"), input.real) + of(Statistic("var"), input.imag)
-    return variance if statistic.reduce == "var" else numpy.sqrt(variance)
+def _of_complex(function: str, input: Array, labels: Any, index: Any) -> Any:
+    if function == "standard_deviation":
+        return numpy.sqrt(_of_complex("variance", input, labels, index))
+    of_real, of_imaginary = (measure(function, part, labels, index) for part in (input.real, input.imag))
+    return of_real + of_imaginary * (1 if function == "variance" else 1j)
 
 
 def _broadcast(function: str, input: Array, labels: Array) -> tuple[Array, Array]:
@@ -60,24 +69,25 @@ def _segments(input: Array, labels: Array, wanted: Any) -> tuple[Array, Any, int
     """The segment of each element, that of each wanted label, and how many segments there are."""
     if wanted is not None and wanted.ndim and (size := _size_as_segments(input, labels, wanted)):
         # The last segment has no element, and stands for each label that is not there.
-        return labels, numpy.where((wanted >= 0) & (wanted < size), wanted, size).astype(numpy.intp), size + 1
-    distinct = None if wanted is None else numpy.unique(wanted)
+        return labels, numpy.minimum(wanted.astype(numpy.uint64), size).view(numpy.int64), size + 1
+    distinct = wanted if wanted is None else numpy.unique(wanted) if wanted.ndim else wanted[None]
     segments = elementwise(partial(_numbered, distinct), labels, *[input] * is_masked(input))
     if is_lazy(input) and not is_lazy(segments):
         segments = numpy.asarray(segments, like=input)
-    return (
-        (segments, 0, 2) if distinct is None else (segments, distinct.searchsorted(wanted), len(distinct) + 1)
-    )
+    if wanted is None or not wanted.ndim:
+        return segments, 0, 2
+    return segments, distinct.searchsorted(wanted), len(distinct) + 1
 
 
 def _size_as_segments(input: Array, labels: Array, wanted: Any) -> int:
     """How many segments there are if the labels can serve as their numbers, or else 0."""
-    is_plain = not any(is_lazy(each) or is_masked(each) for each in (input, labels))
-    if not is_plain or not labels.size or labels.dtype.kind not in "iu" or wanted.dtype.kind not in "iu":
+    is_plain = type(input) is type(labels) is numpy.ndarray and labels.size
+    if not is_plain or labels.dtype.kind not in "iu" or wanted.dtype.kind not in "iu":
         return 0
-    # Read as unsigned, a negative label is too large, so one pass finds both faults.
-    largest = int(labels.view(labels.dtype.str.replace("i", "u")).max())
-    return largest + 1 if largest <= min(labels.size, numpy.iinfo(labels.dtype).max - 1) else 0
+    # Read as unsigned, a negative label is larger than any other, so one pass finds both faults.
+    largest = int(numpy.maximum.reduce(labels.view(labels.dtype.str.replace("i", "u")), None))
+    is_negative = labels.dtype.kind == "i" and largest >> (8 * labels.itemsize - 1)
+    return 0 if is_negative or largest > labels.size else largest + 1
 
 
 def _numbered(distinct: Any, labels: Array, *masked: Array) -> Array:

@@ -154,7 +154,8 @@ def resolve(operation: SegmentOperation, call: Call) -> SegmentProblem:
     _check_numbering(operation, call, items)
     index, offsets, gather = [given[each.name].dtype if each.name in given else None for each in GUIDES[:3]]
     if reduction.keeps_integers and first.dtype in INTEGERS and first.dtype is not DType.uint64:
-        reduction = replace(reduction, result_dtype=DType.int64)  # A stored graph may leave this unsaid.
+        # A stored graph may leave this unsaid.
+        reduction = replace(reduction, result_dtype=reduction.result_dtype or DType.int64)
     problem = SegmentProblem(
         reduction,
         groups.rows,

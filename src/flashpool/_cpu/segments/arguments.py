@@ -17,14 +17,14 @@ from flashpool._jit.control import Variable, as_long_as, both, loop, when
 from flashpool._jit.function import current
 from flashpool._jit.launch import Fixed, Launch, Worker
 from flashpool._jit.memory import Buffer
-from flashpool._jit.shuffles import pick
+from flashpool._jit.shuffles import as_bits, pick
 from flashpool._jit.trees import map_leaves
-from flashpool._jit.values import Operand, Value, Width, constant, where
+from flashpool._jit.values import Operand, Value, Width, constant, intrinsic, where
 
 Stored: TypeAlias = Any
 """A `Memory` to the planner, and a `Buffer` to the kernel."""
-RUN = 16
-"""Equal entries are looked for in blocks of this many."""
+BLOCK, SHORTEST_RUN = 16, 8
+"""Equal entries are looked for a block at a time. A run of them fills the rows that go abreast."""
 
 
 class Count(Enum):
@@ -86,18 +86,18 @@ class Numbers(NamedTuple):
         return self._replace(are_keys=self.mask is not None)
 
     def _repeats(self, entry: Value, position: Value, end: Value) -> Value:
-        """Whether a whole block lies from `position` on, and holds nothing but that entry."""
-        lanes = min(current().isa.lanes(self.memory.dtype), RUN)
-        block, repeats = Width(lanes, RUN // lanes), Variable(constant(False, DType.bool))
-        with when(position + RUN <= end):
+        """How many of the block's entries from `position` on are that one. 0 if no whole block is left."""
+        lanes = min(current().isa.lanes(self.memory.dtype), BLOCK)
+        block, repeats = Width(lanes, BLOCK // lanes), Variable(0)
+        with when(position + BLOCK <= end):
             differs = self.memory.load(position, block) != entry
-            if self.mask is None:
-                repeats.value = ~differs.any()
-            else:
+            if self.mask is not None:
                 counts = self.mask.load(position, block) != 0
-                repeats.value = ~where(entry == self.limit, counts.any(), (differs | ~counts).any())
-        verdict: Value = repeats.value
-        return verdict
+                differs = where(entry == self.limit, counts, differs | ~counts)
+            bits = sum(as_bits(each) << lanes * number for number, each in enumerate(differs.registers))
+            repeats.value = intrinsic("ctpop", (bits - 1) & ~bits & (2**BLOCK - 1))
+        count: Value = repeats.value
+        return count
 
     def runs(self, first: Value, end: Value) -> Iterator[tuple[Value | None, Value, Value]]:
         """Loops over spans of a list of keys. Yields the entry that all of a span hold, or else None.
@@ -107,13 +107,14 @@ class Numbers(NamedTuple):
         if not (isinstance(self.fields, int) and self.fields == 1):
             yield None, first, end
             return
-        stop, stride = Variable(first), Variable(0)
+        stop, stride, found = Variable(first), Variable(0), Variable(0)
         for start in loop(first, end, stride):
-            entry, stop.value = self.read(start), start
-            for _ in as_long_as(lambda: self._repeats(entry, stop.value, end)):  # noqa: B023
-                stop.value += RUN
-            for is_run in both(stop.value > start):
-                stop.value = stop.value if is_run else (start + RUN).clamp(max=end)
+            entry, stop.value, found.value = self.read(start), start, BLOCK
+            for _ in as_long_as(lambda: found.value == BLOCK):
+                found.value = self._repeats(entry, stop.value, end)
+                stop.value += found.value
+            for is_run in both(stop.value >= start + SHORTEST_RUN):
+                stop.value = stop.value if is_run else (start + BLOCK).clamp(max=end)
                 yield entry if is_run else None, start, stop.value
             stride.value = stop.value - start
 

@@ -7,11 +7,12 @@ sources are the input's rows. Backward they change places, so no thread adds to 
 from typing import NamedTuple
 
 from flashpool._cpu.reducers import Place, Reducer, State
+from flashpool._cpu.reducers.base import choose
 from flashpool._cpu.segments.arguments import Numbers
 from flashpool._cpu.segments.columns import Columns
 from flashpool._cpu.segments.sheets import Rows, Sheets
 from flashpool._cpu.segments.sorting import Bounds
-from flashpool._jit.control import Variable, loop
+from flashpool._jit.control import Variable, loop, when
 from flashpool._jit.floats import convert
 from flashpool._jit.function import current
 from flashpool._jit.memory import Buffer, NanWatch
@@ -92,17 +93,24 @@ class RowJob(NamedTuple):
         )
 
     def abreast(self, first: Value, end: Value) -> State:
-        """The state of a multiple of `ABREAST` entries. Whole vectors are loaded, whatever a row's width."""
+        """The state of at least `ABREAST` entries. Whole vectors are loaded, whatever a row's width."""
         reducer, width = self.reducer, self.columns.width
         lanes = min(current().isa.lanes(reducer.lane), ABREAST)
         vectors = Width(lanes, ABREAST * width // lanes)
         totals = Variable(reducer.identity(vectors))
-        for entry in loop(first, end, ABREAST):
-            tag = (
-                lane_numbers(vectors, integer_like(reducer.lane)) // width + entry if reducer.needs.tag else 0
-            )
+        row_numbers = lane_numbers(vectors, integer_like(reducer.lane)) // width
+
+        def with_rows(entry: Value) -> State:
             state = reducer.lift(*(source.at(entry, 0).load(0, vectors) for source in self.sources))
-            totals.value = reducer.absorb(totals.value, state, Place(tag=tag), Place())
+            place = Place(tag=row_numbers + entry if reducer.needs.tag else 0)
+            return reducer.absorb(totals.value, state, place, Place())
+
+        for entry in loop(first, end - (ABREAST - 1), ABREAST):
+            totals.value = with_rows(entry)
+        # The last vector ends with the entries, so its first rows have been seen.
+        seen = (first - end) & (ABREAST - 1)
+        with when(seen != 0):
+            totals.value = choose(row_numbers >= seen, with_rows(end - ABREAST), totals.value)
         # In memory the lanes are narrow rows again, which are then combined one by one.
         rows = [Rows(Buffer.on_stack(member, vectors.total), width) for member in reducer.members]
         for each, member in zip(rows, totals.value, strict=True):
