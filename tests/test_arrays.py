@@ -133,8 +133,9 @@ def test_masked_elements_do_not_count():
     signal = np.ma.masked_equal([1.0, 9, 3, 5, 9, 9], 9)
     assert_array_equal(pool(signal, "mean", (2,)), [1, 4, np.nan])
     assert_array_equal(pool(signal, "mean", (2,), mask=np.arange(6) != 2), [1, 5, np.nan])
-    with pytest.raises(TypeError, match="segment_pool: input has masked elements"):
-        segment_pool(signal, np.zeros(6, int))
+    assert segment_pool(signal, np.zeros(6, int)).tolist() == [3]
+    with pytest.raises(TypeError, match="segment_pool: weights has masked elements"):
+        segment_pool(np.ones(6), np.zeros(6, int), weights=signal)
 
 
 def test_a_mean_that_overflows_on_the_way_gives_no_warning():

@@ -169,12 +169,14 @@ def launches(monkeypatch):
 
         return SimpleNamespace(entry=entry), 0
 
-    def temporary(host, size, allocate=recipes._temporary):
-        found.append(size)
-        return allocate(host, size)
+    def temporary(
+        allocator,
+    ):
+        found.append(len(array := allocator()))
+        return array
 
     monkeypatch.setattr(launch, "_compile", functools.cache(compiled))
-    monkeypatch.setattr(recipes, "_temporary", temporary)
+    monkeypatch.setattr(recipes, "make", temporary)
     monkeypatch.setenv("FLASHPOOL_BACKEND", "cpu")
     forget_classes = planner._compile_class.__wrapped__.cache_clear
     forget_classes()

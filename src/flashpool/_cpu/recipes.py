@@ -1,6 +1,7 @@
 """A recipe is the kernels that carry out an operation, in order. This turns one into a function."""
 
 from collections.abc import Callable, Sequence
+from operator import call as make
 from typing import NamedTuple, TypeAlias
 
 from flashpool._core.dtypes import DType
@@ -65,7 +66,7 @@ def runner(recipe: Recipe, isa: InstructionSet, host: Host) -> Runner:
     allocators = [host.allocator((size,), (1,), DType.uint8) for size in recipe.temporaries]
 
     def run(*addresses: int) -> int:
-        temporaries = [allocate() for allocate in allocators]
+        temporaries = [*map(make, allocators)]
         addresses += tuple(map(host.address, temporaries))
         outcome = 0
         for step, numbers in runs:
