@@ -16,8 +16,8 @@ da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
 zarr = pytest.importorskip("zarr")
 
-MEMORY_LIMIT = 400 * 2**20
-"""Of each worker. Python, dask, Zarr and LLVM take about half of it."""
+MEMORY_LIMIT = 500 * 2**20
+"""Of each worker. Python, dask, Zarr and LLVM take about half, and dask pauses a worker at 80%."""
 SHAPE, CHUNKS = (200, 1024, 1024), (4, 512, 1024)
 
 
@@ -41,7 +41,7 @@ def new_store(path):
 
 
 @isolated()
-def test_a_store_of_four_times_the_memory_limit_is_filtered_though_a_worker_is_killed():
+def test_a_store_of_three_times_the_memory_limit_is_filtered_though_a_worker_is_killed():
     with (
         tempfile.TemporaryDirectory() as name,
         distributed.LocalCluster(
@@ -57,7 +57,7 @@ def test_a_store_of_four_times_the_memory_limit_is_filtered_though_a_worker_is_k
     ):
         folder = Path(name)
         source, target = new_store(folder / "source"), new_store(folder / "target")
-        assert source.nbytes >= 4 * MEMORY_LIMIT
+        assert source.nbytes >= 3 * MEMORY_LIMIT
         da.store(lazy_ramp(0), source, lock=False)
         victim, survivor = client.run(os.getpid).values()
 
@@ -72,6 +72,12 @@ def test_a_store_of_four_times_the_memory_limit_is_filtered_though_a_worker_is_k
         assert (da.from_zarr(target) == lazy_ramp(1)).all().compute()
         workers = client.run(os.getpid).values()
         assert victim not in workers and survivor in workers  # So none has run out of memory.
+
+        rows, index = da.arange(60.0, chunks=7), da.arange(60, chunks=11) // 20
+        pooled = [flashpool.segment_pool(rows, index, name, size=3) for name in ("mean", "median")]
+        assert np.allclose(da.compute(*pooled), [[9.5, 29.5, 49.5], [9, 29, 49]])
+        client.run(flashpool.set_num_threads, 2)
+        assert client.submit(flashpool.get_num_threads).result() == 1
 
 
 @pytest.mark.slow
