@@ -133,6 +133,12 @@ def test_nothing_to_pool():
     check(np.zeros((0, 2)), rng, index=np.array([0]), gather=np.array([0]), mask=np.array([False]), size=1)
 
 
+def test_more_chunks_than_rows():
+    row, none = da.ones(1, chunks=((0, 1, 0),)), da.zeros(0, chunks=((0, 0),), dtype=int)
+    assert computed(segment_pool(row, offsets=[0, 3], gather=[0, 0, 0], reduce="sum")).tolist() == [3]
+    assert computed(segment_pool(da.ones(0), none, size=1)).tolist() == [0]
+
+
 @pytest.mark.parametrize("reduce", ["mean", "median"])
 def test_a_segment_of_a_sorted_record_needs_only_its_own_chunks(reduce):
     read = []

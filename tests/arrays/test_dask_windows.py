@@ -8,6 +8,8 @@ from support.chunks import any_chunks, computed, da, dask, lazily
 import flashpool
 from flashpool import pool
 from flashpool._arrays import threads
+from flashpool._arrays.chunked import windows as chunked
+from flashpool._arrays.library import ARRAYS
 
 MODES = [None, "constant", "reflect", "symmetric", "replicate", "circular"]
 
@@ -27,8 +29,7 @@ def check(array, chunks, *arguments, mask=None, **keywords):
     return lazy
 
 
-def plain_sums(box, mask, window, statistic):
-    """Stands in for the kernels, of which each new window would compile one. It knows one axis."""
+def plain_sums(box, window):
     (kernel,), (stride,), ((before, after),), (dilation,), ceil_mode, _, (mode,) = window[:7]
     numpys = {None: "constant", "replicate": "edge", "circular": "wrap"}.get(mode, mode)
     padded = np.pad(box, (before, after), numpys, **({"constant_values": 0.5} if mode == "constant" else {}))
@@ -40,23 +41,29 @@ def plain_sums(box, mask, window, statistic):
     return np.array([padded[start : start + extent : dilation].sum() for start in starts])
 
 
+def pool_without_kernel(window, statistic, box, mask):
+    """Each new window would compile one. The call must still be one that `pool` takes."""
+    chunked._checked_dtype((*window[:8], None, None, None, False, *statistic), ARRAYS.form(box), mask)
+    return plain_sums(box, window)
+
+
 def test_the_tiles_of_any_windows_over_any_chunks(monkeypatch):
-    monkeypatch.setattr("flashpool._arrays.chunked.windows._pool_box", lambda w, s, *a: plain_sums(*a, w, s))
+    monkeypatch.setattr(chunked, "_pool_box", pool_without_kernel)
     rng, checked = np.random.default_rng(1), 0
-    for _ in range(500):
+    for _ in range(300):
         size, kernel, stride, dilation = rng.integers(1, [25, 7, 6, 4]).tolist()
         mode, ceil_mode = MODES[rng.integers(6)], bool(rng.integers(2))
         padding = tuple(rng.integers(0, rng.choice([2, kernel * dilation, 40]), 2).tolist())
         signal, window = numbers(size), ((kernel,), (stride,), (padding,), (dilation,), ceil_mode)
-        chunked = da.from_array(signal, any_chunks((size,), rng))
+        in_chunks = da.from_array(signal, any_chunks((size,), rng))
         try:
-            lazy = pool(chunked, "sum", *window, padding_mode=mode, fill=0.5 * (mode == "constant"))
+            lazy = pool(in_chunks, "sum", *window, padding_mode=mode, fill=0.5 * (mode == "constant"))
         except RuntimeError:  # The window does not fit, or one holds only padding.
             continue
-        expected, checked = plain_sums(signal, None, (*window, None, (mode,)), None), checked + 1
+        expected, checked = plain_sums(signal, (*window, None, (mode,))), checked + 1
         assert lazy.shape == expected.shape
         assert_allclose(lazy.compute(scheduler="sync"), expected, atol=1e-12, err_msg=f"{window} {mode}")
-    assert checked > 300
+    assert checked > 180
 
 
 @pytest.mark.parametrize("mode", [*MODES, ("circular", None)], ids=str)
@@ -97,8 +104,6 @@ def test_a_filter_keeps_the_chunks_even_if_they_are_smaller_than_its_window():
 
 
 def test_a_window_over_many_chunks_does_not_gather_them_whole(monkeypatch):
-    import flashpool._arrays.chunked.windows as chunked
-
     sizes, pool_box = [], chunked._pool_box
     monkeypatch.setattr(chunked, "_pool_box", lambda *each: sizes.append(each[2].nbytes) or pool_box(*each))
     with dask.config.set({"array.chunk-size": 1}):

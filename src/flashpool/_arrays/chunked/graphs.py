@@ -29,6 +29,8 @@ def edges_of(lengths: Sequence[int]) -> list[int]:
 
 def in_chunks(array: Array, chunks: Any) -> Array:
     """A dask array with these chunks, from one of either kind."""
+    if not array.size:  # `rechunk` would leave it as it is.
+        array = numpy.empty(array.shape, array.dtype)
     if is_lazy(array):
         return array.rechunk(chunks, method="tasks")
     return dask.array.from_array(array, tuple(chunks))

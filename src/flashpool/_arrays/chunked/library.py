@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy
 
 from flashpool._arrays.chunked import is_lazy, segments, windows
+from flashpool._arrays.chunked.graphs import in_chunks
 from flashpool._arrays.library import ARRAYS, ArrayLibrary
 from flashpool._core.forms import Array, Form
 
@@ -21,6 +22,8 @@ class ChunkedLibrary(ArrayLibrary):
                 f"{function}: {name} has shape {value.shape}, but the sizes of its chunks must be known. "
                 "Call its compute_chunk_sizes() first"
             )
+        if any(0 in sizes for sizes in value.chunks):  # dask's indexing and broadcasting trip over these.
+            value = in_chunks(value, tuple([tuple(filter(None, sizes)) or (0,) for sizes in value.chunks]))
         return value.astype(ARRAYS.accept(function, name, numpy.empty(0, value.dtype)).dtype)
 
     def form(self, array: Array) -> Form:
