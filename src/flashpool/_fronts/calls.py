@@ -26,6 +26,6 @@ def pool(input: Array, valid: Array | None, window: tuple[Any, ...], statistic: 
     return windows.pool(library_of("pool", input), input, valid, window, statistic)
 
 
-def segment_pool(input: Array, index: Array, size: int, statistic: Statistic) -> Array:
-    arrays, arguments = (input, None, index, None, None, None), (0, False, "first", *statistic)
+def segment_pool(input: Array, index: Array, size: int, statistic: Statistic, mask: Any = None) -> Array:
+    arrays, arguments = (input, None, index, None, None, mask), (0, False, "first", *statistic)
     return segments.segment_pool(library_of("segment_pool", input), arrays, size, arguments)

@@ -36,7 +36,10 @@ def measure(function: str, input: Any, labels: Any, index: Any) -> Any:
             statistic = Statistic("sum")
         if statistic.reduce in ("min", "max") and not is_lazy(segments) and segments.all():
             raise ValueError(f"{function}: the region holds no element")
-    return segment_pool(*_flat(unmasked(input)[0], segments), size, statistic)[places]
+    input, segments = _flat(unmasked(input)[0], segments)
+    # One task would gather all of the last segment, which nobody wants and is often most of an image.
+    counts = segments != size - 1 if statistic.reduce == "median" and is_lazy(segments) else None
+    return segment_pool(input, segments, size, statistic, counts)[places]
 
 
 def _of_complex(function: str, input: Array, labels: Any, index: Any) -> Any:

@@ -1,0 +1,84 @@
+"""`flashpool.ndimage` and `flashpool.moving` give lazy results that equal those in memory."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support.chunks import computed, da, dask, lazily
+from support.marks import quick_first
+
+from flashpool import moving, ndimage
+
+CHUNKS = (1, 5, 4), (6, 2, 4)
+IMAGE = np.random.default_rng(0).random((10, 12))
+LABELS = np.random.default_rng(1).integers(0, 5, IMAGE.shape)
+WINDOW = {"size": 3, "mode": "wrap"}
+ARGUMENTS = {
+    "gaussian_filter": {"sigma": 1, "mode": "mirror"},
+    "median_filter": WINDOW,
+    "binary_opening": {"structure": np.ones((2, 2)), "iterations": 2, "mask": IMAGE < 0.9},
+    "move_mean": {"window": 7, "min_count": 2, "axis": 0},
+    "mean": {"labels": LABELS, "index": [3, 1, 9]},
+    "gaussian_filter1d": {"sigma": 1, "order": 1, "mode": "constant", "cval": 2},
+    "rank_filter": WINDOW | {"rank": 2},
+    "percentile_filter": WINDOW | {"percentile": 30},
+    "move_quantile": {"window": 7, "q": 0.3},
+}
+
+
+def arguments_of(name):
+    if name in ARGUMENTS or name.startswith("binary"):
+        return ARGUMENTS.get(name, {})
+    if name in moving.__all__:
+        return ARGUMENTS["move_mean"]
+    is_filter = any(word in name for word in ("filter", "grey", "tophat", "gradient"))
+    return WINDOW if is_filter else ARGUMENTS["mean"]
+
+
+def check(function, image, **keywords):
+    in_memory = {
+        name: each.compute() if isinstance(each, da.Array) else each for name, each in keywords.items()
+    }
+    expected = function(image, **in_memory)
+    with lazily():
+        lazy = function(da.from_array(image, CHUNKS), **keywords)
+    found = computed(lazy)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    assert_array_equal(np.ma.getmaskarray(found), np.ma.getmaskarray(expected))
+    assert_allclose(np.ma.filled(found, 0), np.ma.filled(expected, 0), 1e-12, 1e-14)
+
+
+@pytest.mark.parametrize("name", quick_first(5, ARGUMENTS | dict.fromkeys(ndimage.__all__ + moving.__all__)))
+def test_each_function(name):
+    function = getattr(moving if name in moving.__all__ else ndimage, name)
+    check(function, IMAGE > 0.1 if name.startswith("binary") else IMAGE, **arguments_of(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["uniform_filter", "grey_opening", "maximum", "move_max"])
+def test_integers_and_masked_arrays(name):
+    function, image = getattr(moving if name in moving.__all__ else ndimage, name), (IMAGE * 255).astype("u1")
+    check(function, image, **arguments_of(name))
+    check(function, np.ma.masked_less(image, 200), **arguments_of(name))
+
+
+@pytest.mark.parametrize(
+    "regions",
+    [
+        {},
+        {"labels": LABELS},
+        {"labels": LABELS[0], "index": 2},
+        {"labels": da.from_array(LABELS, 5), "index": [1]},
+    ],
+    ids=["all", "one", "broadcast", "lazy"],
+)
+def test_regions(regions):
+    check(ndimage.mean, IMAGE, **regions)
+
+
+def test_the_background_does_not_count_against_a_median():
+    """A task could not hold all the pixels without a label."""
+    labels = np.zeros((40, 40), int)
+    labels[3:5, 3:6] = 1
+    image = np.arange(1600.0).reshape(40, 40)
+    with dask.config.set({"array.chunk-size": 1}):
+        assert computed(ndimage.median(da.from_array(image, 8), labels, [1])).tolist() == [144]
