@@ -116,7 +116,7 @@ LARGE = [
     ("interpreter", Case((3000,), (300,), "uint8", {"q": 0.9, "min_count": 280})),
     ("columns", Case((30, 700), (9, 13), "uint8", {"q": 0.25})),
     ("columns", Case((220, 200), (210, 190), "int8", {"q": 0.95, "padding": 2}, distinct=3)),
-    ("columns", Case((150, 30), (140, 3), "uint8", {"reduce": "mode", "padding": 1}, distinct=3)),
+    ("columns", Case((150, 30), (127, 3), "uint8", {"reduce": "mode", "padding": 1}, distinct=3)),
     ("pivots", Case((190, 200), (185, 190), "int32", {"interpolation": "midpoint", "padding": 1})),
     ("tallies", Case((60, 90), (13, 13), "uint32", {"reduce": "mode", "padding_mode": "circular"})),
 ]

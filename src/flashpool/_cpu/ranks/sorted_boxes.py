@@ -74,7 +74,7 @@ class Sliding(NamedTuple):
                 return math.inf
             sorting = (work.key.itemsize + 1) * (boxes.elements * SORTING_STEPS + 2 * BINS)
             box = boxes.traffic(work, sliding.keys.lanes, isa, prices) + prices.task
-            box += (sorting + boxes.windows * steps(sliding)) * prices.lane
+            box += (sorting + boxes.windows * steps(sliding)) * (prices.lane + prices.step)
             return float(boxes.number * box * max(boxes.elements / CACHED_BOX, 1) ** 0.25)
 
         return cheapest_box(work, cost)
