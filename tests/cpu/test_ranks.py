@@ -82,7 +82,7 @@ def pairs(kernels, cases):
     ]
 
 
-@pytest.mark.parametrize("pair", quick_first(16, pairs(QUANTILE_KERNELS, QUANTILES)), ids=str)
+@pytest.mark.parametrize("pair", quick_first(11, pairs(QUANTILE_KERNELS, QUANTILES)), ids=str)
 def test_quantiles(pair):
     with forced(kernel := f"rank_{pair[0]}"):
         assert pair[1].check() == {kernel}
@@ -155,6 +155,15 @@ def test_a_whole_axis_is_torchs_median():
     for skip_nan, median in (False, torch.median), (True, torch.nanmedian):
         found = pool(signals, "median", (None,), skip_nan=skip_nan)
         torch.testing.assert_close(found, median(signals, 1, True).values, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_mode_among_more_values_than_its_table_holds():
+    labels = torch.randperm(300_000, generator=torch.Generator().manual_seed(0)).repeat(2, 1)
+    labels[0, -1], labels[1, -2:] = labels[0, 5], labels[1, 1000:1002]
+    with forced("rank_histograms"):
+        assert explain(pool, labels, "mode", (None,)).kernel == "rank_histograms"
+        found = pool(labels, "mode", (None,))
+    assert found.flatten().tolist() == [labels[0, 5], labels[1, -2:].min()]
 
 
 def test_the_two_zeros_are_equal():

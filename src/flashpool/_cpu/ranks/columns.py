@@ -177,7 +177,7 @@ class _Segments:
             else:
                 self._step(segment, self._end.value)
         self._end.value = end
-        return self._bins.value  # type: ignore[no-any-return]
+        return self._bins.value
 
 
 class _Quantiles(_Histograms):

@@ -8,7 +8,8 @@ With decimal digits for bytes, and the keys 41 17 48 93 45, whose median has 2 k
      1     41 17 48 93 45   1 4 4 4 9    4_, with 1 more key to pass among the forties
      2     41    48    45   1 5 8        45
 
-For a mode, one pass counts whole keys in a hash table.
+For a mode, one pass counts whole keys in a hash table. If too many differ, each of several passes takes those
+with a range of hashes, so the table stays smaller than a long window.
 """
 
 import math
@@ -16,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from flashpool._core.dtypes import DType
-from flashpool._core.geometry import smaller
+from flashpool._core.geometry import larger, smaller
 from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob
 from flashpool._cpu.ranks.keys import Keys
 from flashpool._cpu.ranks.results import Found, Results
@@ -39,6 +40,9 @@ PITCH = BINS + 8
 GOLDEN_RATIO = 0x9E3779B97F4A7C15
 """Times 2^64. Its multiples of consecutive keys lie far apart."""
 
+HASH_BITS = 62
+FEWEST_HASHED_KEYS, ELEMENTS_PER_HASHED_KEY = 2**16, 32
+
 
 class Walk(NamedTuple):
     work: RankJob
@@ -55,11 +59,13 @@ def _walk(work: RankJob, isa: InstructionSet) -> tuple[Walk, int]:
     step = (job.geometry[axis].dilation if axis == along else 0 for axis in range(3))
     is_contiguous = job.channels == 1 and job.source_offset(0, *step) == 1
     is_contiguous = is_contiguous and all(axis.size == 1 for axis in job.geometry[along + 1 :])
-    distinct = smaller(math.prod(longest), 256**work.key.itemsize)
+    elements = math.prod(longest)
+    room = larger(elements // ELEMENTS_PER_HASHED_KEY, FEWEST_HASHED_KEYS)
+    distinct = smaller(smaller(elements, room), 256**work.key.itemsize)
     walk = Walk(
         work, Fixed(along), is_contiguous, Width(isa.lanes(DType.int32)), (2 * distinct - 1).bit_length()
     )
-    return walk, math.prod(longest)
+    return walk, elements
 
 
 def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
@@ -186,31 +192,44 @@ class _Window:
                 higher.value = self._key_after(key)
         return Found(key, higher.value, count.value)
 
-    def mode(self) -> Found:
-        bits, keys = self.walk.hash_bits, self.keys
-        slots = typed(1) << bits
-        mode, frequency, count = Variable(typed(0, self.work.key)), Variable(0), Variable(0)
+    def _slot(self, key: Value, hashed: Value) -> Value:
+        """The one that has this key, or else is free for it."""
+        bits = self.walk.hash_bits
+        slot = Variable(typed((hashed.to(DType.uint64) * GOLDEN_RATIO) >> (64 - bits)))
+        for _ in as_long_as(
+            lambda: (self.counts.load(slot.value) != 0) & (self.hashed.load(slot.value) != key)
+        ):
+            slot.value = (slot.value + 1) & ((typed(1) << bits) - 1)
+        return slot.value
+
+    def _tally(self, first: Value, length: Value, leader: Variable) -> tuple[Value, Value]:
+        """Takes the keys with a range of hashes. Returns the window's count, and if they all had room."""
+        slots = typed(1) << self.walk.hash_bits
+        count, room = Variable(0), Variable(slots >> 1)
         self.counts.fill(slots, typed(0))
         for _, (key, *_), counts in self._elements(SCALAR):
-            with when(counts):
-                slot = Variable(typed((key.to(DType.uint64) * GOLDEN_RATIO) >> (64 - bits)))
-                for _ in as_long_as(
-                    lambda slot=slot, key=key: (
-                        (self.counts.load(slot.value) != 0) & (self.hashed.load(slot.value) != key)
-                    )  # type: ignore[misc]
-                ):
-                    slot.value = (slot.value + 1) & (slots - 1)
-                tally = self.counts.load(slot.value) + 1
-                self.counts.store(slot.value, tally)
-                self.hashed.store(slot.value, key)
-                tally = where(self.work.spreads_nan and key == keys.nan, 2**62, tally)
-                leads = (tally > frequency.value) | ((tally == frequency.value) & (key < mode.value))
-                mode.value, frequency.value = (
-                    where(leads, key, mode.value),
-                    where(leads, tally, frequency.value),
-                )
-                count.value += 1
-        return Found(mode.value, None, count.value)
+            count.value += typed(counts)
+            hashed = typed((key.to(DType.uint64) * GOLDEN_RATIO) >> (64 - HASH_BITS))
+            with when(counts & (hashed - first).within(length) & (room.value >= 0)):
+                slot, (mode, frequency) = self._slot(key, hashed), leader.value
+                tally = self.counts.load(slot) + 1
+                room.value -= typed(tally == 1)
+                self.counts.store(slot, tally)
+                self.hashed.store(slot, key)
+                tally = where(self.work.spreads_nan and key == self.keys.nan, 2**62, tally)
+                leads = (tally > frequency) | ((tally == frequency) & (key < mode))
+                leader.value = where(leads, key, mode), where(leads, tally, frequency)
+        return count.value, room.value >= 0
+
+    def mode(self) -> Found:
+        """A pass that runs out of room counts no key too often, so the leader that it leaves can stay."""
+        leader, count = Variable((typed(0, self.work.key), 0)), Variable(0)
+        first, length = Variable(0), Variable(2**HASH_BITS)
+        for _ in as_long_as(lambda: first.value < 2**HASH_BITS):
+            count.value, had_room = self._tally(first.value, length.value, leader)
+            first.value += where(had_room, length.value, 0)
+            length.value = where(had_room, length.value, length.value >> 1)
+        return Found(leader.value[0], None, count.value)
 
     def entry(self, key: Value) -> Operand:
         job, vector = self.work.job, self.walk.vector
