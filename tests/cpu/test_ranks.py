@@ -95,8 +95,9 @@ def test_modes(pair):
 
 
 WITH_GRADIENTS = [
-    *pairs(QUANTILE_KERNELS, [replace(IMAGE, distinct=12)]),
+    *pairs(QUANTILE_KERNELS, [replace(IMAGE, keywords={"padding_mode": ("symmetric", None)}, distinct=12)]),
     *pairs(MODE_KERNELS, MODES[1:2]),
+    *pairs(QUANTILE_KERNELS[1:3], [Case((30, 40), (17, 18), keywords={"padding_mode": "reflect"})]),
     *pairs(QUANTILE_KERNELS[1:], [Case((30, 40), (17, 18), "float32", {"skip_nan": True}, distinct=30)]),
     *pairs(MODE_KERNELS[1:3], [Case((30, 40), (17, 18), "float32", {"reduce": "mode"}, 0.5, (30, 40))]),
 ]
@@ -118,6 +119,7 @@ LARGE = [
     ("columns", Case((220, 200), (210, 190), "int8", {"q": 0.95, "padding": 2}, distinct=3)),
     ("columns", Case((150, 30), (127, 3), "uint8", {"reduce": "mode", "padding": 1}, distinct=3)),
     ("pivots", Case((190, 200), (185, 190), "int32", {"interpolation": "midpoint", "padding": 1})),
+    ("tallies", Case((4100, 1), (17,), keywords={"reduce": "mode"})),
     ("tallies", Case((60, 90), (13, 13), "uint32", {"reduce": "mode", "padding_mode": "circular"})),
 ]
 

@@ -66,10 +66,10 @@ class Boxes(NamedTuple):
 
     def fixing_units(self, work: RankJob) -> "Boxes":
         """With the ones that shorten a kernel compiled in."""
-        cuts = [
-            Cut(*[Fixed(1)] * len(cut)) if windows.is_unit and not work.job.small else cut
-            for cut, windows in zip(self.cuts, work.job.axes, strict=True)
-        ]
+        cuts = list(self.cuts)
+        for axis in 0, 1:
+            if work.job.axes[axis].is_unit and not work.job.small:
+                cuts[axis] = Cut(*[Fixed(1)] * len(Cut._fields))
         if type(work.job.geometry[2].dilation) is Fixed:
             cuts[2] = cuts[2]._replace(period=Fixed(1), series=Fixed(1))
         return self._replace(cuts=tuple(cuts))

@@ -101,7 +101,7 @@ def request_for(
         empty=_as_element(empty, result) if result.is_floating_point or holds(result, empty) else 0,
         result=result,
         entry=entry,
-        edges=(None,) * 3 if masked or entry else _edges(job, border),
+        edges=_edges(job, border),
         fill=_as_element(border.fill if border else 0, dtype),
         has_gaps=job.has_gaps,
     )
