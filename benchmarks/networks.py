@@ -17,6 +17,8 @@ class Network(NamedTuple):
     loss: Callable = lambda result: result.square().mean()
     # Picks the tensors to compare from the model's result in inference.
     checked: Callable = lambda result: [result]
+    # For a graph network: the inputs with a CSR adjacency in place of the list of edges.
+    csr_inputs: tuple = ()
 
 
 def conv4():
@@ -100,14 +102,6 @@ class SpectrogramTagger(nn.Module):
 
 def cnn6():
     return Network(SpectrogramTagger(), (torch.randn(2, 1, 500, 64),))
-
-
-def graph_network(name, **options):
-    """One of PyG's models, with three layers of 128 features, on a random graph."""
-    from torch_geometric.nn import models
-
-    graph = torch.randn(20_000, 128), torch.randint(20_000, (2, 280_000))
-    return Network(getattr(models, name)(128, 128, 3, **options), graph)
 
 
 def classifier(name, batch, **options):

@@ -2,14 +2,16 @@
 
 import copy
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 import flashpool
-from benchmarks import networks, tables
+from benchmarks import graphs, networks, tables
 from benchmarks.judging import MEGABYTES_KEPT, Quantity, Target, against, at_least, at_most
-from benchmarks.kit import Benchmark, Custom
+from benchmarks.kit import Benchmark
 from flashpool._bench import timing, trial
 from flashpool._bench.display import number
 from flashpool._bench.results import OURS, Row, Setting
@@ -18,6 +20,7 @@ from flashpool._torch.models.reporting.steps import bytes_kept
 
 EAGER, ENABLED, INDUCTOR = "eager", "enable()", "Inductor"
 BEFORE_INDUCTOR, CONVERTED = "flashpool_inductor", "convert, Inductor"
+CSR, DYNAMO = "PyG on CSR", "Dynamo alone"
 INFERENCE, TRAINING = Setting(), Setting(mode="training")
 TOLERANCE = 2e-2
 """Of a result's norm. Rounding moves a few winners and ReLUs, and a deep model's gradients magnify that."""
@@ -29,6 +32,8 @@ WAYS = {
     OURS: partial(torch.compile, backend="flashpool"),
     EAGER: lambda model: model,
     ENABLED: lambda model: model,
+    CSR: lambda model: model,
+    DYNAMO: partial(torch.compile, backend="eager"),
     INDUCTOR: torch.compile,
     BEFORE_INDUCTOR: partial(torch.compile, backend="flashpool_inductor"),
     CONVERTED: lambda model: torch.compile(flashpool.convert(model)),
@@ -38,16 +43,19 @@ WAYS = {
 def step_of(network, model, training):
     """Inference, or a forward pass, the loss and a backward pass. It returns what is checked."""
 
-    def infer():
+    def infer(inputs):
         with torch.no_grad():
-            return network.checked(model(*network.inputs))
+            return network.checked(model(*inputs))
 
-    def train():
-        torch.manual_seed(0)
-        loss = network.loss(model(*network.inputs))
-        return [loss.detach(), torch.autograd.grad(loss, weights, materialize_grads=True)[0]]
+    def train(inputs):
+        torch.default_generator.manual_seed(0)
+        loss = network.loss(model(*inputs))
+        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+        return [loss.detach(), gradients[first]]
 
     weights = [weight for weight in model.parameters() if weight.requires_grad]
+    # The gradient of a bias before a norm is nothing but rounding.
+    first = next(number for number, weight in enumerate(weights) if weight.ndim > 1)
     return train if training else infer
 
 
@@ -66,15 +74,26 @@ def check(found):
             raise trial.WrongResult(f"{who} differs from eager PyTorch")
 
 
-def case(name, text, build, *others):
-    def row(setting):
+class WholeModel(NamedTuple):
+    """A case that can be sent to another process."""
+
+    name: str
+    text: str
+    build: Callable[[], networks.Network]
+    others: tuple[str, ...] = ()  # the ways besides eager PyTorch and the back end
+
+    def takes(self, setting):
+        return setting.mode in ("inference", "training") and setting.dtype == "float32"
+
+    def measure(self, setting, device, peers):
         torch.compiler.reset()
         torch.manual_seed(0)
-        network, training, engines = build(), setting == TRAINING, (EAGER, OURS, ENABLED, *others)
+        network, training, engines = self.build(), setting.mode == "training", (EAGER, OURS, *self.others)
         models = {who: WAYS[who](copy.deepcopy(network.model).train(training)) for who in engines}
-        steps = {who: step_of(network, model, training) for who, model in models.items()}
+        inputs = {who: network.csr_inputs if who == CSR else network.inputs for who in engines}
+        steps = {who: partial(step_of(network, models[who], training), inputs[who]) for who in engines}
         switches = {who: flashpool.enable if who == ENABLED else flashpool.disable for who in engines}
-        measured = Row(name, text, setting, baseline=EAGER)
+        measured = Row(self.name, self.text, setting, baseline=EAGER)
         # Inductor draws other random numbers for a dropout, unless it is told not to.
         with flashpool.enabled([]), torch._inductor.config.patch(fallback_random=True):
             found = {}
@@ -82,23 +101,26 @@ def case(name, text, build, *others):
                 switches[who]()
                 found[who] = steps[who]()
             check(found)
-            for who in (EAGER, OURS, ENABLED) if training else ():
-                switches[who]()
-                measured.bytes_kept[who] = bytes_kept(partial(models[who], *network.inputs))
+            for who in engines:
+                if training and who in (EAGER, OURS, ENABLED):
+                    switches[who]()
+                    measured.bytes_kept[who] = bytes_kept(partial(models[who], *network.inputs))
             races, end = [], time.monotonic() + SECONDS_FOR_A_ROW
             while time.monotonic() < end:
                 races.append(timing.race(steps, before=switches))
         measured.seconds = {who: min(race[who] for race in races) for who in engines}
         return measured
 
-    return Custom(name, row)
+
+def case(name, text, build, *others):
+    return WholeModel(name, text, build, (ENABLED, *others))
 
 
 BOTH = INDUCTOR, BEFORE_INDUCTOR
 
 
 def graph_case(name, text, model, *others, **options):
-    return case(name, f"{text}; 280,000 edges", partial(networks.graph_network, model, **options), *others)
+    return case(name, f"{text}; 280,000 edges", partial(graphs.graph_network, model, **options), CSR, *others)
 
 
 SAGE_MAX = graph_case("sage-max", "GraphSAGE, max", "GraphSAGE", *BOTH, aggr="max")
@@ -120,6 +142,7 @@ RELATIVES = [
     case("m5", "M5 audio tagger; 8x1x32000", networks.m5, *BOTH),
     case("cnn6", "CNN6 audio tagger; 2x1x500x64", networks.cnn6),
 ]
+EVERY_MODEL = [*COMPILED, UNET, DETECTOR, RESNET50, *RELATIVES]
 
 
 def over(engine, other):
@@ -169,8 +192,8 @@ def kept(row, engine):
     return f"{row.bytes_kept[engine] / 1e6:.0f}"
 
 
-def headline(results):
-    shown = {model.name for model in HEADLINE}
+def headline(results, models=HEADLINE, condition=""):
+    shown = {model.name for model in models}
     lines = [
         [
             pair[0].call.partition(";")[0],
@@ -183,12 +206,13 @@ def headline(results):
         for way in [best_way(pair)]
     ]
     header = ["model", "line to add", "inference", "training step", "kept for backward, MB"]
-    caption = "Each gain is the whole model's, over eager PyTorch."
+    caption = f"Each gain is the whole model's, over eager PyTorch{condition}."
     return f"{tables.table(header, lines, 2)}\n{caption}{tables.measured_on(results)}"
 
 
 def every_way(results):
-    ways = [ENABLED, OURS, INDUCTOR, BEFORE_INDUCTOR, CONVERTED]
+    timed = {way for row in results.rows for way in row.seconds}
+    ways = [way for way in (ENABLED, OURS, CSR, INDUCTOR, BEFORE_INDUCTOR, CONVERTED) if way in timed]
     lines = [
         [
             pair[0].call,
@@ -204,7 +228,7 @@ def every_way(results):
 
 BENCHMARK = Benchmark(
     "whole models, under each way of bringing flashpool in",
-    entries=grid([*COMPILED, UNET, DETECTOR, RESNET50, *RELATIVES], INFERENCE, TRAINING),
+    entries=grid(EVERY_MODEL, INFERENCE, TRAINING),
     targets=[
         *gains_of(CONV4, 1.9, 1.7, 85),
         *gains_of(POINTNET, 1.7, 1.7, 95),
