@@ -5,19 +5,20 @@ small that Python's time matters. So one plan serves all the sizes within a fact
 """
 
 from array import array
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import starmap
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
 from flashpool._core.contract import Run
 from flashpool._core.forms import dense_strides
+from flashpool._core.geometry import ceil_divide
 from flashpool._core.messages import stages
 from flashpool._core.messages.message import OWN, SHARED, Message, parse
 from flashpool._core.messages.problem import (
+    BLOCK,
     FUNCTION,
     MessageOperation,
     MessageProblem,
@@ -90,64 +91,58 @@ def _launch(
     operation: MessageOperation, message: Message, tensors: Sequence[Tensor], counts: tuple[int, ...]
 ) -> list[Tensor]:
     """`tensors` are the operands and then the indices."""
-    dtype = tensors[message.first_of_floats].dtype
-    settings = get_num_threads(), backend_setting(), isa_setting()
-    return _launcher(operation, message, dtype, counts, settings)(tensors)
-
-
-@dispatch.cached
-def _launcher(
-    operation: MessageOperation,
-    message: Message,
-    dtype: torch.dtype,
-    counts: tuple[int, ...],
-    settings: object,
-) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-    choice, run = _plan(operation, message, dtype, tuple(map(int.bit_length, counts)), settings)
-    forms = [
-        (
-            torch.bool if rows.is_bool else dtype,
-            rows.width * (1 if rows.place == SHARED else counts[rows.place]),
+    counted, lengths, rows = _counted(counts)
+    dtype, threads = tensors[message.first_of_floats].dtype, get_num_threads()
+    choice, run, given, made = _plan(
+        operation, message, dtype, lengths, threads, backend_setting(), isa_setting()
+    )
+    arrays, results = [], []
+    # Dynamo has checked the graph's inputs, but not their storages, nor what a hook made of a saved tensor.
+    for tensor, (place, width, dtype, itemsize) in zip(tensors, given, strict=True):
+        elements = rows[place] * width
+        is_ready = (
+            tensor.dtype is dtype
+            and tensor.is_cpu
+            and tensor.numel() == elements
+            and tensor.is_contiguous()
+            and (tensor.storage_offset() + elements) * itemsize <= tensor.untyped_storage().nbytes()
         )
-        for rows in message.operands
-    ] + [(torch.int64, counts[OWN])] * len(message.wraps)
-    results = [
-        (shape := result_shape(rows, counts), dense_strides(shape), torch.bool if rows.is_bool else dtype)
-        for _, rows, _ in message.outputs
-    ]
-    counted = torch.frombuffer(array("q", counts), dtype=torch.int64)
+        arrays.append(tensor if is_ready else _conformed(tensor, dtype, elements))
+    for place, shape, strides, dtype in made:
+        length = ceil_divide(rows[OWN], BLOCK) if place == SHARED else rows[place]
+        results.append(empty_on_cpu((length, *shape), strides, dtype))
+    if listeners or is_profiling() or choice.backend == "torch":
+        run = partial(_watched, choice, run)
     # Without rows, every entry is wrong and a kernel would have no row to take in its place.
-    lacks_rows = counts[OWN] and not all(counts)
-    is_fallback = choice.backend == "torch"
-
-    def launch(tensors: Sequence[Tensor]) -> list[Tensor]:
-        arrays, made = (
-            [*starmap(_readable, zip(tensors, forms, strict=True))],
-            [*starmap(empty_on_cpu, results)],
-        )
-        watched = partial(_watched, choice, run) if is_fallback or listeners or is_profiling() else run
-        if lacks_rows or watched(*arrays, counted, *made):
-            error = index_error(message, arrays[len(message.operands) :], counts)
-            raise error or RuntimeError(f"{FUNCTION}: an index was changed while it was read")
-        return made
-
-    return launch
+    if (0 in counts and counts[OWN]) or run(*arrays, counted, *results):
+        error = index_error(message, arrays[len(message.operands) :], counts)
+        raise error or RuntimeError(f"{FUNCTION}: an index was changed while it was read")
+    return results
 
 
-def _readable(tensor: Tensor, form: tuple[torch.dtype, int]) -> Tensor:
-    """Dynamo has checked the graph's inputs, but not their storages, nor what a hook made of a saved one."""
-    dtype, elements = form
-    is_fit = tensor.numel() == elements and tensor.is_cpu
-    if is_fit and tensor.dtype is dtype and tensor.is_contiguous():
-        if (tensor.storage_offset() + elements) * dtype.itemsize <= tensor.untyped_storage().nbytes():
-            return tensor
-    elif not is_fit or (tensor.dtype is not dtype and dtype is not torch.int64):
+@lru_cache(64)
+def _counted(counts: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...], tuple[int, ...]]:
+    """The counts as a kernel reads them, the bits of each, and the rows of an operand in each place."""
+    tensor = torch.frombuffer(array("q", counts), dtype=torch.int64)
+    return tensor, tuple(map(int.bit_length, counts)), (*counts[:OWN], 1, counts[OWN])
+
+
+def _conformed(tensor: Tensor, dtype: torch.dtype, elements: int) -> Tensor:
+    is_index = dtype is torch.int64
+    if tensor.numel() != elements or not tensor.is_cpu or not (tensor.dtype is dtype or is_index):
         raise RuntimeError(
             f"{FUNCTION}: an operand is {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}, "
             f"but it must be {dtype} with {elements} elements on the CPU"
         )
     check_plain_storage(FUNCTION, "an operand", tensor)
-    return tensor.to(dtype).contiguous()
+    return (tensor.long() if is_index else tensor).contiguous()
+
+
+class _Plan(NamedTuple):
+    choice: Choice
+    run: Run
+    given: list[tuple[int, int, torch.dtype, int]]  # each tensor's place, width, dtype and its size
+    made: list[tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]]  # place, row, strides and dtype
 
 
 @dispatch.cached
@@ -156,12 +151,18 @@ def _plan(
     message: Message,
     dtype: torch.dtype,
     lengths: tuple[int, ...],
-    settings: object,
-) -> tuple[Choice, Run]:
+    *settings: object,
+) -> _Plan:
     """For counts of so many bits."""
     problem = MessageProblem(message, tuple(1 << length >> 1 for length in lengths), DTYPES[dtype], _CPU)
     choice, plan = choosing.choose(FUNCTION, operation, problem)  # type: ignore[arg-type]
-    return choice, plan.run
+    given = [(rows.place, rows.width, torch.bool if rows.is_bool else dtype) for rows in message.operands]
+    given += [(OWN, 1, torch.int64)] * len(message.wraps)
+    made = [
+        (place, shape, dense_strides((1, *shape)), torch.bool if is_bool else dtype)
+        for _, (place, shape, is_bool), _ in message.outputs
+    ]
+    return _Plan(choice, plan.run, [(*each, each[-1].itemsize) for each in given], made)
 
 
 def _watched(choice: Choice, run: Run, *tensors: Tensor) -> bool | None:
