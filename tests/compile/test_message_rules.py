@@ -63,6 +63,14 @@ def gine(x, y, e, j, i):
     return scatter((x[j] + e).relu(), i, y.size(0))
 
 
+def by_degrees(reduce):
+    def function(x, y, e, j, i):
+        scales = (scatter(e[:, 0, 0], i, y.size(0), reduce) ** 2 + 1).rsqrt()
+        return scatter((scales[j] * scales[i])[:, None, None] * x[j], i, y.size(0))
+
+    return function
+
+
 transformer = attention(dot)
 
 
@@ -100,6 +108,8 @@ def operators_of(function, *inputs):
     distances=layer(lambda a, b, e: (a - b).norm(dim=(1, 2))[:, None, None] * e),
     masked=layer(lambda a, b, e: torch.where(a > b, a, e).masked_fill(e == 0, 3)),
     clamped=layer(lambda a, b, e: a.clamp(-0.5, 0.5) + b.clamp_min(0) * e.clamp(max=0)),
+    degrees=by_degrees("sum"),
+    heaviest_edges=by_degrees("amax"),
     in_place=layer(lambda a, b, e: a.sub_(b).mul_(e).relu_()),
     onto_a_tensor=lambda x, y, e, j, i: y.index_add(0, i, (x[j - 12] * e).tanh()),
 )

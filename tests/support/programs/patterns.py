@@ -360,6 +360,8 @@ def attending(writer, t):
         # 16 bits hold few products exactly.
         is_exact = is_exact and term not in rounding and settings.dtype != "bfloat16"
     rows = made[-1]
+    if writer.chance(0.15):
+        rows, is_exact = writer.step(f"{rows} * {spread(writer, by_degrees(writer, t), None)}"), False
     if writer.chance(0.4):
         rows, is_exact = writer.step(f"{softmax(writer, t, rows)} * {writer.pick(*made)}"), False
     if writer.chance(0.1):
@@ -383,3 +385,15 @@ def softmax(writer, t, rows):
     powers = writer.step(f"({scores} - {largest}.index_select(0, {ends()})).exp()")
     total = writer.step(f"{zeros}.index_add_(0, {ends()}, {powers}) + {writer.pick(1e-16, 1)}")
     return writer.step(f"{powers} / {total}[{ends()}]")
+
+
+def by_degrees(writer, t):
+    """A weight for each edge, from a number for each of its ends, as in a graph convolution."""
+    given, reduce = writer.pick("w", "w", "torch.ones_like(w)"), writer.pick("sum", "sum", "mean", "amax")
+    zeros = f"w.new_zeros({t}.size(0))"
+    degrees = writer.name(f"{zeros}.scatter_reduce_(0, e[1], {given}, '{reduce}', include_self=False)")
+    scales = writer.name(f"({degrees}.square() + 1).pow_(-0.5)")
+    if writer.chance(0.3):
+        writer.say(f"{scales}.masked_fill_({scales} == 1, 0)")
+    writer.results += [degrees] * writer.chance(writer.mischief)
+    return writer.name(f"{scales}[e[0]] * w * {scales}[{writer.pick('e[1]', 'f')}]")

@@ -10,6 +10,7 @@ from flashpool._core.messages.terms import (
     apply,
     collect,
     count,
+    in_own_row,
     read,
     spread,
     statistic,
@@ -48,7 +49,7 @@ _PULL_BACKS: dict[str, Callable[..., Sequence[Term | None]]] = {
 
 def _among_items(total: Term, reduced: Term) -> Term:
     """An item's part of a statistic's gradient. As in a scatter into zeros, the 0 gets a part if it ties."""
-    (source,), (reduce, index) = reduced.inputs, reduced.details
+    (source,), (reduce, index, _) = reduced.inputs, reduced.details
     if reduce == "sum":
         return total
     if reduce == "mean":
@@ -64,7 +65,8 @@ def _pull_back(gradient: Term, term: Term) -> Sequence[Term | None]:
         case "collect":
             return [view(gradient, strided) for strided in term.details]
         case "statistic":
-            return [_among_items(statistic(gradient, "sum", term.details[1]), term)]
+            _, index, seen_by = term.details
+            return [_among_items(statistic(gradient, "sum", seen_by, index), in_own_row(term))]
     return _PULL_BACKS[term.function](gradient, term, *term.inputs)
 
 

@@ -11,7 +11,16 @@ from typing import NamedTuple
 
 from flashpool._core.messages.gradients import gradient_of
 from flashpool._core.messages.message import OWN, Message, Output, Rows
-from flashpool._core.messages.terms import COMPARISONS, TRANSCENDENTAL, Term, count, read, substituted, walk
+from flashpool._core.messages.terms import (
+    COMPARISONS,
+    TRANSCENDENTAL,
+    Term,
+    count,
+    in_own_row,
+    read,
+    substituted,
+    walk,
+)
 
 NARROW = 4
 """A term is narrow if the widest is at least so many times as wide."""
@@ -44,7 +53,7 @@ def _worth_keeping(message: Message) -> set[Term]:
 
 def _output_for(term: Term) -> Output:
     if term.function == "statistic":
-        reduce, index = term.details
+        reduce, index, _ = term.details
         return Output(term.inputs[0], Rows(index, (term.width,)), reduce)
     return Output(term, Rows(OWN, (term.width,), term.function in COMPARISONS))
 
@@ -59,9 +68,8 @@ def _keeping(message: Message, terms: Sequence[Term]) -> Message:
     outputs, stages, worthwhile = list(message.outputs), stages_of(message), _worth_keeping(message)
 
     def keep(needed: Iterable[Term]) -> None:
-        outputs.extend(
-            [_output_for(term) for term in needed if all(each.holds is not term for each in outputs)]
-        )
+        for term in map(in_own_row, needed):
+            outputs.extend([] if any(each.holds is term for each in outputs) else [_output_for(term)])
 
     keep(terms)
     for output in outputs:  # It grows meanwhile.
@@ -112,9 +120,9 @@ def for_training(message: Message, wanted: tuple[bool, ...]) -> Training:
     gradient, receivers = gradient_of(message, wanted)
     plain, plain_gradient = _without_detach(message), _without_detach(gradient)
     conditions = _conditions_to_keep(plain, plain_gradient)
-    kept = _first_among(
-        _worth_keeping(plain).union(conditions), (each.term for each in plain_gradient.outputs)
-    )
+    # A result is read by the index that wrote it, so what another one sees is worked out again.
+    keepable = {term for term in _worth_keeping(plain) if term is in_own_row(term)}.union(conditions)
+    kept = _first_among(keepable, (each.term for each in plain_gradient.outputs))
     forward, first = _keeping(plain, [*dict.fromkeys(kept + conditions)]), len(gradient.operands)
     operands = *gradient.operands, *(output.rows for output in forward.outputs)
     numbers = {output.holds: number for number, output in enumerate(forward.outputs, first)}

@@ -152,9 +152,14 @@ def collect(width: int, parts: Sequence[tuple[Term, Strided]]) -> Term:
     return term("collect", width, *zip(*parts, strict=True))
 
 
-def statistic(source: Term, reduce: str, index: int) -> Term:
-    """A reduction over all the items to which an index gives the same row as to this one."""
-    return term("statistic", source.width, [source], [reduce, index])
+def statistic(source: Term, reduce: str, index: int, seen_by: int | None = None) -> Term:
+    """The items are reduced into the rows of an index. Each gets its own row, or the one it is `seen_by`."""
+    return term("statistic", source.width, [source], [reduce, index, index if seen_by is None else seen_by])
+
+
+def in_own_row(seen: Term) -> Term:
+    """For a statistic, the one that its own index reads. Any other term stays."""
+    return statistic(*seen.inputs, *seen.details[:2]) if seen.function == "statistic" else seen  # type: ignore[call-arg]
 
 
 def count(index: int) -> Term:

@@ -14,7 +14,7 @@ from flashpool._core.geometry import ceil_divide
 from flashpool._core.messages.message import OWN, SHARED, Message, Output, Rows
 from flashpool._core.messages.problem import BLOCK
 from flashpool._core.messages.stages import stages_of
-from flashpool._core.messages.terms import apply, count, read, spread, walk
+from flashpool._core.messages.terms import apply, count, in_own_row, read, spread, walk
 from flashpool._cpu.messages.rows import Item, Write
 from flashpool._jit.control import Variable, loop, when
 from flashpool._jit.launch import Worker
@@ -154,9 +154,12 @@ def _write_pass(message: Message, own: Pass, arrays: _Arrays, share: _Share) -> 
         read(number, rows.width): (rows, arrays.operands[number])
         for number, rows in enumerate(message.operands)
     }
-    for number in own.finished:
-        if (held := message.outputs[number].holds) is not None:
-            stored[held] = message.outputs[number].rows, arrays.results[number]
+    finished = {message.outputs[number].holds: number for number in own.finished}
+    for term in message.terms:
+        if (number := finished.get(in_own_row(term))) is not None:
+            rows = message.outputs[number].rows
+            place = term.details[2] if term.function == "statistic" else rows.place
+            stored[term] = rows._replace(place=place), arrays.results[number]
     needed = walk((output.term for output, _ in written), stored.__contains__)
     sources = {term: stored[term] for term in needed if term in stored}
     touched = [*sources.values(), *((output.rows, result) for output, result in written)]

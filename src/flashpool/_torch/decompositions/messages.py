@@ -41,9 +41,9 @@ def evaluate(
                 return torch.full((), number, dtype=torch.float64, device=like.device).expand(
                     items, term.width
                 )
-            case "statistic", (reduce, index):
+            case "statistic", (reduce, index, seen_by):
                 return _reduced(inputs[0], reduce, indices[index], counts[index]).index_select(
-                    0, indices[index]
+                    0, indices[seen_by]
                 )
             case "view", _:
                 return inputs[0].index_select(1, next(places))

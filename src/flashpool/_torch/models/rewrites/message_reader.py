@@ -186,15 +186,16 @@ class MessageReader:
         return self.term(scatter.rows), place, scatter.reduce
 
     def _statistic(self, step: Step, place: int) -> Term | None:
-        """A scatter that is gathered again by its own index."""
+        """A scatter that is gathered again by its own index, or single numbers, such as degrees, by any."""
         scatter = segments.scatter_at(self.match, step)
-        if place < 0 or not scatter or not are_same_vectors(scatter.index, self.indices[place].vector):
+        if place < 0 or not scatter or not segments.starts_from_zeros(self.match, step, scatter):
             return None
-        if not segments.starts_from_zeros(self.match, step, scatter) or not (
-            found := self.scattered(scatter)
-        ):
+        vector = self.indices[place].vector
+        is_for_each_item = holds(scatter.index.value.numel() == vector.value.numel())
+        if not (are_same_vectors(scatter.index, vector) or (step.ndim == 1 and is_for_each_item)):
             return None
-        return terms.statistic(found[0], found[2], found[1])
+        found = self.scattered(scatter)
+        return found and terms.statistic(found[0], found[2], found[1], place)
 
     def _elementwise(self, step: Step, call: OperatorCall, place: int) -> Term | None:
         tensors = [each for each in call.arguments.values() if isinstance(each, Step)]
