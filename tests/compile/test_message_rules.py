@@ -173,6 +173,22 @@ def test_each_function_has_its_gradient():
     assert rules_fired(layer(lambda a, b, e: sum(each(a) for each in activations)), x, *others) == [MESSAGE]
 
 
+@cases(
+    1,
+    extremes=lambda a, b, e: [
+        torch.minimum(a, b),
+        torch.maximum(a, e),
+        a.abs(),
+        F.hardtanh(b),
+        F.relu6(e * 6),
+    ],
+    arithmetic=lambda a, b, e: [2 - a, -b / (e + 0.25), (a - 0.25).reciprocal(), a.addcmul(b, e, value=3)],
+    along_a_row=lambda a, b, e: [a.mean(1, True) * b, e.sub(b, alpha=3).sum(2, True).expand_as(a)],
+)
+def test_gradients_of_several_rows_and_at_ties(function):
+    assert rules_fired(layer(lambda *rows: torch.cat(function(*rows), 1)), *graph()) == [MESSAGE]
+
+
 def test_dropout_draws_eagers_numbers():
     function = attention(dot, dropout=0.4)
     with only_messages():

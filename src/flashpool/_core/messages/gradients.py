@@ -20,7 +20,7 @@ from flashpool._core.messages.terms import (
 
 
 def _among_two(gradient: Term, left: Term, right: Term) -> tuple[Term, Term]:
-    """For the larger of two."""
+    """For the larger of two. With the two exchanged, it is for the smaller."""
     shared = where(left.equals(right), gradient * 0.5, gradient)
     return where(left < right, 0, shared), where(left > right, 0, shared)
 
@@ -32,7 +32,7 @@ _PULL_BACKS: dict[str, Callable[..., Sequence[Term | None]]] = {
     "mul": lambda g, y, a, b: (g * b, g * a),
     "truediv": lambda g, y, a, b: (g / b, -g * (y / b)),
     "maximum": lambda g, y, a, b: _among_two(g, a, b),
-    "minimum": lambda g, y, a, b: _among_two(g, b, a)[::-1],
+    "minimum": lambda g, y, a, b: _among_two(g, b, a),
     "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
     "neg": lambda g, y, x: [-g],
     "abs": lambda g, y, x: [g * ((x > 0) - (x < 0))],
