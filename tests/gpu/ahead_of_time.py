@@ -2,6 +2,9 @@
 
 As a script it prints the sm_90 registers, spills and access widths of the benchmark's workloads, or of those
 that it is given by name: `PYTHONPATH=src:tests python tests/gpu/ahead_of_time.py resnet-stem`.
+
+Loads should be 128 bits wide, unless in the default layout a row's length, or the distance between windows,
+is no multiple of the vector. To keep up with its memory, an H100 can issue about 10 instructions for a byte.
 """
 
 import itertools

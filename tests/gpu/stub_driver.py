@@ -1,7 +1,8 @@
 """Runs Triton's real compiler and launcher on CPU tensors, against a driver that computes nothing.
 
 As a script it times whole calls on the host, beside a plain Triton launch:
-`PYTHONPATH=src:tests python tests/gpu/stub_driver.py`.
+`PYTHONPATH=src:tests python tests/gpu/stub_driver.py`. The times leave out the driver's own, and the switch
+of device that a machine with several GPUs needs.
 """
 
 import ctypes

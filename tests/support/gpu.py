@@ -1,6 +1,9 @@
 """These tests use a GPU where there is one, and Triton's interpreter otherwise.
 
 They import nothing from pytest, because `scripts/gpu_check` runs them on machines that lack it.
+
+The interpreter serves one thread at a time. It truncates to bfloat16 where a GPU rounds, and gets bfloat16's
+subnormal numbers wrong.
 """
 
 import dataclasses

@@ -2,6 +2,7 @@
 
 Triton finds a compiled kernel by hashing and comparing all of its constants, which for ours takes ten times
 as long as the launch. In a plan only the tensors' addresses change, so the kernel is kept by their alignment.
+`CompiledKernel.run` is not documented, so tests/gpu/test_launch.py checks what reaches the driver.
 """
 
 from collections.abc import Callable

@@ -216,7 +216,10 @@ class GridPass(NamedTuple):
         return tuple(fields)
 
     def largest(self, planes: int) -> int:
-        """A bound on what a kernel computes for a live lane, which may look a patch past the last window."""
+        """A bound on what a kernel computes for a live lane, which may look a patch past the last window.
+
+        Triton's 32-bit arithmetic wraps in silence, so a new formula must stay within this.
+        """
         bounds = [
             planes * math.prod(self.sizes),
             planes * math.prod(self.outputs),
@@ -282,7 +285,11 @@ def lanes_for(elements: int, volume: Volume, threads: int = 1) -> int:
 
 
 class Grid:
-    """A kernel with everything but its tensors. `counts` are its lanes along depth, height and width."""
+    """A kernel with everything but its tensors. `counts` are its lanes along depth, height and width.
+
+    The grid has one axis, and a long one takes several launches. Tiles are powers of two far below Triton's
+    limit of 2^20 elements, and the arguments are well under CUDA's 4 KB.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,10 @@
-"""Fits the strategies' plans to the contract of `flashpool._core.contract`."""
+"""Fits the strategies' plans to the contract of `flashpool._core.contract`.
+
+Strategies and tiles come from rules, with no autotuning. By their instruction counts, these should fall
+furthest short of a plain copy's speed: windows of 5 and more at a stride of 1, and in the default layout the
+gradient of adaptive max pooling and 16-bit tensors of odd width. A long window that is not a whole plane gets
+at most 32 threads, so a few of those leave a device idle.
+"""
 
 from collections.abc import Callable
 from typing import Any

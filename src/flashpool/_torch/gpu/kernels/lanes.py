@@ -91,7 +91,10 @@ def offset_of(site: Site, sizes: tl.tuple, at: tl.tuple, transposed: tl.constexp
 
 @triton.jit
 def aligned(offset: tl.tensor, alignment: tl.constexpr) -> tl.tensor:
-    """Leaves a multiple of `alignment` as it is, in a way that shows the compiler that it is one."""
+    """Leaves a multiple of `alignment` as it is, in a way that shows the compiler that it is one.
+
+    The kernels give the compiler no hints instead, since a wrong one faults.
+    """
     return offset if alignment == 1 else offset // alignment * alignment
 
 

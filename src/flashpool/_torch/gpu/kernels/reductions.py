@@ -5,6 +5,8 @@ The state of any set of elements is a pair (value, tag):
     max, min   the winner, and its entry if one is wanted
     mean       the sum and, if that can overflow, the sum of the elements over `SHRINKAGE`
     norm       the sum of (x / tag)^p, and the magnitude that dominates it, so that no power overflows
+
+`tl.max` and a plain `tl.maximum` drop NaN, so the reductions handle it themselves.
 """
 
 import triton
