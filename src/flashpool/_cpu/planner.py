@@ -130,7 +130,10 @@ def _runner_of(order: _Order) -> Runner:
 
 
 def _on_arrays(order: _Order, compiled: _Compiled) -> Run:
-    """If there is an exact variant, a report means that a NaN may have been dropped, so that runs too."""
+    """If there is an exact variant, a report means that a NaN may have been dropped, so that runs too.
+
+    To run the whole call again, and not only a tile, halves the code of the usual case.
+    """
     address, huge = order.host.address, _huge_results(order.operation, order.problem)
     _, has_exact_variant, run = compiled
     is_dense = order.variant.strides is None and order.variant.border is None

@@ -1,4 +1,7 @@
-"""16-bit floats, logarithms and powers, written out, since generated code is linked against nothing."""
+"""16-bit floats, logarithms and powers, written out, since generated code is linked against nothing.
+
+So no instruction may become a library call on any processor, which tests/cpu/test_portability.py checks.
+"""
 
 import math
 

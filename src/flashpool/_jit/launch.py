@@ -183,7 +183,8 @@ def _write(launch: Launch, isa: InstructionSet) -> tuple[str, int]:
                 function.compute(f"atomicrmw or ptr {slot}, {typed(outcomes.REPORTED)} monotonic")
     text = _MODULE.format(
         triple=isa.triple,
-        # A large frame touches each page in turn, lest it leap the stack's guard. On Windows it always does.
+        # A large frame touches each page in turn, lest it leap the stack's guard. On Windows it always does,
+        # through `__chkstk`, and this attribute would become a call to a symbol that is missing.
         probes="" if isa.is_windows else '"probe-stack"="inline-asm"',
         declarations="\n".join(sorted(function.declarations)),
         bits=8 * isa.vector_bytes,

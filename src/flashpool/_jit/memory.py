@@ -75,7 +75,7 @@ class Buffer(NamedTuple):
         return Buffer(pointer, dtype, length)
 
     def at(self, offset: Operand) -> Buffer:
-        """The memory from an offset on. The offset may lie outside, so long as no access does."""
+        """The memory from an offset on. Without `inbounds` it may lie outside, so long as no access does."""
         step = f"getelementptr {type_name(self.dtype)}, ptr {self.pointer}, {typed(offset)}"
         return Buffer(current().compute(step), self.dtype)
 
@@ -150,6 +150,7 @@ class Buffer(NamedTuple):
                 memory._store_in_pieces(register, part.count - number * value.lanes)
 
     def _store_masked(self, value: Value, flags: Value) -> None:
+        """Lanes that are off are not accessed. LLVM 22 dropped the alignment argument, but upgrades this."""
         callee = f"void @llvm.masked.store.{suffix(value.dtype, value.lanes)}.p0"
         current().declarations.add(f"declare {callee}({value.type}, ptr, i32, {flags.type})")
         current().do(f"call {callee}({value}, ptr {self.pointer}, i32 1, {flags})")

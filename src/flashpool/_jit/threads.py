@@ -21,6 +21,8 @@ class ThreadPool(NamedTuple):
     size: Callable[[], int]
     # For some workers, the address of `int32 f(int64 first, int64 end, int64 grain, work, void *data)`, which
     # shares a range among them as calls of `void work(int64 first, int64 end, void *data)`, and returns 0.
+    # It may run any split on any thread, or all on the caller's, as PyTorch's does when nested. So the range
+    # counts workers, and a worker finds its scratch memory from the range, never from a thread's number.
     parallel_for: Callable[[int], int]
     work_per_thread: int = WORK_PER_THREAD
     wakes_all: bool = True  # however few of them get work
@@ -100,6 +102,7 @@ def largest_pool(work: int) -> int:
     """The most threads that a pool may have, for this much work to repay waking them.
 
     OpenMP wakes its whole pool however few of them get work. Two threads need `WORK_PER_THREAD` each. One
-    more is reckoned at a third of that, since most of the first cost is the loop's own.
+    more is reckoned at a third of that, since most of the first cost is the loop's own. Only the figure for
+    two was measured.
     """
     return 2 + 3 * (work - 2 * WORK_PER_THREAD) // WORK_PER_THREAD

@@ -26,7 +26,11 @@ from flashpool._jit.values import Operand, Value, Width, constant, integer_like,
 
 @dataclass(frozen=True)
 class Route(Reducer):
-    """The gradient of max and min: each window gives all to its winner."""
+    """The gradient of max and min: each window gives all to its winner.
+
+    `add_position` compares a winner's entry with the target's own position. So neighbouring targets cannot
+    share a partial result, which rules out most strategies.
+    """
 
     winners: DType
 

@@ -16,6 +16,7 @@ from flashpool._jit.values import Operand, Value, Width, constant, where
 
 _MULTIPLIED_POWERS = range(-64, 65)
 _HIGHEST_HOPEFUL_POWER = 16
+"""Scales are slow. Up to here a kernel first does without, and reports an element that needs one as a NaN."""
 _TERM_BITS, _GRADIENT_BITS = 600, 200
 """With terms and gradients of no larger exponents than these, sums and products stay well inside float64."""
 

@@ -121,7 +121,10 @@ class Bins(ABC):
 
 
 class Means(Bins):
-    """A bin is the mean of a grid of samples, each interpolated between two pixels along each axis."""
+    """A bin is the mean of a grid of samples, each interpolated between two pixels along each axis.
+
+    The samples are merged into a few weights for each axis. Those sums nest, so no shared reducer serves.
+    """
 
     def _side(self, axis: int, lower: Value, upper: Value) -> Side:
         job = self.job

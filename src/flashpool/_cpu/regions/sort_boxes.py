@@ -2,6 +2,7 @@
 
 It leaves a box table, and later steps never look at the caller's boxes again. In the box table's order, boxes
 that follow each other read the same rows of the map, and a pixel's gradient is added up in that order too.
+The boxes' results and gradients then lie scattered, so the kernels prefetch them.
 """
 
 from collections.abc import Iterator
