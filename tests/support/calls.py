@@ -52,7 +52,11 @@ class Call(NamedTuple):
         return self.function[: -len("pool2d")].rstrip("_")
 
     def check(self):
-        """Raises unless flashpool is right. Returns whether the call was valid."""
+        """Raises unless flashpool is right. Returns whether the call was valid.
+
+        A valid call must give the reference's values, indices and gradient, in PyTorch's strides, and leave
+        its operands alone. The error of an invalid one must name the function, and have PyTorch's type.
+        """
         rng = random.Random(self.seed)
         operands = self.operands(rng)
         if self.fault:

@@ -1,4 +1,4 @@
-"""Reading and making NumPy arrays. They always run on the CPU kernels, on the calling thread."""
+"""Reading and making NumPy arrays. They always run on the CPU kernels, since there is no fallback."""
 
 import math
 import sys

@@ -145,7 +145,8 @@ def same_padding(size: int, extent: int, stride: int) -> int:
 def adaptive(size: int, outputs: int) -> Axis:
     """An adaptive axis, which is a sliding one when the sizes are known to divide evenly.
 
-    It does not branch on a symbol, so one compiled graph serves every size.
+    It does not branch on a symbol, so one compiled graph serves every size. The only guard that such an axis
+    adds is on the width of a winner's entry.
     """
     count = larger(outputs, 1)
     whole, remainder = size // count, size % count

@@ -1,4 +1,4 @@
-"""Says how a call runs."""
+"""Says how a call runs. It runs the call and listens, since a prediction could disagree with dispatch."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

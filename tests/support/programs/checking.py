@@ -1,4 +1,8 @@
-"""Runs a program under a back end and as it is, and compares all that a user could see."""
+"""Runs a program under a back end and as it is, and compares all that a user could see.
+
+That is results, dtypes, strides, gradients, second derivatives, buffers and the inputs afterwards. A program
+that differs in the same way under Dynamo with no rewrite is counted as PyTorch's own.
+"""
 
 import itertools
 import linecache

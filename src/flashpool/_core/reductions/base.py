@@ -138,6 +138,6 @@ class Reduction:
     def jacobian(self, groups: Grouping, input: Array) -> Jacobian | PairwiseJacobian:
         """The derivative, unless the reduction selects. Where the input does not count it is `neutral`, or 0.
 
-        It serves tangents, higher derivatives and masks. A plain gradient has kernels of its own.
+        It serves tangents and higher derivatives. A first gradient has reducers of its own.
         """
         raise NotImplementedError(f"{self.name} has no Jacobian")

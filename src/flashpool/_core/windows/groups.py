@@ -18,6 +18,8 @@ class Windows(NamedTuple):
     dilation: Sequence[int] = ()
     outputs: Sequence[int] = ()  # unless the windows slide
     ceil_mode: bool = False
+    # An operator is told this, and does not read it off its operands. A compiler may change their strides
+    # after tracing, and the results must still have those that were traced.
     channels_last: bool = False
     index_dtype: DType = DType.int64
     # PyTorch's habits hold: which layout a result has, which dimensions may be empty.

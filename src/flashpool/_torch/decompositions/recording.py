@@ -2,7 +2,8 @@
 
 Such a graph holds PyTorch's own operators, so that it loads where flashpool is not installed. `functions`,
 and what it calls, is written in the part of Python that TorchScript compiles. It does not branch on a size,
-so the graph also serves sizes other than those it was recorded at.
+so the graph also serves sizes other than those it was recorded at. For both reasons it works from a call's
+arguments and not from a problem, and so repeats a little of the geometry.
 """
 
 from collections.abc import Callable
@@ -76,7 +77,10 @@ def _keywords(function: Function, arguments: Any, operand: Any) -> dict[str, Any
 
 
 def make_scriptable(functions: ModuleType) -> None:
-    """Has TorchScript compile a public function's decomposition wherever it meets the function."""
+    """Has TorchScript compile a public function's decomposition wherever it meets the function.
+
+    The same hook would not do on a module, since `torch.jit.script` writes its result into the user's model.
+    """
     functions.roi_align.__prepare_scriptable__ = lambda: recorded_regions.roi_align
     functions.roi_pool.__prepare_scriptable__ = lambda: recorded_regions.roi_pool
     for name, decompositions in DECOMPOSITIONS.items():

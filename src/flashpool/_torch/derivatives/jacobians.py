@@ -27,6 +27,7 @@ class Linearization(ABC):
         if reduction.skip_nan:
             self.valid = ~input.isnan() if valid is None else valid & ~input.isnan()
         self._mask, is_linear = valid, reduction.is_linear
+        # The terms of a reduction that is not linear may nearly cancel, as a variance's two do.
         self.dtype = (
             torch.promote_types(like.dtype, torch.float32) if is_linear else widest_float(like.device)
         )

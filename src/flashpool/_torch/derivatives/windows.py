@@ -167,7 +167,11 @@ def _at_winners(call: Call, large: Tensor, winners: Tensor, starts: Tensor | Non
 
 
 def _added_at(call: Call, values: Tensor, indices: Tensor) -> Tensor:
-    """The transpose of TAKE. Its indices may repeat and lie anywhere, so no kernel for windows serves."""
+    """The transpose of TAKE. Its indices may repeat and lie anywhere, so no kernel for windows serves.
+
+    Only three things come here: the third derivative of max pooling, reverse mode over its tangent, and the
+    second derivative of unpooling.
+    """
     planes = values.shape[: -call.groups.rank]
     zeros = values.new_zeros(*planes, math.prod(call.groups.sizes))
     flat = *planes, math.prod(values.shape[-call.groups.rank :])

@@ -1,7 +1,8 @@
 """Runs a model's pooling modules on flashpool's kernels, and undoes that.
 
 A module keeps its class, since tools look a layer up by it. It gets a `forward` of its own, which hides the
-class's. That is bound to the one instance, so the module also gets the two methods by which it is copied.
+class's. That is a bound method, which TorchScript and Dynamo both understand. A copy of the attributes would
+leave it bound to the original, so the module also gets the two methods by which it is copied.
 """
 
 from collections.abc import Sequence
@@ -57,7 +58,10 @@ def _without_conversion(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _reduce(module: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
-    """`copy` and `pickle` convert an empty module of the same class, and then give it the attributes."""
+    """`copy` and `pickle` convert an empty module of the same class, and then give it the attributes.
+
+    Users' pickles hold that call, so `convert` must never read a module's settings.
+    """
     empty = object.__new__(type(module))
     torch.nn.Module.__init__(empty)
     return convert, (empty,), _without_conversion(module.__getstate__())
