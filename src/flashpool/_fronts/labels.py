@@ -1,14 +1,15 @@
-"""SciPy's statistics of labelled regions, as calls of `segment_pool`."""
+"""SciPy's statistics of labelled regions, as calls of `segment_pool` or `pool`."""
 
 import math
-from functools import partial
+import operator
+from functools import partial, reduce
 from typing import Any
 
 import numpy
 
 from flashpool._core.forms import Array
 from flashpool._fronts.arrays import elementwise, held, is_lazy, is_masked, real, unmasked
-from flashpool._fronts.calls import Statistic, segment_pool
+from flashpool._fronts.calls import Statistic, pool, segment_pool
 
 _STATISTICS = {
     "sum_labels": Statistic("sum", result="float64"),
@@ -19,6 +20,7 @@ _STATISTICS = {
     "maximum": Statistic("max", empty=0),
     "median": Statistic("median", interpolation="midpoint"),
 }
+_WHOLE = (None,), None, 0, 1, False, None, None, 0, None, None
 
 
 def measure(function: str, input: Any, labels: Any, index: Any) -> Any:
@@ -26,20 +28,36 @@ def measure(function: str, input: Any, labels: Any, index: Any) -> Any:
     input = (held if statistic.result else real)(function, "input", input)
     if input.dtype.kind == "c":
         return _of_complex(function, input, labels, index)
-    if labels is None:
-        labels, index = True, None
-    input, labels = _broadcast(function, input, real(function, "labels", labels))
-    wanted = None if index is None else numpy.asarray(real(function, "index", index))
-    segments, places, size = _segments(input, labels, wanted)
+    if labels is not None:
+        input, labels = _broadcast(function, input, real(function, "labels", labels))
+    wanted = None if index is None or labels is None else numpy.asarray(real(function, "index", index))
     if wanted is None or not wanted.ndim:
         if statistic.reduce == "sum" and input.dtype.kind != "f":  # Only here does SciPy keep integers.
             statistic = Statistic("sum")
-        if statistic.reduce in ("min", "max") and not is_lazy(segments) and segments.all():
-            raise ValueError(f"{function}: the region holds no element")
+        if not is_lazy(input) and not is_lazy(labels):
+            return _of_one_region(function, statistic, input, labels, wanted)
+    labels = numpy.ones_like(input, bool) if labels is None else labels
+    segments, places, size = _segments(input, labels, wanted)
     input, segments = _flat(unmasked(input)[0], segments)
     # One task would gather all of the last segment, which nobody wants and is often most of an image.
     counts = segments != size - 1 if statistic.reduce == "median" and is_lazy(segments) else None
     return segment_pool(input, segments, size, statistic, counts)[places]
+
+
+def _of_one_region(function: str, statistic: Statistic, input: Array, labels: Any, wanted: Any) -> Any:
+    """It is one window with a mask, which needs no index. On a dask array that would be one task."""
+    input, valid = unmasked(input)
+    if labels is not None:
+        chosen = numpy.asarray(labels) > 0 if wanted is None else numpy.asarray(labels) == wanted
+        valid = reduce(
+            operator.and_, [each for each in (valid, unmasked(labels)[1]) if each is not None], chosen
+        )
+    if not input.size:
+        input, valid = numpy.zeros(1, input.dtype), numpy.zeros(1, bool)
+    if statistic.reduce in ("min", "max") and valid is not None and not valid.any():
+        raise ValueError(f"{function}: the region holds no element")
+    input, valid = _flat(input, valid)
+    return pool(input, valid, _WHOLE, statistic)[0]
 
 
 def _of_complex(function: str, input: Array, labels: Any, index: Any) -> Any:
@@ -111,13 +129,13 @@ def _numbered(distinct: Any, labels: Array, *masked: Array) -> Array:
     return numbers
 
 
-def _flat(input: Array, segments: Array) -> list[Array]:
-    """Both along one axis, in whichever order is cheapest."""
-    if is_lazy(segments):
-        chunked = numpy.broadcast_arrays(input, segments)
-        return [numpy.concatenate([block.ravel() for block in each.blocks.ravel()]) for each in chunked]
-    if not input.flags.c_contiguous:
-        forwards = tuple([slice(None, None, -1 if stride < 0 else 1) for stride in input.strides])
-        order = sorted(range(input.ndim), key=lambda axis: -abs(input.strides[axis]) or -math.inf)
-        input, segments = (each[forwards].transpose(order) for each in (input, segments))
-    return [input.reshape(-1), segments.reshape(-1)]
+def _flat(input: Array, other: Array | None) -> list[Any]:
+    """Two arrays of one shape along one axis, in whichever order is cheapest."""
+    if is_lazy(other):
+        chunked = numpy.broadcast_arrays(input, other)  # type: ignore[arg-type]
+        return [numpy.concatenate([block.ravel() for block in each.blocks.ravel()]) for each in chunked]  # type: ignore[attr-defined]
+    if input.flags.c_contiguous:
+        return [input.reshape(-1), None if other is None else other.reshape(-1)]
+    forwards = tuple([slice(None, None, -1 if stride < 0 else 1) for stride in input.strides])
+    order = sorted(range(input.ndim), key=lambda axis: -abs(input.strides[axis]) or -math.inf)
+    return [None if each is None else each[forwards].transpose(order).reshape(-1) for each in (input, other)]

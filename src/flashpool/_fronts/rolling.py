@@ -1,5 +1,7 @@
 """bottleneck's moving windows as calls of `pool`. An error has the type that bottleneck's has."""
 
+import math
+from functools import partial
 from typing import Any
 
 import numpy
@@ -34,17 +36,22 @@ def move(
     if reduce == "quantile" and not 0 <= (q := reader.real("q", q, q)) <= 1:
         raise ValueError(reader.complaint("q", q, "it must be from 0 to 1"))
 
-    trailing = (window,), 1, ((window - 1, 0),), 1, False, (axis,), None, 0, None, None
-    interpolation = "midpoint" if reduce == "median" else None
-    statistic = Statistic(
-        reduce, skip_nan=True, correction=ddof, q=q, interpolation=interpolation, min_count=least
-    )
-    if a.dtype.kind == "f":
-        return pool(a, None, trailing, statistic)
-    if reduce not in ("min", "max"):
-        return pool(a, None, trailing, statistic._replace(result="float64") if reduce == "sum" else statistic)
+    interpolation, is_float = "midpoint" if reduce == "median" else None, a.dtype.kind == "f"
+    result = "float64" if reduce == "sum" and not is_float else None
+    statistic = Statistic(reduce, correction=ddof, q=q, interpolation=interpolation, result=result)
+    roll = partial(_roll, statistic, window, least, axis % a.ndim)
+    if is_float or reduce not in ("min", "max"):
+        return roll(a)
     # These would keep the dtype, which has no NaN for a window with too few elements.
     halos = [Halo(window - 1 if each == axis % a.ndim else 0) for each in range(a.ndim)]
-    return computed(
-        lambda tile: pool(tile.astype(float), None, trailing, statistic), [a], halos.copy, _FLOAT64
-    )
+    return computed(lambda tile: roll(tile.astype(float)), [a], halos.copy, _FLOAT64)
+
+
+def _roll(statistic: Statistic, window: int, least: int, axis: int, array: Array) -> Array:
+    trailing = (window,), 1, ((window - 1, 0),), 1, False, (axis,), None, 0, None, None
+    if type(array) is not numpy.ndarray or (least < window and array.dtype.kind == "f"):
+        return pool(array, None, trailing, statistic._replace(skip_nan=True, min_count=least))
+    # Counting would double the work. If every element must count, a NaN may as well be its windows' result.
+    result = pool(array, None, trailing, statistic)
+    result[(slice(None),) * axis + (slice(least - 1),)] = math.nan
+    return result
