@@ -1,4 +1,4 @@
-"""Rolling statistics: long windows at a stride of 1 along rows, whose state has several members.
+"""Rolling statistics: long windows at a stride of 1 along rows.
 
 Each lane gets a piece of a row, as in `signals`. That strategy and `separable` transpose states, and that
 of a variance is eight times the size of a float32. This one transposes the tensors' own elements on the way
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide, sliding, smaller
-from flashpool._cpu.reducers import Place, State
+from flashpool._cpu.reducers import State, join
 from flashpool._cpu.shared.axes import AxisWindows
 from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
@@ -47,7 +47,7 @@ def takes(job: Job, isa: InstructionSet) -> bool:
     depth, height, width = job.axes
     return (
         job.has_plain_rows
-        and not any(job.reducer.needs)
+        and not (any(job.reducer.needs) if job.backward else job.reducer.needs.tag)
         and not job.reducer.misses_nan
         and job.reducer.lane.itemsize >= 4  # A lane also holds the number of its column.
         and depth.is_untouched
@@ -85,6 +85,7 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     staging += local.targets * sum(rates.transposing(dtype, lanes) for dtype in companions + results)
     element = len(sources) * rates.prices.scratch + rates.lift + (not job.axes[2].whole) * rates.keep
     scan = across.cost(rates, local.targets, 1, element) + local.targets * (rates.write + rates.partial)
+    scan += local.targets * rates.place(job.axes[2])
     starts = lanes * (4 * rates.prices.span + rates.jump)
     return ceil_divide(job.lines * pieces.number, lanes) * (starts + staging + scan)
 
@@ -163,9 +164,9 @@ def _scan(tiling: Tiling, worker: Worker, tensors: Tensors, pieces: list[_Piece]
         # The next task's pieces follow these in memory, so they are fetched while the arithmetic runs.
         tensors.prefetch(pieces[-1].source + local.targets + column * lanes, lanes)
         tensors.prefetch_results(pieces[-1].target + local.targets + column * lanes, lanes)
-        values = reducer.finalize(
-            state, Place(), *(stage.load(column * lanes, vector) for stage in companions)
-        )
+        targets = 0, 0, (left + width.lead + column).clamp(max=width.targets - 1)
+        place = join(*(each.target_place(at) for each, at in zip(job.axes, targets, strict=True)))
+        values = reducer.finalize(state, place, *(stage.load(column * lanes, vector) for stage in companions))
         for stage, value in zip(results, values, strict=True):
             stage.store(column * lanes, convert(value, stage.dtype))
 
