@@ -3,6 +3,7 @@
 import math
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -108,10 +109,11 @@ def small_calls():
         "white_tophat": (image, None, array_jobs.ball(2, 2)),
         "binary_dilation": (image > 1000,),
         "mean": (floats, labels, np.arange(1, 65)),
+        "mean of one region": (floats, labels, 3),
         "maximum": (floats, labels, np.arange(1, 65)),
     }
     for name, arguments in cases.items():
-        calls = {module: partial(getattr(module, name), *arguments) for module in (ndimage, scipy)}
+        calls = {module: partial(getattr(module, name.split()[0]), *arguments) for module in (ndimage, scipy)}
         calls[ndimage]()
         seconds = timing.race(calls)
         yield Figure(f"64x64 {name}", "time over SciPy's", seconds[ndimage] / seconds[scipy], at_most(1))
@@ -123,7 +125,6 @@ def scratch():
         most = {}
         for job in [job for job in JOBS if job.name != "ssim"]:
             operands = [each.repeat(times, 0) if each.shape == job.shape else each for each in job.operands()]
-            dispatch.forget()
             job.engines[OURS](*operands)
             most[job.name] = beyond_result(partial(job.engines[OURS], *operands))
         worst = max(most, key=most.get)
@@ -134,10 +135,11 @@ def scratch():
 
 
 def beyond_result(call):
-    """NumPy and ctypes, which holds the kernels' scratch memory, both report to `tracemalloc`."""
+    """`tracemalloc` sees arrays and the kernels' scratch memory, of which a new thread has none yet."""
     tracemalloc.start()
     try:
-        result = call()
+        with ThreadPoolExecutor(1) as thread:
+            result = thread.submit(call).result()
         return (tracemalloc.get_traced_memory()[1] - result.nbytes) / 1e6
     finally:
         tracemalloc.stop()

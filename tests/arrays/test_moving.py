@@ -61,3 +61,11 @@ def test_integers_give_float64_and_masked_ones_do_not_count(monkeypatch):
 def test_bad_input(name, arguments, error, message):
     with pytest.raises(error, match=f"^{name}: {message}"):
         getattr(moving, name)([1.0, 2.0, 3.0], *arguments)
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max", "median"])
+def test_a_long_window_in_which_every_element_must_count(reduce):
+    rows = noise(20, 900)
+    rows[3, 500] = np.nan
+    expected = getattr(pd.DataFrame(rows.T).rolling(200), reduce)().T
+    assert_allclose(getattr(moving, f"move_{reduce}")(rows, 200), expected, atol=1e-14)

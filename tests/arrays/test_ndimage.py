@@ -197,6 +197,7 @@ def test_labels_of_any_kind(name):
     array, labels = image(9, 14), image(9, 14, seed=1) // 64
     for kind in labels.astype("u1"), labels.astype(int).T.copy().T, labels - 2, labels.astype(int) * 10**12:
         assert_as_scipy(name, array, kind, np.unique(kind)[[[2, 0], [3, 2]]])
+    assert_as_scipy(name, array[::-1].T)
     assert_as_scipy(name, array, labels[0])
     assert_as_scipy(name, array, labels, 2)
 

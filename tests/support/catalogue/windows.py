@@ -138,6 +138,7 @@ ENTRIES = [
     Entry("signals", MASK, "stereo", signal("max", 9, 2, 4, channels=2, layout="channels_last")),
     Entry("signals", BACKWARD, "mean", signal("mean", 25, 6, 3, count_padding=False), torch.float16),
     Entry("scans", POOL, "mean", signal("mean", 300, 1, 100, channels=2, count_padding=False)),
+    Entry("rolling", POOL, "mean", signal("mean", 40, 1, 17, channels=20, count_padding=False)),
     Entry("scans", MASK, "long", signal("max", 129, 1, 64)),
     Entry("scans", BACKWARD, "mean", signal("mean", 300, 1, 7), torch.float64),
     Entry("gather", MASK, "gaps", signal("max", 2, 16, 1)),

@@ -69,7 +69,8 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     job, groups, (lanes, _) = tiling
     width, levels = job.axes[2], lanes.bit_length() - 1
     scan = rates.step + rates.prices.span + rates.read + rates.keep + rates.position + rates.place(width)
-    scan += (levels + 1) * (rates.shuffle + rates.wait) + (levels + 2) * rates.combine
+    # Each level waits for its combination, and twice as long for its shuffle.
+    scan += (levels + 1) * (rates.shuffle + 3 * rates.wait) + (levels + 2) * rates.combine
     vectors = ceil_divide(width.targets, lanes)
     middles = groups.number * ceil_divide(max(width.longest - 1 - min(groups.size, width.targets), 0), lanes)
     scratch = rates.scratch(sum(regions(job.reducer, groups.size)))
