@@ -1,10 +1,11 @@
 """A recipe is the kernels that carry out an operation, in order. This turns one into a function."""
 
 from collections.abc import Callable, Sequence
-from operator import call as make
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from flashpool._core.dtypes import DType
+from flashpool._core.forms import Array
 from flashpool._core.windows.border import Border
 from flashpool._cpu.host import Host
 from flashpool._jit import launch
@@ -63,10 +64,8 @@ def runner(recipe: Recipe, isa: InstructionSet, host: Host) -> Runner:
     if len(runs) == 1 and runs[0][1] is None and not recipe.temporaries:
         return runs[0][0]
 
-    allocators = [host.allocator((size,), (1,), DType.uint8) for size in recipe.temporaries]
-
     def run(*addresses: int) -> int:
-        temporaries = [*map(make, allocators)]
+        temporaries = [_temporary(host, size) for size in recipe.temporaries]
         addresses += tuple(map(host.address, temporaries))
         outcome = 0
         for step, numbers in runs:
@@ -74,6 +73,15 @@ def runner(recipe: Recipe, isa: InstructionSet, host: Host) -> Runner:
         return outcome
 
     return run
+
+
+def _temporary(host: Host, size: int) -> Array:
+    return _allocator(host, size)()
+
+
+@lru_cache
+def _allocator(host: Host, size: int) -> Callable[[], Array]:
+    return host.allocator((size,), (1,), DType.uint8)
 
 
 def _in_slices(slices: Slices, isa: InstructionSet, host: Host) -> Runner:
