@@ -1,4 +1,7 @@
-"""The text of the LLVM function that is being written. Values and control flow append to the current one."""
+"""The text of the LLVM function that is being written. Values and control flow append to the current one.
+
+It is text, and not `llvmlite.ir` objects, since few instructions are needed and text shortens the first call.
+"""
 
 import itertools
 from collections.abc import Iterator

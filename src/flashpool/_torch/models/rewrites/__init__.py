@@ -1,7 +1,7 @@
 """Rewrites Dynamo's graph around its poolings.
 
 - `recording`, `steps` and `program` observe what each node does: its operator, reads, writes and memory.
-- `windows`, `segments` and `regions` hold the rules, each a match and a replacement. See `matching`.
+- `windows`, `segments`, `messages` and `regions` hold the rules: a match and a replacement. See `matching`.
 - `safety` decides whether a replacement could be noticed, and `replacing` makes it.
 - `driver` takes the rules over a graph, and `running` makes a function of it.
 """
