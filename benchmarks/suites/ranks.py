@@ -153,11 +153,11 @@ BENCHMARK = Benchmark(
             percentile("percentile", "10th percentile of 15x15", "float32", 10, np.ones((15, 15), bool)),
             each={against("DIPlib"): at_least(50)},
         ),
-        # Twice the gain of sliding through a sorted box, which was 35.6.
+        # Twice the gain of sliding a set of ranks through a box, which was 72 on Zen 3 and 90 on Zen 5.
         Target(
             "median of 31x31",
             percentile("large-median", "31x31 median", "float32", 50, np.ones((31, 31), bool)),
-            each={against("DIPlib"): at_least(72)},
+            each={against("SciPy"): at_least(180)},
         ),
         Target("rolling quantile", rolling_quantile(), each={against("SciPy"): at_least(1.5)}),
         Target("mode", mode_of_labels(), each={against("tinybrain"): at_least(2)}),

@@ -61,7 +61,10 @@ class Case:
         """The taps of each window along the last axis."""
         rank, dilations = len(self.kernel), self._each("dilation", 1)
         extents = [(taps - 1) * dilation + 1 for taps, dilation in zip(self.kernel, dilations, strict=True)]
-        for axis, (pair, mode) in enumerate(zip(self.padding, self._each("padding_mode", None), strict=True)):
+        modes = self._each("padding_mode", None)
+        # Absent padding comes last, since a corner is absent if it is so along any axis.
+        for axis in sorted(range(rank), key=lambda axis: modes[axis] is None):
+            pair, mode = self.padding[axis], modes[axis]
             widths = [pair if each == array.ndim - rank + axis else (0, 0) for each in range(array.ndim)]
             if mode in (None, "constant"):
                 array = np.pad(array, widths, constant_values=fill if mode else absent)
