@@ -169,14 +169,12 @@ def launches(monkeypatch):
 
         return SimpleNamespace(entry=entry), 0
 
-    def temporary(
-        allocator,
-    ):
-        found.append(len(array := allocator()))
-        return array
+    def temporary(host, size, allocate=recipes._temporary):
+        found.append(size)
+        return allocate(host, size)
 
     monkeypatch.setattr(launch, "_compile", functools.cache(compiled))
-    monkeypatch.setattr(recipes, "make", temporary)
+    monkeypatch.setattr(recipes, "_temporary", temporary)
     monkeypatch.setenv("FLASHPOOL_BACKEND", "cpu")
     forget_classes = planner._compile_class.__wrapped__.cache_clear
     forget_classes()

@@ -23,9 +23,11 @@ class Statistic(NamedTuple):
 
 
 def pool(input: Array, valid: Array | None, window: tuple[Any, ...], statistic: Statistic) -> Array:
-    return windows.pool(library_of("pool", input), input, valid, window, statistic)
+    library: Any = library_of("pool", input)
+    return windows.pool(library, input, valid, window, statistic)
 
 
 def segment_pool(input: Array, index: Array, size: int, statistic: Statistic, mask: Any = None) -> Array:
     arrays, arguments = (input, None, index, None, None, mask), (0, False, "first", *statistic)
-    return segments.segment_pool(library_of("segment_pool", input), arrays, size, arguments)
+    library: Any = library_of("segment_pool", input)
+    return segments.segment_pool(library, arrays, size, arguments)

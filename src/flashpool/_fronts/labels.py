@@ -91,7 +91,7 @@ def _segments(input: Array, labels: Array, wanted: Any) -> tuple[Array, Any, int
     if wanted is not None and wanted.ndim and (size := _size_as_segments(input, labels, wanted)):
         # The last segment has no element, and stands for each label that is not there.
         return labels, numpy.minimum(wanted.astype(numpy.uint64), size).view(numpy.int64), size + 1
-    distinct = wanted if wanted is None else numpy.unique(wanted) if wanted.ndim else wanted[None]
+    distinct: Any = wanted if wanted is None else numpy.unique(wanted) if wanted.ndim else wanted[None]
     segments = elementwise(partial(_numbered, distinct), labels, *[input] * is_masked(input))
     if is_lazy(input) and not is_lazy(segments):
         segments = numpy.asarray(segments, like=input)

@@ -127,6 +127,8 @@ def _repeated(function: str, step: Callable[[Array], Array], array: Array, itera
 
 
 def _are_equal(first: Array, second: Array) -> bool:
-    if is_masked(first) and not numpy.array_equal(*map(numpy.ma.getmaskarray, (first, second))):
+    if is_masked(first) and not numpy.array_equal(
+        numpy.ma.getmaskarray(first), numpy.ma.getmaskarray(second)
+    ):
         return False
     return numpy.array_equal(first, second)

@@ -156,9 +156,10 @@ class _Axes(Reader):
             return tuple([values[number] for number in kept])
 
         footprint = None if footprint is None or footprint.all() else footprint.reshape(of_kept(sizes))
+        weights = weights and of_kept(weights)
         return Neighbourhood(
-            *map(of_kept, (self.axes, sizes, padding, modes)), footprint, weights and of_kept(weights)
-        )  # type: ignore[call-arg]
+            of_kept(self.axes), of_kept(sizes), of_kept(padding), of_kept(modes), footprint, weights
+        )
 
     def shaped(self, name: str, footprint: Footprint, origin: Any, mode: Any) -> Neighbourhood:
         """A footprint's axes are in the input's order, whatever the order of `axes`."""

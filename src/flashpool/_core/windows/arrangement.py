@@ -59,7 +59,8 @@ def arrange(input: Form, mask: Form | None, pooled: Sequence[int], keeps_order: 
     ]
     order = [axis for axis in order if axis not in ones]
     first = min([order.index(axis) for axis in pooled])
-    leading, groups = order[:first], [(order[first],)]
+    leading = order[:first]
+    groups: list[tuple[int, ...]] = [(order[first],)]
     for axis in order[first + 1 :]:
         outer = groups[-1][-1]
         is_free = axis not in pooled and outer not in pooled
