@@ -39,9 +39,9 @@ def training_step(workload):
 
 
 def scratch_bytes(step):
-    with mock.patch.object(recipes, "_temporary", wraps=recipes._temporary) as allocate:
+    with mock.patch.object(recipes, "make", wraps=recipes.make) as allocate:
         step()
-    return sum(call.args[1] for call in allocate.call_args_list)
+    return sum(len(call.args[0]()) for call in allocate.call_args_list)
 
 
 def ten_times_the_items():

@@ -8,7 +8,7 @@ import torch
 from benchmarks.judging import at_most
 from benchmarks.kit import Benchmark
 from benchmarks.tables import figures
-from flashpool import pool
+from flashpool import pool, segment_pool
 from flashpool._bench.probes import time_over
 from flashpool._bench.results import Figure
 
@@ -38,6 +38,19 @@ def layouts():
             yield on_one_thread(subject.format(reduce), "time over the best spelling's", *steps, 1.3)
 
 
+def segments():
+    channels, index = torch.randn(32, 100_000), torch.randint(5000, (100_000,))
+    rows, wider = channels.T.contiguous(), torch.randn(100_000, 48)
+    for order, numbers in ("in no order", index), ("in order", index.sort().values):
+        for reduce in "sum", "mean", "max", "std", "median":
+            step = partial(segment_pool, index=numbers, reduce=reduce, size=5000)
+            subject = f"{reduce} of segments {order}, along the last axis of 32x100,000"
+            steps = partial(step, channels, dim=1), partial(step, rows)
+            yield on_one_thread(subject, "time over the best spelling's", *steps, 1.3)
+    steps = (partial(segment_pool, each, index, size=5000) for each in (wider[:, :32], rows))
+    yield on_one_thread("mean of segments of 32 of 48 columns", "time over the best spelling's", *steps, 1.3)
+
+
 def masked_gradients():
     input, mask = torch.randn(8, 720, 1440), torch.rand(8, 720, 1440) >= 0.3
     gaps = {
@@ -60,6 +73,6 @@ def masked_gradients():
 
 BENCHMARK = Benchmark(
     "the same work in another layout, and gradients with gaps",
-    probes=[layouts, masked_gradients],
+    probes=[layouts, segments, masked_gradients],
     tables={"spellings": figures},
 )

@@ -7,11 +7,14 @@ import pytest
 import torch
 from support.comparing import assert_same, differentiate
 from support.marks import quick_first
+from support.pages import guarded_memory
 from support.segments_in_numpy import Case, draw_case
 
 import flashpool
 from flashpool._engine import dispatch
 from flashpool._engine.launcher import Launcher
+from flashpool._torch.launcher import TensorLauncher
+from flashpool._torch.tensors import TORCH_DTYPES
 
 SORTED, RANKS = "tally+scan+place+lists+finish", "tally+scan+place+ranks"
 SKIP = ("skip_nan", True)
@@ -25,7 +28,7 @@ CASES = [
     (Case("median", (9000,), size=2, order="offsets", nans=True, options=(SKIP,)), "check_offsets+ranks"),
     (Case("var", (3, 60, 19), 1, layout="gaps", order="sorted", options=(("min_count", 4),)), SORTED),
     (Case("sum", (60, 3, 5), weighted_axes=2, nans=True, options=(SKIP,)), SORTED),
-    (Case("min", (19, 60), 1, dtype="uint32", items=200), "pack+" + SORTED),
+    (Case("min", (19, 60), 1, dtype="uint32", items=200), f"pack+{SORTED}+pack"),
     (Case("logsumexp", (60, 19), masked=True, order="offsets"), f"check_offsets+expand+{SORTED}"),
 ]
 
@@ -52,6 +55,32 @@ def test_a_view_is_read_in_place_and_an_arrays_result_keeps_its_order(monkeypatc
     assert pooled.flags.f_contiguous and np.allclose(pooled, expected.T)
     pooled = flashpool.segment_pool(torch.from_numpy(cube)[::2], torch.from_numpy(index), "sum", dim=1)
     assert pooled.is_contiguous() and np.allclose(pooled, expected[::2])
+
+
+EDGES = [
+    Case("sum", (19, 70), 1, size=37),
+    Case("max", (37, 45), 1, size=300, dtype="float16"),
+    Case("median", (5, 3, 333), 2, order="offsets"),
+    Case("mean", (21, 37), 1, items=50, size=19, masked=True),
+    Case("sum", (1001,), size=101, order="sorted"),
+    Case("mode", (333, 3), dtype="uint8"),
+]
+
+
+@pytest.mark.parametrize("case", quick_first(1, EDGES), ids=lambda case: case.reduce)
+@pytest.mark.parametrize("at_end", [False, True])
+def test_kernels_stay_inside_their_memory(case, at_end, monkeypatch):
+    """Each operand is copied up against a protected page, so that a stray access ends the run."""
+    with guarded_memory(at_end) as allocate:
+
+        def guarded(launcher, operands, results, write=TensorLauncher.write):
+            slots = launcher.operand_slots + launcher.result_slots
+            arrays = [allocate(slot._replace(dtype=TORCH_DTYPES[slot.dtype])) for slot in slots]
+            copies = [copy.copy_(each.detach()) for copy, each in zip(arrays, operands, strict=False)]
+            return write(launcher, copies, arrays[len(copies) :])
+
+        monkeypatch.setattr(TensorLauncher, "write", guarded)
+        case.check()
 
 
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])

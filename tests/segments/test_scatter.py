@@ -74,6 +74,29 @@ def test_integers_keep_their_dtype(reduce):
     assert_same(scatter.scatter(src, index, reduce=reduce), by_loops(src, index, 1, 7, reduce)[0], exact=True)
 
 
+# Several parts to merge, tables with few entries, and sheets that share cache lines.
+LARGER = [
+    ((70_000, 3), (70_000, 3), 0, 50),
+    ((2, 19, 50), (2, 1, 50), 2, 900),
+    ((130, 37), (130, 37), 0, 900),
+]
+
+
+@pytest.mark.parametrize("form", quick_first(0, LARGER), ids=str)
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_threads_do_not_change_a_bit(form, reduce):
+    (src, _), threads, results = draw(form[0], (), torch.float32), torch.get_num_threads(), []
+    arguments = torch.randint(form[3], form[1]), form[2], None, form[3], reduce
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(differentiate(lambda x: scatter.scatter(x, *arguments), src))
+    finally:
+        torch.set_num_threads(threads)
+    assert_same(*results, exact=True)
+    assert_same(results[0], differentiate(lambda x: torch.jit.script(scatter.scatter)(x, *arguments), src))
+
+
 def test_an_index_is_never_expanded():
     src, index = draw((2, 9, 40), (2, 1, 40))
     with dispatch.recording() as ran, torch.profiler.profile(profile_memory=True) as profile:

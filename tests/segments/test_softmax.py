@@ -26,11 +26,12 @@ def one_by_one(input, index, dim=0):
     return shares.to(input.dtype)
 
 
+STEPWISE = "tables+merge+singles+powers+tables+merge+singles"
 CASES = [
-    ((400, 4), 0, torch.float32, "tables+merge+singles"),
+    ((400, 4), 0, torch.float32, STEPWISE),
     ((400, 19), 0, torch.float64, "tally+scan+place+lists+finish+singles"),
-    ((2, 19, 400), -1, torch.float32, "tiles+singles"),
-    ((400,), 0, torch.bfloat16, "tables+merge+singles"),
+    ((2, 19, 400), -1, torch.float32, "tiles+pack+pack+singles"),
+    ((400,), 0, torch.bfloat16, STEPWISE),
 ]
 
 

@@ -51,11 +51,12 @@ def guarded_memory(at_end):
     def scratch(_, count, workers):
         return (ctypes.c_char * count).from_address(take(count).data_ptr())
 
-    def temporary(_, count):
-        return take(count)
+    def temporary(allocator):
+        block = take(len(usual := allocator()))
+        return block if torch.is_tensor(usual) else block.numpy()
 
     with (
         mock.patch.object(launch._Scratch, "take", scratch),
-        mock.patch.object(recipes, "_temporary", temporary),
+        mock.patch.object(recipes, "make", temporary),
     ):
         yield allocate

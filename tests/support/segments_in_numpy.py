@@ -197,7 +197,7 @@ def draw_case(rng):
         reduce,
         (*row[:dim], rows, *row[dim:]),
         dim - rng.choice([0, len(row) + 1]),
-        rng.choice([1, 3, 20]),
+        rng.choice([1, 3, 20, 100]),
         dtype,
         rng.choice(["dense", "dense", "dense", "gaps", "gaps", "reversed", "backwards", "broadcast"]),
         order,

@@ -13,7 +13,6 @@ from flashpool._cpu.reducers.base import (
     Reducer,
     Request,
     Signature,
-    SpreadTwo,
     State,
     choose,
     implements,
@@ -87,37 +86,6 @@ class SpreadExponentials(ExponentialSum):
         # As in PyTorch, an infinity that is its group's largest element gets NaN.
         share = where(element + shift <= 0.0, self._exp(element + shift), math.nan)
         return (where((shift == -math.inf) & (total == 0.0), 0.0, total * share),)
-
-
-@dataclass(frozen=True)
-class WeighShares(LogSumExp):
-    """The first pass of a softmax. It leaves a factor and a shift, which are 0 if all is -inf."""
-
-    @property
-    def signature(self) -> Signature:
-        return Signature((self.dtype,), (), self.members)
-
-    def finalize(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        total, shift = state
-        is_void = (shift == -math.inf) & (total == total)
-        return where(is_void, 0.0, where(shift < math.inf, 1.0 / total, math.nan)), where(is_void, 0.0, shift)
-
-
-@dataclass(frozen=True)
-class SpreadShares(SpreadTwo):
-    """The second pass of a softmax, where each element is in one group."""
-
-    @property
-    def is_costly(self) -> bool:
-        return True
-
-    def finalize(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
-        exponent = (convert(companions[0], self.lane) - state[1]) * math.log2(math.e)
-        return (state[0] * exp2(exponent, precise=self.dtype is DType.float64),)
-
-
-def softmax(dtype: DType) -> tuple[Reducer, ...]:
-    return WeighShares(dtype, DType.float64, dtype), SpreadShares(dtype, DType.float64)
 
 
 @implements(reductions.LogSumExp)

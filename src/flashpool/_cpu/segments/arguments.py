@@ -25,6 +25,8 @@ Stored: TypeAlias = Any
 """A `Memory` to the planner, and a `Buffer` to the kernel."""
 BLOCK, SHORTEST_RUN = 16, 8
 """Equal entries are looked for a block at a time. A run of them fills the rows that go abreast."""
+LONGEST_SKIP = 256
+"""The longer no run has been found, the more entries pass before the next look."""
 
 
 class Count(Enum):
@@ -73,9 +75,11 @@ class Numbers(NamedTuple):
         """A wrong entry is objected to and reads as 0, so that what follows stays inside its tensors."""
         entry = self.unchecked(position)
         is_right, counts = entry.within(self.limit), self.counts(position)
-        if self.mask is None:
-            self.index_error.value &= is_right
-            return where(is_right, entry, 0)
+        if self.mask is None:  # A branch that is never taken is one instruction, where a selection is four.
+            safe = Variable(entry)
+            with when(~is_right, rarely=True):
+                self.index_error.value, safe.value = False, 0
+            return safe.value  # type: ignore[no-any-return]
         self.index_error.value &= is_right | ~counts
         return where(is_right & counts, entry, self.limit if self.are_keys else 0)
 
@@ -108,13 +112,15 @@ class Numbers(NamedTuple):
             yield None, first, end
             return
         stop, stride, found = Variable(first), Variable(0), Variable(0)
+        skip = Variable(SHORTEST_RUN)
         for start in loop(first, end, stride):
             entry, stop.value, found.value = self.read(start), start, BLOCK
             for _ in as_long_as(lambda: found.value == BLOCK):
                 found.value = self._repeats(entry, stop.value, end)
                 stop.value += found.value
             for is_run in both(stop.value >= start + SHORTEST_RUN):
-                stop.value = stop.value if is_run else (start + BLOCK).clamp(max=end)
+                stop.value = stop.value if is_run else (start + skip.value).clamp(max=end)
+                skip.value = SHORTEST_RUN if is_run else (2 * skip.value).clamp(max=LONGEST_SKIP)
                 yield entry if is_run else None, start, stop.value
             stride.value = stop.value - start
 

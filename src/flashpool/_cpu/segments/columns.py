@@ -64,6 +64,11 @@ class Columns(NamedTuple):
     def is_narrow(self) -> bool:
         return isinstance(self.width, int) and self.width <= NARROW
 
+    @property
+    def is_staged(self) -> bool:
+        """To a kernel: whether it is `in_tiles_of` several columns, a few rows of which can be transposed."""
+        return isinstance(self.span, int) and self.span > NARROW
+
     def tiles(self) -> Iterator[Operand]:
         if self.is_single:
             yield 0

@@ -6,6 +6,7 @@ sources are the input's rows. Backward they change places, so no thread adds to 
 
 from typing import NamedTuple
 
+from flashpool._core.geometry import ceil_divide
 from flashpool._cpu.reducers import Place, Reducer, State
 from flashpool._cpu.reducers.base import choose
 from flashpool._cpu.segments.arguments import Numbers
@@ -15,7 +16,7 @@ from flashpool._cpu.segments.sorting import Bounds
 from flashpool._jit.control import Variable, loop, when
 from flashpool._jit.floats import convert
 from flashpool._jit.function import current
-from flashpool._jit.memory import Buffer, NanWatch
+from flashpool._jit.memory import CACHE_LINE, Buffer, NanWatch
 from flashpool._jit.values import (
     Operand,
     Value,
@@ -30,6 +31,8 @@ from flashpool._jit.values import (
 
 ABREAST = 8
 """So many narrow rows share the lanes. It is the same on every instruction set, as is the order of a sum."""
+BYTES_AHEAD = 8192
+MOST_AHEAD = 64
 
 
 class Entries(NamedTuple):
@@ -88,9 +91,7 @@ class RowJob(NamedTuple):
         width = self.columns.width
         if not self.columns.is_narrow or self.entries.sources is not None or self.weights is not None:
             return False
-        return all(
-            each.is_dense and isinstance(each.pitch, int) and each.pitch == width for each in self.sources
-        )
+        return all(each.is_dense and each.has_pitch(width) for each in self.sources)
 
     def abreast(self, first: Value, end: Value) -> State:
         """The state of at least `ABREAST` entries. Whole vectors are loaded, whatever a row's width."""
@@ -121,24 +122,35 @@ class RowJob(NamedTuple):
         folded: State = total.value
         return folded
 
-    def write(self, target: Value, column: Operand, state: State, place: Place) -> None:
+    def prefetch(self, entry: Value, column: Operand) -> None:
+        """Asks the cache for the row of a later entry."""
+        tile_bytes = self.columns.vectors.total * sum(source.dtype.itemsize for source in self.sources)
+        coming = entry + min(ceil_divide(BYTES_AHEAD, max(tile_bytes, CACHE_LINE)), MOST_AHEAD)
+        if self.entries.sources is not None:
+            coming = self.entries.sources.unchecked(coming.clamp(max=self.entries.total - 1))
+        self.columns.prefetch(self.sources, coming, column)
+
+    def _empties(self) -> list[Value]:
+        """A winner is the number of items."""
+        vectors, (values, *others) = self.columns.vectors, self.results
+        value = (
+            convert(self.empty, values.dtype) if isinstance(self.empty, Value) else constant(0, values.dtype)
+        )
+        fill = self.entries.total if self.reducer.needs.tag else 0
+        return [value.broadcast(vectors), *(typed(fill, each.dtype, vectors) for each in others)]
+
+    def write(
+        self, target: Value, column: Operand, state: State, place: Place, is_empty: Value | None = None
+    ) -> None:
         companions = self.columns.load(self.companions, target, column)
         values = self.reducer.finalize(state, place, *companions)
         if self.may_lack_winner:
             # A segment with nothing left has no winner, like one without items.
             values = values[0], where(values[1] < 0, self.entries.total, values[1])
+        if is_empty is not None:
+            pairs = zip(self._empties(), values, strict=True)
+            values = tuple(where(is_empty, empty, convert(value, empty.dtype)) for empty, value in pairs)
         self.columns.store(self.results, target, column, values)
 
     def write_empty(self, target: Value, column: Operand) -> None:
-        """A winner is the number of items."""
-        vectors, (values, *others) = self.columns.vectors, self.results
-        fill = self.entries.total if self.reducer.needs.tag else 0
-        is_constant = not isinstance(self.empty, Value)
-        value = (
-            constant(0, values.dtype, vectors)
-            if is_constant
-            else convert(self.empty, values.dtype).broadcast(vectors)
-        )
-        self.columns.store(
-            self.results, target, column, [value, *(typed(fill, each.dtype, vectors) for each in others)]
-        )
+        self.columns.store(self.results, target, column, self._empties())

@@ -15,13 +15,11 @@ from flashpool._cpu.segments.sheets import Rows, shares
 from flashpool._cpu.segments.sorting import Bounds
 from flashpool._jit.control import Variable, both, loop, when
 from flashpool._jit.floats import convert
-from flashpool._jit.memory import CACHE_LINE, NanWatch
+from flashpool._jit.memory import NanWatch
 from flashpool._jit.values import Operand, Value, where
 
 PIECE = 80
 """The entries of a piece. The last of a list takes the rest too, so no sum has a chain of 160 additions."""
-BYTES_AHEAD = 8192
-MOST_AHEAD = 64
 
 
 class Lists(NamedTuple):
@@ -44,14 +42,6 @@ class Lists(NamedTuple):
                 yield lists, target, first, end, low - (first + target), high - (first + target)
 
 
-def _prefetch(job: RowJob, entry: Value, column: Operand) -> None:
-    tile_bytes = job.columns.vectors.total * sum(source.dtype.itemsize for source in job.sources)
-    coming = entry + min(ceil_divide(BYTES_AHEAD, max(tile_bytes, CACHE_LINE)), MOST_AHEAD)
-    if job.entries.sources is not None:
-        coming = job.entries.sources.unchecked(coming.clamp(max=job.entries.total - 1))
-    job.columns.prefetch(job.sources, coming, column)
-
-
 def _reduced(lists: Lists, first: Value, end: Value, column: Operand) -> State:
     """The state of one tile over some entries."""
     job = lists.job
@@ -64,7 +54,7 @@ def _reduced(lists: Lists, first: Value, end: Value, column: Operand) -> State:
     if lists.hasty is not None:
         job, watch = job._replace(reducer=lists.hasty), NanWatch(job.columns.vectors.lanes, job.reducer.lane)
     for entry in loop(start.value, end):
-        _prefetch(job, entry, column)
+        job.prefetch(entry, column)
         total.value = job.absorb(total.value, entry, column, watch)
     if watch is not None:
         with when(watch.raised, rarely=True):
@@ -77,22 +67,6 @@ def _reduced(lists: Lists, first: Value, end: Value, column: Operand) -> State:
 
 def _place(job: RowJob, first: Value, end: Value) -> Place:
     return Place(first=job.entries.item(first) if job.reducer.needs.tag else 0, divisor=end - first)
-
-
-def singles(whole: RowJob, tasks: Tasks) -> None:
-    """Each target has the one entry of its own number, as in the backward pass of a call without a gather."""
-    for sheet, first, end in shares(whole.sheets.number, whole.entries.total, tasks):
-        job = whole.sheets.select(sheet, whole)
-        for target in loop(first, end):
-            for column in job.columns.tiles():
-                for counts in both(job.entries.sources.counts(target)):
-                    if not counts:
-                        job.write_empty(target, column)
-                        continue
-                    if not job.columns.is_narrow:
-                        _prefetch(job, target, column)
-                    state = job.absorb(job.reducer.identity(job.columns.vectors), target, column)
-                    job.write(target, column, state, Place())
 
 
 def _pieces(lists: Lists, first: Value, end: Value, low: Value, high: Value) -> None:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from flashpool._core.contract import Purpose
 from flashpool._core.dtypes import DType, in_dtype
+from flashpool._core.geometry import ceil_divide
 from flashpool._core.reductions import Mean, Saves, Sum
 from flashpool._core.segments.operations import SegmentOperation
 from flashpool._core.segments.problem import SegmentProblem
 from flashpool._cpu.recipes import Recipe, Variant
-from flashpool._cpu.reducers import Reducer, Request, reducers_for
-from flashpool._cpu.reducers.logsumexp import softmax
-from flashpool._cpu.segments import dots, lists, ranks, tables, transposing
+from flashpool._cpu.reducers import Reducer, Request, reducers_for, softmax
+from flashpool._cpu.segments import dots, lists, powers, ranks, singles, tables, transposing
 from flashpool._cpu.segments.arguments import Count, Memory, Numbers, Scratch
 from flashpool._cpu.segments.columns import MOST_STREAMS, Columns
 from flashpool._cpu.segments.grouping import ITEM_WORK, ITEMS_PER_PART, MOST_TASKS, Grouping
@@ -57,8 +57,7 @@ class Planner(Grouping):
         elif operation is SegmentOperation.SORT:
             self._lists(False)
         elif operation is SegmentOperation.SOFTMAX:
-            input = self._arrays("input")
-            self._reduce(Pass(1, True, self._weigh(*input), input, self._arrays("shares"), None))
+            self._softmax()
         else:
             sources, results = self._arrays("input", "valid"), self._arrays("pooled", "winners")
             if reduction.is_associative:
@@ -87,12 +86,10 @@ class Planner(Grouping):
         shape = (*row_shape[:axes], *[1] * (len(row_shape) - axes))
         return Strided.dense(self.tensors[name], shape, 0, Count.ITEMS) if name in self.tensors else None
 
-    def _frame(self, arrays: Sequence[Strided | None], in_lanes: bool = True) -> Frame:
-        """Without `in_lanes`, a first array that is transposed is taken one column at a time."""
+    def _frame(self, arrays: Sequence[Strided | None]) -> Frame:
         present = [each for each in (*arrays, self._index_of_sheets) if each is not None]
         frame = Frame(self.problem.row_shape, present)
-        varies = self._index_of_sheets is not None and not frame.rows(present[-1]).step.is_fixed_at(0)
-        if varies or (not in_lanes and frame.rows(present[0]).is_transposed):
+        if self._index_of_sheets is not None and not frame.rows(present[-1]).step.is_fixed_at(0):
             frame.drop_columns()
         return frame
 
@@ -109,16 +106,26 @@ class Planner(Grouping):
         rows = frame.rows(self._index_of_sheets)
         return numbers._replace(fields=rows.pitch, strides=rows.strides)
 
-    def _packed(self, frame: Frame, source: Rows, rows: Count) -> Rows:
-        """Dense columns, unless so few rows are read that a copy would not repay itself."""
-        if source.is_dense or source.step.is_fixed_at(0) or 2 * self.problem.items < self.most[rows]:
-            return source
+    def _copy_of(self, frame: Frame, array: Rows, rows: Count) -> Rows:
+        """A temporary with dense columns."""
         length = self.most[rows] * self.problem.width
-        copy = frame.temporary(self._temporary(source.dtype, length), self.most[rows])
+        return frame.temporary(self._temporary(array.dtype, length), self.most[rows])
+
+    def _pack(self, frame: Frame, source: Rows, copy: Rows, rows: Count) -> None:
         columns = Columns.in_tiles_of(MOST_STREAMS, frame.width, self.isa.lanes(source.dtype))
-        packing = transposing.Packing(columns, frame.sheets, rows, source, copy)
-        self._add("pack", transposing.pack, packing, 2 * length * source.dtype.itemsize)
-        return copy
+        work = 2 * self.most[rows] * self.problem.width * source.dtype.itemsize
+        self._add(
+            "pack", transposing.pack, transposing.Packing(columns, frame.sheets, rows, source, copy), work
+        )
+
+    def _packed(self, frame: Frame, sources: Sequence[Rows], rows: Count) -> tuple[Rows, ...]:
+        """With dense columns, unless so few rows are read that a copy would not repay itself."""
+        packed = list(sources)
+        for number, each in enumerate(sources):
+            if each.has_gaps and frame.width > NARROW and 2 * self.problem.items >= self.most[rows]:
+                packed[number] = self._copy_of(frame, each, rows)
+                self._pack(frame, each, packed[number], rows)
+        return tuple(packed)
 
     # The arithmetic
 
@@ -129,7 +136,7 @@ class Planner(Grouping):
 
     def _reducers(self, wide_sums: bool = False, exact: bool = True) -> tuple[Reducer, ...]:
         if self.operation is SegmentOperation.SOFTMAX:
-            return softmax(self.problem.dtype)
+            return (softmax.stepwise if self._has_few_lanes else softmax.online)(self.problem.dtype)
         problem, backward = self.problem, self.operation.purpose is Purpose.BACKWARD
         has_winners = problem.reduction.selects and self.operation is not SegmentOperation.POOL
         request = Request(
@@ -163,9 +170,7 @@ class Planner(Grouping):
             # Each vector lies within one head, so the heads need not be sheets.
             weights = Rows(step.weights.memory, step.weights.pitch, repeats=shared)
         else:
-            frame = self._frame(
-                [*arrays, step.weights], in_lanes=not step.backward or self.gather is not None
-            )
+            frame = self._frame([*arrays, step.weights])
             weights, shared = step.weights and frame.rows(step.weights), 0
         empty = self._empty(step.results[0].memory.dtype)
         return frame, RowJob(
@@ -191,23 +196,33 @@ class Planner(Grouping):
             reducer = wide if self.position is DType.int64 else reducer
         frame, job = self._job(step, reducer)
         rows, is_narrow = job.entries.sources, job.columns.is_narrow
-        if step.backward and self.gather is None:
-            self._add("singles", lists.singles, job, 2 * self.problem.items * self._row_work(job))
-            return
-        if step.backward and is_narrow:
-            self._by_tables(frame, job, wide, self.gather)
-            return
-        is_transposed = rows is None and job.sources[0].is_transposed and not is_narrow
-        if is_transposed or self.problem.index_shape or (is_narrow and self.index is not None):
-            self._by_tables(frame, job, wide, self._segments_on(frame))
-            return
         if rows is not None:
-            job = job._replace(sources=tuple(self._packed(frame, each, rows.limit) for each in job.sources))
-        with_items = job.weights is not None or reducer.needs.tag
-        bounds, entries = (
-            self._sorted(self.gather, rows, with_items) if step.backward else self._lists(with_items)
-        )
-        self._by_lists(frame, job._replace(entries=entries), wide, bounds)
+            job = job._replace(sources=self._packed(frame, job.sources, rows.limit))
+        # Rows whose columns lie apart cost several cache lines each, so they are best read in order.
+        is_far = job.sources[0].has_gaps if self.index is not None else job.sources[0].is_transposed
+        is_far = is_far and rows is None and not is_narrow
+        if step.backward and self.gather is None:
+            job = job._replace(columns=self._columns(frame, job, reducer, job.results))
+            self._add("singles", singles.spread, job, 2 * self.problem.items * self._row_work(job))
+        elif step.backward and is_narrow:
+            self._by_tables(frame, job, wide, self.gather)
+        elif is_far or self.problem.index_shape or (is_narrow and self.index is not None):
+            self._by_tables(frame, job, wide, self._segments_on(frame))
+        else:
+            with_items = job.weights is not None or reducer.needs.tag
+            bounds, entries = (
+                self._sorted(self.gather, rows, with_items) if step.backward else self._lists(with_items)
+            )
+            self._by_lists(frame, job._replace(entries=entries), wide, bounds)
+
+    def _columns(self, frame: Frame, job: RowJob, reducer: Reducer, in_order: Sequence[Rows]) -> Columns:
+        """For a kernel that takes the rows of these arrays one after the other."""
+        columns = Columns.of(frame.width, reducer, self.isa, job.columns.vectors.lanes)
+        if columns.is_narrow or not any(each.is_transposed for each in in_order):
+            return columns
+        # Large states would push a wider tile's table out of the cache.
+        streams = MOST_STREAMS // 2 if len(reducer.members) > 2 else MOST_STREAMS
+        return Columns.in_tiles_of(streams, frame.width, columns.vectors.lanes)
 
     def _row_work(self, job: RowJob) -> int:
         work: int = self.problem.width * job.reducer.lane.itemsize + job.sheets.number * ITEM_WORK
@@ -220,7 +235,11 @@ class Planner(Grouping):
             frame.temporary(self._temporary(member, pieces * self.problem.width), pieces)
             for member in job.reducer.members
         )
-        hasty = self._reducers(exact=False)[0]
+        results, is_wide = job.results, frame.width > MOST_STREAMS
+        copies = [
+            self._copy_of(frame, each, bounds.groups) for each in results if is_wide and each.is_transposed
+        ]
+        job, hasty = job._replace(results=tuple(copies or results)), self._reducers(exact=False)[0]
         arguments = Lists(job, bounds, states, hasty if hasty.misses_nan else None)
         self._add("lists", lists.reduce, arguments, (items + targets) * work)
         # Without what it does not read, one finishing kernel serves more kinds of call.
@@ -228,44 +247,46 @@ class Planner(Grouping):
         job = job._replace(entries=job.entries._replace(sources=None), weights=None, divisors=None)
         work = job.sheets.number * targets * 8 + items // PIECE * work
         self._add("finish", lists.finish, Lists(job, bounds, states), work)
+        for copy, result in zip(copies, results, strict=False):
+            self._pack(frame, copy, result, bounds.groups)
+
+    def _needs_witness(self, reducer: Reducer) -> bool:
+        """Whether the state of a target without entries would give a wrong result that is then used."""
+        reduction = self.problem.reduction
+        return "pooled" in self.tensors and not (
+            reduction.omits or reducer.counts or reduction.neutral is not None
+        )
 
     def _by_tables(self, frame: Frame, job: RowJob, reducer: Reducer, targets: Any) -> None:
-        columns = Columns.of(frame.width, reducer, self.isa, job.columns.vectors.lanes)
-        if job.sources[0].is_transposed and not columns.is_narrow:
-            columns = Columns.in_tiles_of(MOST_STREAMS, frame.width, columns.vectors.lanes)
-        job, items, groups = (
-            job._replace(reducer=reducer, columns=columns),
-            self.problem.items,
-            self.most[targets.limit],
-        )
-        tiles, work = job.sheets.number * columns.number, self._row_work(job)
+        columns = self._columns(frame, job, reducer, (*job.sources, *job.results))
+        job = job._replace(reducer=reducer, columns=columns)
+        witness = (self.position,) if self._needs_witness(reducer) else ()
+        whole = Tables(job, targets.as_keys(), Fixed(1), witness, Fixed(columns.vectors.total))
+        items, groups, work = self.problem.items, self.most[targets.limit], self._row_work(job)
+        together, size = job.sheets.together, whole.table_bytes(groups)
+        batches = ceil_divide(whole.tiles, together)
         # Clearing and merging the tables must stay a small share of the work. A power of two splits evenly.
-        affordable = max(
-            items // (ITEMS_PER_RECORD * groups), 2 if items >= groups // 2 and tiles == 1 else 1
-        )
-        parts = 1 << max(min(affordable, items // ITEMS_PER_PART, MOST_TABLES // tiles).bit_length() - 1, 0)
-        size = tables.table_bytes(job, self.position, groups)
-        if parts == 1 and tiles > 1:
-            arguments = Tables(job, targets.as_keys(), Fixed(1), Scratch(size), self.position)
-            self._add("tiles", tables.reduce, arguments, (items + groups) * work, tiles)
+        least = 2 if items >= groups // 2 and batches == 1 else 1
+        affordable = min(max(items // (ITEMS_PER_RECORD * groups), least), items // ITEMS_PER_PART)
+        parts = 1 << max(min(affordable, MOST_TABLES // batches).bit_length() - 1, 0)
+        if parts == 1 and batches > 1:
+            whole = whole._replace(memory=Scratch(together * size))
+            self._add("tiles", tables.accumulate, whole, (items + groups) * work, batches)
             return
-        memory = self._temporary(DType.uint8, tiles * parts * size)
-        arguments = Tables(job, targets.as_keys(), parts, memory, self.position)
-        self._add("tables", tables.accumulate, arguments, (items + parts * groups) * work, tiles * parts)
-        self._add("merge", tables.merge, arguments, parts * groups * work)
+        whole = whole._replace(parts=parts, memory=self._temporary(DType.uint8, whole.tiles * parts * size))
+        self._add("tables", tables.accumulate, whole, (items + parts * groups) * work, batches * parts)
+        self._add("merge", tables.merge, whole, parts * groups * work)
 
     def _select(self, sources: Sequence[Strided], results: Sequence[Strided]) -> None:
-        problem, reduction, frame = (
-            self.problem,
-            self.problem.reduction,
-            self._frame([*sources, *results], False),
-        )
+        problem, reduction = self.problem, self.problem.reduction
+        frame = self._frame([*sources, *results])
         key = DType.int64 if problem.dtype.itemsize == 8 else self.position
         lanes = self.isa.lanes(key)
         columns = Columns.in_tiles_of(lanes, frame.width, lanes)
         tiles = frame.sheets.number * columns.number
         copies = max(min(tiles, self.threads, LISTS_PER_THREAD * self.threads // problem.segments), 1)
         bounds, entries = self._lists(with_items=len(results) > 1)
+        rows = tuple(map(frame.rows, sources))
         job = ranks.RankJob(
             getattr(reduction, "interpolation", None),
             float(getattr(reduction, "q", 0)),
@@ -278,26 +299,39 @@ class Planner(Grouping):
             copies,
             entries,
             bounds,
-            tuple(map(frame.rows, sources)),
+            self._packed(frame, rows, Count.ROWS) if rows[0].is_transposed else rows,
             tuple(map(frame.rows, results)),
             self._temporary(key, copies * problem.items * columns.span + MOST_TASKS * lanes),
         )
         self._add("ranks", ranks.select, job, (problem.items + problem.segments) * tiles * 4 * ITEM_WORK)
 
-    def _weigh(self, input: Strided) -> list[Strided]:
-        """The first pass of a gradient that looks at the input again. It leaves a state for each segment."""
+    def _weigh(self, input: Strided, stage: int = 0) -> list[Strided]:
+        """A pass that looks at the input, and leaves a state for each segment."""
         length = self.problem.segments * self.problem.width
-        dtypes = self._reducers()[0].signature.results
+        dtypes = self._reducers()[stage].signature.results
         states = [self._dense(self._temporary(dtype, length), Count.SEGMENTS) for dtype in dtypes]
-        self._reduce(Pass(0, False, [input], self._arrays("gradient"), states, None))
+        self._reduce(Pass(stage, False, [input], self._arrays("gradient"), states, None))
         return states
 
+    @property
+    def _has_few_lanes(self) -> bool:
+        return self._frame(self._arrays("input", "shares")).width <= NARROW
+
+    def _softmax(self) -> None:
+        problem, input, shares = self.problem, self._arrays("input"), self._arrays("shares")
+        if not self._has_few_lanes:
+            self._reduce(Pass(1, True, self._weigh(*input), input, shares, None))
+            return
+        memory = self._temporary(softmax.WIDE, problem.rows * problem.width + powers.BLOCK)
+        exponents = self._dense(memory, Count.ROWS)
+        self._reduce(Pass(1, True, self._weigh(*input), input, [exponents], None))
+        job = powers.Powers(memory, Count.ROWS, problem.width, problem.dtype)
+        self._add("powers", powers.exponentiate, job, problem.rows * problem.width * ITEM_WORK)
+        self._reduce(Pass(3, True, self._weigh(exponents, 2), [exponents], shares, None))
+
     def _backward(self) -> None:
-        saved, results, weights = (
-            self._arrays("saved"),
-            self._arrays("input_gradient"),
-            self._weights("weights"),
-        )
+        saved, results = self._arrays("saved"), self._arrays("input_gradient")
+        weights = self._weights("weights")
         if not saved or self._routes:
             self._reduce(Pass(0, True, self._arrays("gradient", "saved"), (), results, weights))
         elif len(self._reducers()) == 1:
@@ -310,10 +344,8 @@ class Planner(Grouping):
         if len(self._reducers()) > 1:
             (gradient,) = self._weigh(input)
         result: Any = self._weights("weights_gradient")
-        frame, count = (
-            self._frame([gradient, input, result]),
-            math.prod(problem.row_shape[: problem.weighted_axes]),
-        )
+        frame = self._frame([gradient, input, result])
+        count = math.prod(problem.row_shape[: problem.weighted_axes])
         is_long = problem.width // count > 2 * PIECE * self.isa.lanes(DType.float32)
         lane = Request(Sum(), problem.dtype, wide=is_long).sum_lane
         covered = max(frame.sheets.number // count, 1)

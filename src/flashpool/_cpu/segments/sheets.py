@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from flashpool._core.geometry import ceil_divide
+from flashpool._core.geometry import ceil_divide, smaller
 from flashpool._cpu.segments.arguments import Count, Memory, Numbers, Stored, Tasks
 from flashpool._jit.control import loop, unravel
 from flashpool._jit.launch import Fixed
@@ -21,6 +21,8 @@ from flashpool._jit.values import Operand, Value, Width, side_by_side
 
 NARROW = 4
 """A row of up to so many columns cannot fill a vector, and costs less to reduce than to sort."""
+TOGETHER = 16
+ROWS_PER_TURN = 64
 
 
 class Stride(NamedTuple):
@@ -61,7 +63,16 @@ class Rows(NamedTuple):
     @property
     def is_transposed(self) -> bool:
         """Whether its rows are neighbours, and its columns are not."""
-        return isinstance(self.pitch, int) and self.pitch == 1 and not self.is_dense
+        return self.has_pitch(1) and not self.is_dense
+
+    @property
+    def has_gaps(self) -> bool:
+        """Between its columns."""
+        return not (self.is_dense or self.step.is_fixed_at(0))
+
+    def has_pitch(self, elements: int) -> bool:
+        """To a kernel, only one that is compiled in is known."""
+        return isinstance(self.pitch, int) and self.pitch == elements
 
     def on_sheet(self, position: Sequence[Operand]) -> "Rows":
         start = sum(each * stride.elements for each, stride in zip(position, self.strides, strict=False))
@@ -92,6 +103,7 @@ class Rows(NamedTuple):
 
 class Sheets(NamedTuple):
     sizes: tuple[Operand, ...] = ()
+    together: int = Fixed(1)  # in a `Batch`
 
     @property
     def number(self) -> Operand:
@@ -124,6 +136,37 @@ def shares(number: Operand, effort: Operand, tasks: Tasks) -> Iterator[tuple[Ope
         return
     for job in loop(low // effort, ceil_divide(high, effort)):
         yield job, (low - job * effort).clamp(min=0), (high - job * effort).clamp(max=effort)
+
+
+class Batch(NamedTuple):
+    """Tiles or sheets that share cache lines. They take turns, so that each line is fetched once."""
+
+    first: Operand
+    end: Operand
+    is_single: bool
+
+    @classmethod
+    def numbered(cls, number: Operand, members: Operand, together: int) -> "Batch":
+        return cls(number * together, smaller((number + 1) * together, members), together == 1)
+
+    @classmethod
+    def shares(
+        cls, members: Operand, together: int, effort: Operand, tasks: Tasks
+    ) -> Iterator[tuple["Batch", Value, Value]]:
+        for number, low, high in shares(ceil_divide(members, together), effort, tasks):
+            yield cls.numbered(number, members, together), low, high
+
+    def members(self) -> Iterator[Operand]:
+        yield from [self.first] if self.is_single else loop(self.first, self.end)
+
+    def blocks(self, first: Value, end: Value) -> Iterator[tuple[Operand, Value, Value]]:
+        """Loops over the members, each time with the bounds of a few of these rows."""
+        if self.is_single:
+            yield self.first, first, end
+            return
+        for start in loop(first, end, ROWS_PER_TURN):
+            for member in self.members():
+                yield member, start, (start + ROWS_PER_TURN).clamp(max=end)
 
 
 class Strided(NamedTuple):
@@ -171,7 +214,7 @@ class Frame:
                 self._runs[-1] = inner, size * row_shape[axis]
             else:
                 self._runs.append((axis, row_shape[axis]))
-        self._columns, self._runs = self._runs[:1], self._runs[1:]
+        self._columns, self._runs, self._first = self._runs[:1], self._runs[1:], arrays[0]
 
     def drop_columns(self) -> None:
         """Makes each column a sheet."""
@@ -183,7 +226,12 @@ class Frame:
 
     @property
     def sheets(self) -> Sheets:
-        return Sheets(tuple(size for _, size in reversed(self._runs)))
+        sizes = tuple(size for _, size in reversed(self._runs))
+        if not self._runs or self.width > NARROW:
+            return Sheets(sizes)
+        stride = self._first.strides[self._runs[0][0]]
+        lies_within_rows = not isinstance(stride.rows, Count) and abs(stride.factor) < abs(self._first.pitch)
+        return Sheets(sizes, Fixed(TOGETHER if lies_within_rows else 1))
 
     def rows(self, array: Strided) -> Rows:
         step = array.strides[self._columns[0][0]] if self._columns else _UNIT

@@ -15,7 +15,7 @@ from flashpool._cpu.segments.arguments import Numbers, Stored, Tasks, sum_of_lan
 from flashpool._jit.control import Variable, as_long_as, both, loop, when
 from flashpool._jit.function import current
 from flashpool._jit.memory import Buffer
-from flashpool._jit.values import SCALAR, Operand, Value, Width, constant, where
+from flashpool._jit.values import SCALAR, Operand, Value, Width, constant, lane_numbers, where
 
 BLOCK_MULTIPLE = 16
 """A block of keys is a whole number of vectors, on every instruction set."""
@@ -50,20 +50,39 @@ def _falls(keys: Numbers, first: Value, end: Value) -> Value:
     return verdict
 
 
+def _count(keys: Numbers, counts: Stored, first: Value, end: Value) -> None:
+    for shared, start, stop in keys.runs(first, end):
+        if shared is not None:
+            counts.store(shared, counts.load(shared) + (stop - start).to(counts.dtype))
+            continue
+        for item in loop(start, stop):
+            key = keys.read(item)
+            counts.store(key, counts.load(key) + 1)
+
+
+def _count_in_order(keys: Numbers, counts: Stored, first: Value, end: Value) -> None:
+    """Notes where each key ends, so no store waits for another, and then takes the differences."""
+    with when(first < end):
+        for item in loop(first, end):
+            counts.store(keys.read(item), (item + 1).to(counts.dtype))
+        start = Variable(first.to(counts.dtype))
+        for key in loop(keys.read(first), keys.read(end - 1) + 1):
+            stop = counts.load(key).clamp(min=start.value)
+            counts.store(key, stop - start.value)
+            start.value = stop
+
+
 def tally(sort: Sort, tasks: Tasks) -> None:
     vector = Width(current().isa.lanes(sort.cursors.dtype))
     for part in loop(tasks.first, tasks.end):
         first, end, counts = sort.part(part)
-        if sort.falls is not None:
-            sort.falls.store(part, _falls(sort.keys, first, end).to(sort.falls.dtype))
         counts.fill(sort.blocks * sort.block, constant(0, counts.dtype))
-        for shared, start, stop in sort.keys.runs(first, end):
-            if shared is not None:
-                counts.store(shared, counts.load(shared) + (stop - start).to(counts.dtype))
-                continue
-            for item in loop(start, stop):
-                key = sort.keys.read(item)
-                counts.store(key, counts.load(key) + 1)
+        falls: Operand = True
+        if sort.falls is not None:
+            falls = _falls(sort.keys, first, end)
+            sort.falls.store(part, falls.to(sort.falls.dtype))
+        for is_in_any_order in both(falls):
+            (_count if is_in_any_order else _count_in_order)(sort.keys, counts, first, end)
         for block in loop(0, sort.blocks):
             total = Variable(constant(0, counts.dtype, vector))
             for key in loop(block * sort.block, (block + 1) * sort.block, vector.lanes):
@@ -98,7 +117,7 @@ def place(arguments: tuple[Sort, Stored, tuple[Numbers | None, ...]], tasks: Tas
         first, end, cursors = sort.part(part)
         for is_in_order in both(_is_in_order(sort)):
             if is_in_order:
-                for item in loop(first, end):
+                for item in loop(_numbered(records, first, end) if fields == (None,) else first, end):
                     write(item, item * len(fields))
                 continue
             for start in loop(first, end, PLACE_BATCH):
@@ -110,6 +129,15 @@ def place(arguments: tuple[Sort, Stored, tuple[Numbers | None, ...]], tasks: Tas
                     records.prefetch(position, 1, level=1)
                 for item in loop(start, stop):
                     write(item, positions.load(item - start))
+
+
+def _numbered(records: Stored, first: Value, end: Value) -> Value:
+    """Writes their own numbers into whole vectors of records, and returns where those end."""
+    vector = Width(current().isa.lanes(records.dtype))
+    whole = end - ((end - first) & (vector.lanes - 1))
+    for item in loop(first, whole, vector.lanes):
+        records.store(item, lane_numbers(vector, records.dtype) + item)
+    return whole
 
 
 def _is_in_order(sort: Sort) -> Operand:

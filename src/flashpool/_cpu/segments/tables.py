@@ -4,33 +4,32 @@ A table has a record for every target, into which the entries of one tile of one
 come. If such tiles are few, the entries are cut into parts, each with a table, and `merge` combines a
 target's records in the order of the parts. Their number depends on the problem alone, so threads never change
 the order of a sum.
+
+A table is *sparse* if few of its targets can have an entry. Only their records are then cleared and read.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from flashpool._core.dtypes import DType
 from flashpool._cpu.reducers import Place, State
 from flashpool._cpu.segments.arguments import Numbers, Stored, Tasks
+from flashpool._cpu.segments.columns import Columns
 from flashpool._cpu.segments.job import RowJob
-from flashpool._cpu.segments.sheets import shares
+from flashpool._cpu.segments.sheets import Batch
 from flashpool._cpu.segments.transposing import staged
 from flashpool._jit.control import Variable, both, loop, unravel, when
+from flashpool._jit.function import current
 from flashpool._jit.memory import CACHE_LINE, Buffer, Table
-from flashpool._jit.values import Operand, Value, constant, where
+from flashpool._jit.values import Operand, Value, constant, typed, where
 
-
-def _state_bytes(job: RowJob) -> int:
-    return job.columns.vectors.total * sum(each.itemsize for each in job.reducer.members)
-
-
-def table_bytes(job: RowJob, position: DType, targets: Operand) -> Operand:
-    """One more record takes the entries that a mask leaves out."""
-    return ((targets + 1) * (_state_bytes(job) + position.itemsize) + CACHE_LINE - 1) & -CACHE_LINE
+TARGETS_PER_ENTRY = 4
+"""With more, a table is sparse."""
+Record: TypeAlias = tuple[State, State]
 
 
 class Tables(NamedTuple):
-    """A record is a state and a *witness*, which is 0 until the target has an entry.
+    """A record is a state and, unless that tells an empty target by itself, a *witness* that is 0 for one.
 
     The witness counts the entries. For a reducer that tags, it says how far the first is from the last item.
     """
@@ -38,59 +37,133 @@ class Tables(NamedTuple):
     job: RowJob
     targets: Numbers  # of each entry
     parts: Operand
-    memory: Stored  # of bytes
-    position: DType  # of a witness
+    witness: tuple[DType, ...]  # its dtype, or nothing
+    columns: int  # of a record
+    memory: Stored = None  # of bytes
 
     @property
     def tiles(self) -> Operand:
         return self.job.sheets.number * self.job.columns.number
 
-    def on_tile(self, tile: Operand) -> tuple["Tables", Operand]:
-        """These arguments on the tile's sheet, and its first column."""
-        sheet, number = unravel(tile, self.job.columns.number)
-        return self.job.sheets.select(sheet, self), self.job.columns.tile(number)
+    @property
+    def is_private(self) -> bool:
+        """Whether a task has all the entries of its tiles. It then needs scratch memory, and no `merge`."""
+        return isinstance(self.parts, int)
+
+    @property
+    def _state_bytes(self) -> int:
+        return self.columns * sum(each.itemsize for each in self.job.reducer.members)
+
+    @property
+    def _witness_bytes(self) -> int:
+        return sum(each.itemsize for each in self.witness)
+
+    def table_bytes(self, targets: Operand) -> Operand:
+        """One more record takes the entries that a mask leaves out."""
+        return ((targets + 1) * (self._state_bytes + self._witness_bytes) + CACHE_LINE - 1) & -CACHE_LINE
+
+    @property
+    def is_sparse(self) -> Value:
+        few: Value = self.job.entries.total * TARGETS_PER_ENTRY < self.targets.limit
+        return few & (self.parts == 1)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether a record is one number, and so is each target's result, so that targets can fill lanes."""
+        job = self.job
+        is_number = self.columns * len(job.reducer.members) == 1 and not self.witness
+        return is_number and all(each.has_pitch(1) for each in (*job.companions, *job.results))
 
     def table(self, number: Operand) -> "Tables":
         """These arguments with that table as their first."""
-        size = table_bytes(self.job, self.position, self.targets.limit)
-        return self._replace(memory=self.memory.at(number * size))
+        return self._replace(memory=self.memory.at(number * self.table_bytes(self.targets.limit)))
 
-    def _record(self, target: Value) -> tuple[Table, Buffer]:
-        size = _state_bytes(self.job)
+    def on_tile(self, tile: Operand, table: Operand) -> tuple["Tables", Operand]:
+        """These arguments on the tile's sheet, and its first column."""
+        sheet, number = unravel(tile, self.job.columns.number)
+        return self.job.sheets.select(sheet, self.table(table)), self.job.columns.tile(number)
+
+    def _record(self, target: Operand) -> tuple[Table, list[Buffer]]:
+        size = self._state_bytes
         if size % CACHE_LINE:
-            state = self.memory.at(target * (size + self.position.itemsize))
+            state = self.memory.at(target * (size + self._witness_bytes))
             witness = state.at(size)
         else:  # Witnesses between the states would make each vector straddle two cache lines.
             state = self.memory.at(target * size)
-            witness = self.memory.at((self.targets.limit + 1) * size + target * self.position.itemsize)
+            witness = self.memory.at((self.targets.limit + 1) * size + target * self._witness_bytes)
         members = []
         for dtype in self.job.reducer.members:
             members.append(Buffer(state.pointer, dtype))
-            state = state.at(self.job.columns.vectors.total * dtype.itemsize)
-        return Table(members), Buffer(witness.pointer, self.position)
+            state = state.at(self.columns * dtype.itemsize)
+        return Table(members), [Buffer(witness.pointer, dtype) for dtype in self.witness]
 
-    def load(self, target: Value) -> tuple[State, Value]:
-        members, witness = self._record(target)
-        return members.load(0, self.job.columns.vectors), witness.load(0)
+    def load(self, target: Operand) -> Record:
+        members, slots = self._record(target)
+        return members.load(0, self.job.columns.vectors), tuple(slot.load(0) for slot in slots)
 
-    def store(self, target: Value, state: State, witness: Value) -> None:
-        members, slot = self._record(target)
+    def store(self, target: Operand, state: State, witness: State) -> None:
+        members, slots = self._record(target)
         members.store(0, state)
-        slot.store(0, witness)
+        for slot, value in zip(slots, witness, strict=True):
+            slot.store(0, value)
 
-    def witness_of(self, first: Value, end: Value) -> Value:
-        return ((self.job.entries.total if self.job.reducer.needs.tag else end) - first).to(self.position)
+    def clear(self, target: Operand) -> None:
+        identity = self.job.reducer.identity(self.job.columns.vectors)
+        self.store(target, identity, tuple(constant(0, dtype) for dtype in self.witness))
 
-    def joined(self, earlier: Value, later: Value) -> Value:
-        return where(earlier > later, earlier, later) if self.job.reducer.needs.tag else earlier + later
+    def witness_of(self, first: Value, end: Value) -> State:
+        last = self.job.entries.total if self.job.reducer.needs.tag else end
+        return tuple((last - first).to(dtype) for dtype in self.witness)
 
-    def write(self, target: Value, column: Operand, state: State, witness: Value) -> None:
-        job, witness = self.job, witness.to(DType.int64)
-        for is_empty in both(witness == 0):
-            if is_empty:
-                job.write_empty(target, column)
-            else:
-                job.write(target, column, state, Place(first=job.entries.total - witness, divisor=witness))
+    def joined(self, earlier: State, later: State) -> State:
+        pairs, tags = zip(earlier, later, strict=True), self.job.reducer.needs.tag
+        return tuple(where(one > other, one, other) if tags else one + other for one, other in pairs)
+
+    def extended(self, record: Record, job: RowJob, entry: Value, column: Operand) -> Record:
+        return job.absorb(record[0], entry, column), self.joined(record[1], self.witness_of(entry, entry + 1))
+
+    def write(self, target: Value, column: Operand) -> None:
+        """Merges the target's records."""
+        job, (total, seen) = self.job, map(Variable, self.load(target))
+        for part in loop(1, self.parts):
+            state, witness = self.table(part).load(target)
+            total.value, seen.value = (
+                job.reducer.combine(total.value, state),
+                self.joined(seen.value, witness),
+            )
+        if not self.witness:
+            job.write(target, column, total.value, Place())
+            return
+        count = seen.value[0].to(DType.int64)
+        job.write(
+            target, column, total.value, Place(first=job.entries.total - count, divisor=count), count == 0
+        )
+
+    def each_target(self, first: Operand, end: Value) -> Iterator[tuple["Tables", Value]]:
+        """Loops over targets. If it `is_flat`, it yields arguments that take a vector of them at a time."""
+        if self.is_flat:
+            lanes = current().isa.lanes(self.job.reducer.lane)
+            job = self.job._replace(columns=Columns.in_tiles_of(lanes, lanes, lanes))
+            whole = end - ((end - first) & (lanes - 1))
+            for target in loop(first, whole, lanes):
+                yield self._replace(job=job), target
+            first = whole
+        for target in loop(first, end):
+            yield self, target
+
+    def each_touched(self) -> Iterator[Value]:
+        for entry in loop(0, self.job.entries.total):
+            yield self.targets.read(entry)
+
+
+def _clear(tables: Tables) -> None:
+    for is_sparse in both(tables.is_sparse):
+        if is_sparse:
+            for target in tables.each_touched():
+                tables.clear(target)
+        else:
+            for each, target in tables.each_target(0, tables.targets.limit + 1):
+                each.clear(target)
 
 
 def _stretches(
@@ -102,55 +175,90 @@ def _stretches(
         for shared, start, stop in tables.targets.runs(first, end):
             yield job, shared, start, stop
     elif job.entries.sources is None:
-        for sources, start, stop in staged(job.sources, job.columns, column, first, end):
+        for sources, _, start, stop in staged(job.sources, (), job.columns, column, first, end):
             yield job._replace(sources=sources), None, start, stop
     else:
         yield job, None, first, end
 
 
-def _fill(tables: Tables, column: Operand, part: Operand) -> None:
-    reducer, targets = tables.job.reducer, tables.targets
-    for target in loop(0, targets.limit + 1):
-        tables.store(target, reducer.identity(tables.job.columns.vectors), constant(0, tables.position))
-    share = Tasks(part, part + 1, tables.parts).share_of(tables.job.entries.total)
-    for job, shared, first, end in _stretches(tables, column, *share):
+def _absorb(tables: Tables, column: Operand, low: Value, high: Value) -> None:
+    targets = tables.targets
+    for job, shared, first, end in _stretches(tables, column, low, high):
         if shared is not None:
             with when(shared < targets.limit):
                 run, (state, witness) = job.abreast(first, end), tables.load(shared)
                 witness = tables.joined(witness, tables.witness_of(first, end))
-                tables.store(shared, reducer.combine(state, run), witness)
+                tables.store(shared, job.reducer.combine(state, run), witness)
+            continue
+        if not job.columns.is_narrow:
+            _absorb_holding(tables, job, column, first, end)
             continue
         for entry in loop(first, end):
             target = targets.read(entry)
-            state, witness = tables.load(target)
-            witness = tables.joined(witness, tables.witness_of(entry, entry + 1))
-            tables.store(target, job.absorb(state, entry, column), witness)
+            tables.store(target, *tables.extended(tables.load(target), job, entry, column))
+
+
+def _absorb_holding(tables: Tables, job: RowJob, column: Operand, first: Value, end: Value) -> None:
+    """A record stays in registers for as long as entries have its target."""
+    with when(first < end):
+        held = Variable(tables.targets.read(first))
+        record = Variable(tables.load(held.value))
+        for entry in loop(first, end):
+            target = tables.targets.read(entry)
+            with when(target != held.value):
+                tables.store(held.value, *record.value)
+                held.value, record.value = target, tables.load(target)
+            record.value = tables.extended(record.value, job, entry, column)
+        tables.store(held.value, *record.value)
+
+
+def _write(tables: Tables, column: Operand, first: Value, end: Value) -> None:
+    """Of a sparse table it takes every target for empty."""
+    job = tables.job
+    for companions, results, start, stop in staged(
+        job.companions, job.results, job.columns, column, first, end
+    ):
+        dense = tables._replace(job=job._replace(companions=companions, results=results))
+        for is_sparse in both(tables.is_sparse):
+            for each, target in dense.each_target(start, stop):
+                (each.job.write_empty if is_sparse else each.write)(target, column)
+
+
+def _fill(whole: Tables, batch: Batch, part: Operand, origin: Operand) -> None:
+    """The memory starts with the tables of the tile `origin`. A sparse table's results are written too."""
+
+    def on(tile: Operand) -> tuple[Tables, Operand]:
+        return whole.on_tile(tile, (tile - origin) * whole.parts + part)
+
+    for tile in batch.members():
+        _clear(on(tile)[0])
+    share = Tasks(part, part + 1, whole.parts).share_of(whole.job.entries.total)
+    for tile, first, end in batch.blocks(*share):
+        _absorb(*on(tile), first, end)
+    writes = True if whole.is_private else whole.is_sparse
+    with when(writes):
+        for tile, first, end in batch.blocks(typed(0), whole.targets.limit):
+            _write(*on(tile), first, end)
+    with when(whole.is_sparse):
+        for tile in batch.members():
+            tables, column = on(tile)
+            for target in tables.each_touched():
+                with when(target < tables.targets.limit):
+                    tables.write(target, column)
 
 
 def accumulate(whole: Tables, tasks: Tasks) -> None:
-    """A task is a part of a tile."""
+    """A task is a part of a batch of tiles."""
     for task in loop(tasks.first, tasks.end):
-        tile, part = unravel(task, whole.parts)
-        tables, column = whole.on_tile(tile)
-        _fill(tables.table(task), column, part)
+        number, part = unravel(task, whole.parts)
+        batch = Batch.numbered(number, whole.tiles, whole.job.sheets.together)
+        _fill(whole, batch, typed(part), batch.first if whole.is_private else 0)
 
 
 def merge(whole: Tables, tasks: Tasks) -> None:
-    for tile, first, end in shares(whole.tiles, whole.targets.limit, tasks):
-        tables, column = whole.on_tile(tile)
-        for target in loop(first, end):
-            total, seen = map(Variable, tables.table(tile * whole.parts).load(target))
-            for part in loop(1, whole.parts):
-                state, witness = tables.table(tile * whole.parts + part).load(target)
-                total.value = tables.job.reducer.combine(total.value, state)
-                seen.value = tables.joined(seen.value, witness)
-            tables.write(target, column, total.value, seen.value)
-
-
-def reduce(whole: Tables, tasks: Tasks) -> None:
-    """A task is a whole tile, so each thread needs just one table, in its scratch memory."""
-    for tile in loop(tasks.first, tasks.end):
-        tables, column = whole.on_tile(tile)
-        _fill(tables, column, constant(0, DType.int64))
-        for target in loop(0, whole.targets.limit):
-            tables.write(target, column, *tables.load(target))
+    with when(~whole.is_sparse):
+        for batch, low, high in Batch.shares(
+            whole.tiles, whole.job.sheets.together, whole.targets.limit, tasks
+        ):
+            for tile, first, end in batch.blocks(low, high):
+                _write(*whole.on_tile(tile, tile * whole.parts), first, end)

@@ -1,9 +1,9 @@
-"""Makes dense rows of an array whose columns lie far apart, as they do if its last axis counts the rows."""
+"""Gives kernels dense rows of an array whose columns lie far apart, as when its last axis counts rows."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from flashpool._cpu.segments.arguments import Tasks
+from flashpool._cpu.segments.arguments import Stored, Tasks
 from flashpool._cpu.segments.columns import Columns
 from flashpool._cpu.segments.sheets import Rows, Sheets, shares
 from flashpool._jit.control import loop
@@ -17,41 +17,90 @@ STAGED_ROWS = 32
 BYTES_AHEAD = 384
 
 
-def _stage(source: Rows, span: int, column: Operand, first: Value, end: Value) -> Rows:
+class _Stage(NamedTuple):
     """A copy on the stack that stands for some rows of a tile."""
-    copy, block = Buffer.on_stack(source.dtype, STAGED_ROWS * span), BLOCK_BYTES // source.dtype.itemsize
-    lanes, whole = min(current().isa.lanes(source.dtype), span), first
-    if lanes >= block:
-        whole = end - ((end - first) & (block - 1))
-        for line in range(span):
-            source.at(first + BYTES_AHEAD // source.dtype.itemsize, column + line).prefetch(0, STAGED_ROWS)
-        for row in loop(first, whole, block):
-            for start in range(0, span, lanes):
-                lines = [source.at(row, column + start + line).load(0, Width(block)) for line in range(lanes)]
-                for number, vector in enumerate(transpose(lines)):
-                    copy.store((row - first + number) * span + start, vector)
-    for row in loop(whole, end):
-        for line in loop(0, span):
-            copy.store((row - first) * span + line, source.at(row, column + line).load(0))
-    return Rows(copy.at(0 - (first * span + column)), span)
+
+    real: Rows
+    copy: Stored
+    span: int
+    column: Operand
+    first: Value
+    end: Value
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.copy.at(0 - (self.first * self.span + self.column)), self.span)
+
+    @property
+    def _block(self) -> int:
+        size: int = BLOCK_BYTES // self.real.dtype.itemsize
+        return size
+
+    def _places(self, row: Operand, line: Operand) -> tuple[Stored, Stored]:
+        return self.real.at(row, self.column + line), self.copy.at((row - self.first) * self.span + line)
+
+    def _whole(self, rows: int) -> Value:
+        """Where the last whole group of so many rows ends. It asks the cache for some that are to come."""
+        if self.span < self._block:
+            return self.first
+        for line in range(self.span):
+            self._places(self.first + BYTES_AHEAD // self.real.dtype.itemsize, line)[0].prefetch(
+                0, STAGED_ROWS
+            )
+        return self.end - ((self.end - self.first) & (rows - 1))
+
+    def _singly(self, first: Value) -> Iterator[tuple[Stored, Stored]]:
+        for row in loop(first, self.end):
+            for line in loop(0, self.span):
+                yield self._places(row, line)
+
+    def read(self) -> None:
+        lanes, whole = min(current().isa.lanes(self.real.dtype), self.span), self._whole(self._block)
+        for row in loop(self.first, whole, self._block) if whole is not self.first else ():
+            for start in range(0, self.span, lanes):
+                blocks = [
+                    self._places(row, start + line)[0].load(0, Width(self._block)) for line in range(lanes)
+                ]
+                for number, vector in enumerate(transpose(blocks)):
+                    self._places(row + number, start)[1].store(0, vector)
+        for real, copy in self._singly(whole):
+            copy.store(0, real.load(0))
+
+    def write(self) -> None:
+        lanes = min(current().isa.lanes(self.real.dtype), STAGED_ROWS)
+        whole = self._whole(lanes)
+        for row in loop(self.first, whole, lanes) if whole is not self.first else ():
+            for line in loop(0, self.span, self._block):
+                blocks = [
+                    self._places(row + number, line)[1].load(0, Width(self._block)) for number in range(lanes)
+                ]
+                for number, vector in enumerate(transpose(blocks)):
+                    self._places(row, line + number)[0].store(0, vector)
+        for real, copy in self._singly(whole):
+            real.store(0, copy.load(0))
 
 
 def staged(
-    sources: Sequence[Rows], columns: Columns, column: Operand, first: Value, end: Value
-) -> Iterator[tuple[tuple[Rows, ...], Value, Value]]:
-    """Loops over some rows of a tile, and yields sources in which those that were transposed are dense."""
-    is_staged = [each.is_transposed for each in sources]
-    if not any(is_staged) or columns.is_narrow or not isinstance(columns.span, int):
-        yield tuple(sources), first, end
+    read: Sequence[Rows], written: Sequence[Rows], columns: Columns, column: Operand, first: Value, end: Value
+) -> Iterator[tuple[tuple[Rows, ...], tuple[Rows, ...], Value, Value]]:
+    """Loops over some rows of a tile, and yields the arrays with those that were transposed made dense."""
+    arrays = *read, *written
+    if not (columns.is_staged and any(each.is_transposed for each in arrays)):
+        yield tuple(read), tuple(written), first, end
         return
     for start in loop(first, end, STAGED_ROWS):
-        stop = (start + STAGED_ROWS).clamp(max=end)
-        pairs = zip(sources, is_staged, strict=True)
-        yield (
-            tuple(_stage(each, columns.span, column, start, stop) if does else each for each, does in pairs),
-            start,
-            stop,
-        )
+        bounds = columns.span, column, start, (start + STAGED_ROWS).clamp(max=end)
+        stages = {
+            number: _Stage(each, Buffer.on_stack(each.dtype, STAGED_ROWS * columns.span), *bounds)
+            for number, each in enumerate(arrays)
+            if each.is_transposed
+        }
+        for stage in [stage for number, stage in stages.items() if number < len(read)]:
+            stage.read()
+        dense = tuple(stages[number].rows if number in stages else each for number, each in enumerate(arrays))
+        yield dense[: len(read)], dense[len(read) :], *bounds[2:]
+        for stage in [stage for number, stage in stages.items() if number >= len(read)]:
+            stage.write()
 
 
 class Packing(NamedTuple):
@@ -63,11 +112,11 @@ class Packing(NamedTuple):
 
 
 def pack(whole: Packing, tasks: Tasks) -> None:
-    """Copies all the rows, for a kernel that will read each of them several times and in no order."""
+    """Copies all the rows, for a kernel that takes them in no order, or all their columns at once."""
     columns = whole.columns
     for sheet, first, end in shares(whole.sheets.number, whole.rows, tasks):
         source, copy = whole.sheets.select(sheet, (whole.source, whole.copy))
         for column in columns.tiles():
-            for sources, start, stop in staged([source], columns, column, first, end):
+            for sources, copies, start, stop in staged([source], [copy], columns, column, first, end):
                 for row in loop(start, stop):
-                    columns.store([copy], row, column, columns.load(sources, row, column))
+                    columns.store(copies, row, column, columns.load(sources, row, column))
