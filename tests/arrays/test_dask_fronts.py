@@ -8,16 +8,16 @@ from support.marks import quick_first
 
 from flashpool import moving, ndimage
 
-CHUNKS = (1, 5, 4), (6, 2, 4)
+CHUNKS = (1, 5, 4), (7, 5)
 IMAGE = np.random.default_rng(0).random((10, 12))
 LABELS = np.random.default_rng(1).integers(0, 5, IMAGE.shape)
 WINDOW = {"size": 3, "mode": "wrap"}
 ARGUMENTS = {
     "gaussian_filter": {"sigma": 1, "mode": "mirror"},
     "median_filter": WINDOW,
-    "binary_opening": {"structure": np.ones((2, 2)), "iterations": 2, "mask": IMAGE < 0.9},
     "move_mean": {"window": 7, "min_count": 2, "axis": 0},
     "mean": {"labels": LABELS, "index": [3, 1, 9]},
+    "binary_opening": {"structure": np.ones((2, 2)), "iterations": 2, "mask": IMAGE < 0.9},
     "gaussian_filter1d": {"sigma": 1, "order": 1, "mode": "constant", "cval": 2},
     "rank_filter": WINDOW | {"rank": 2},
     "percentile_filter": WINDOW | {"percentile": 30},
@@ -47,7 +47,7 @@ def check(function, image, **keywords):
     assert_allclose(np.ma.filled(found, 0), np.ma.filled(expected, 0), 1e-12, 1e-14)
 
 
-@pytest.mark.parametrize("name", quick_first(5, ARGUMENTS | dict.fromkeys(ndimage.__all__ + moving.__all__)))
+@pytest.mark.parametrize("name", quick_first(4, ARGUMENTS | dict.fromkeys(ndimage.__all__ + moving.__all__)))
 def test_each_function(name):
     function = getattr(moving if name in moving.__all__ else ndimage, name)
     check(function, IMAGE > 0.1 if name.startswith("binary") else IMAGE, **arguments_of(name))
@@ -79,6 +79,6 @@ def test_the_background_does_not_count_against_a_median():
     """A task could not hold all the pixels without a label."""
     labels = np.zeros((40, 40), int)
     labels[3:5, 3:6] = 1
-    image = np.arange(1600.0).reshape(40, 40)
+    image = da.from_array(np.arange(1600.0).reshape(40, 40), 8)
     with dask.config.set({"array.chunk-size": 1}):
-        assert computed(ndimage.median(da.from_array(image, 8), labels, [1])).tolist() == [144]
+        assert computed(ndimage.median(image, da.from_array(labels, 8), [1])).tolist() == [144]

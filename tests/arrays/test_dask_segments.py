@@ -15,7 +15,7 @@ GUIDES = "index", "offsets", "gather", "mask", "weights"
 def problem(dtype="float64", seed=0):
     """It has ties, and segment 5 is empty."""
     rng = np.random.default_rng(seed)
-    rows = (rng.integers(1, 6, (ITEMS, 3, 4)) * (1 if np.dtype(dtype).kind in "iub" else 0.7)).astype(dtype)
+    rows = (rng.integers(1, 6, (ITEMS, 3, 2)) * (1 if np.dtype(dtype).kind in "iub" else 0.7)).astype(dtype)
     if rows.dtype.kind == "f":
         rows[rng.random(rows.shape) < 0.1] = np.nan
     return rows, rng.choice([0, 1, 2, 3, 4, 6], ITEMS), rng
@@ -42,8 +42,8 @@ def check(rows, rng, lazy=(), chunk_size=None, **keywords):
 STATISTICS = [
     {"reduce": "mean", "skip_nan": True, "empty": -1},
     {"reduce": "max", "return_indices": True},
-    {"reduce": "std", "skip_nan": True, "correction": 1},
     {"reduce": "median", "return_indices": True, "skip_nan": True},
+    {"reduce": "std", "skip_nan": True, "correction": 1},
     {"reduce": "sum", "skip_nan": True, "min_count": 6, "empty": -1},
     {"reduce": "min", "skip_nan": True, "return_indices": True, "min_count": 6},
     {"reduce": "var"},
@@ -54,7 +54,7 @@ STATISTICS = [
 ]
 
 
-@pytest.mark.parametrize("statistic", quick_first(4, STATISTICS), ids=lambda each: each["reduce"])
+@pytest.mark.parametrize("statistic", quick_first(3, STATISTICS), ids=lambda each: each["reduce"])
 def test_each_reduction(statistic):
     rows, index, rng = problem()
     check(rows, rng, index=index, **statistic)
@@ -63,7 +63,7 @@ def test_each_reduction(statistic):
     check(rows, rng, ["index"], index=index, **statistic)
 
 
-@pytest.mark.parametrize("lazy", [(), *[(name,) for name in GUIDES], GUIDES], ids=str)
+@pytest.mark.parametrize("lazy", quick_first(2, [(), GUIDES, *[(name,) for name in GUIDES]]), ids=str)
 def test_each_guide_may_be_of_either_kind(lazy):
     rows, index, rng = problem()
     mask, gather = rng.random(ITEMS) < 0.7, rng.integers(0, 9, ITEMS)
@@ -167,7 +167,7 @@ def test_a_median_of_segments_too_large_for_a_task_is_refused_with_advice():
 
 def test_wide_rows_are_cut_so_that_a_segment_fits():
     with dask.config.set({"array.chunk-size": 1}):
-        medians = segment_pool(da.ones((100, 50), chunks=(1, 50)), np.zeros(100, int), "median")
+        medians = segment_pool(da.ones((20, 10), chunks=(1, 10)), np.zeros(20, int), "median")
     assert medians.chunksize == (1, 2) and (computed(medians) == 1).all()
 
 

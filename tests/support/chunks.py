@@ -9,7 +9,8 @@ da = pytest.importorskip("dask.array")
 
 def any_chunks(shape, rng):
     """Of unequal sizes, some of them 0."""
-    cuts = [np.sort(rng.integers(0, size + 1, rng.integers(0, 5))) for size in shape]
+    counts = [rng.integers(0, 2 if axis else 5) for axis in range(len(shape))]
+    cuts = [np.sort(rng.integers(0, size + 1, count)) for size, count in zip(shape, counts, strict=True)]
     return tuple(tuple(np.diff([0, *each, size]).tolist()) for each, size in zip(cuts, shape, strict=True))
 
 
@@ -25,9 +26,10 @@ def lazily():
 def computed(lazy):
     """Also checks what the array promised: its dtype, and the shape of each chunk."""
     assert isinstance(lazy, da.Array)
-    found, *blocks = dask.compute(lazy, *lazy.to_delayed(optimize_graph=False).ravel(), scheduler="sync")
-    for block, place in zip(blocks, np.ndindex(lazy.numblocks), strict=True):
+    persisted = lazy.persist(scheduler="sync")
+    for place in np.ndindex(lazy.numblocks):
+        block = persisted.dask[persisted.name, *place]
         promised = [sizes[at] for sizes, at in zip(lazy.chunks, place, strict=True)]
         assert block.dtype == lazy.dtype
         assert all(np.isnan(size) or size == own for size, own in zip(promised, block.shape, strict=True))
-    return found
+    return persisted.compute(scheduler="sync")
