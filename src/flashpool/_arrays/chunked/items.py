@@ -61,7 +61,7 @@ def _checked_chunk(problem: SegmentProblem, name: str, entries: Array, mask: Any
     if mask is not None:
         mask = ARRAYS.accept(FUNCTION, "mask", mask)
     only = problem._replace(**{"gather_dtype" if name == "index" else "index_dtype": None})  # type: ignore[arg-type]
-    if error := index_error(FUNCTION, only, entries, None, entries, mask, numpy.asarray(first).item()):
+    if error := index_error(FUNCTION, only, entries, None, entries, mask, start=numpy.asarray(first).item()):
         raise error
     return (entries if mask is None else entries * mask).astype(numpy.int64, copy=False)
 

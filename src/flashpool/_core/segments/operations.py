@@ -235,7 +235,7 @@ def _check_varying_index(function: str, operation: SegmentOperation, problem: Se
 
 def index_error(
     function: str, problem: SegmentProblem, index: Array, offsets: Array, gather: Array, mask: Array = None,
-    start: int = 0,
+    *, start: int = 0,
 ) -> IndexError | None:  # fmt: skip
     """The error for the first wrong entry of the guides, if any. A kernel only says that there is one.
 
