@@ -4,7 +4,7 @@
     python -m benchmarks.fit_prices fit TIMINGS.jsonl
 
 `time` races the kernels of random operations, which takes minutes, mostly to compile. If it is stopped, it
-goes on where the file ends. `fit` takes seconds, and rewrites one row of `_cpu/shared/prices.py`.
+goes on where the file ends. `fit` takes seconds, and rewrites one column of `_cpu/shared/prices.py`.
 A change to a strategy's `cost` needs only a new fit.
 """
 
@@ -64,10 +64,12 @@ def fit(races, start):
     return prices.Prices(*(float(f"{price:.2g}") for price in numpy.exp(found[: len(UNIT_PRICES)])))
 
 
-def write(isa, fitted):
+def write(table):
     path = Path(prices.__file__)
-    row = f"{isa.vector_bytes}: Prices{tuple(fitted)}"
-    path.write_text(re.sub(rf"{isa.vector_bytes}: Prices\([^)]*\)", row, path.read_text()))
+    text = path.read_text()
+    for name, *row in zip(prices.Prices._fields, *map(table.get, prices.VECTOR_BYTES), strict=True):
+        text = re.sub(rf'"{name}": \(.*\)', f'"{name}": {tuple(row)}', text)
+    path.write_text(text)
 
 
 def show(timed, isa):
@@ -109,7 +111,7 @@ def main():
     ]
     table = prices.BY_VECTOR_BYTES
     table[isa.vector_bytes] = fit([race for race in races if race], table[isa.vector_bytes])
-    write(isa, table[isa.vector_bytes])
+    write(table)
     choosing.ranking.cache_clear()
     show(timed, isa)
 

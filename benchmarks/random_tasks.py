@@ -44,15 +44,15 @@ def _like_the_sweep(rng, swept):
 
 def _statistic(rng):
     """What `pool` does to images, cubes and series, and to the padded tiles of those."""
-    rank, channels = rng.choice((1, 2, 2, 2, 3)), rng.choice((1, 1, 1, 1, 1, 2, 3, 3, 4, 16, 100, 3000))
+    rank, channels = rng.choice((1, 1, 2, 2, 2, 3)), rng.choice((1, 1, 1, 1, 1, 2, 3, 3, 4, 16, 100, 3000))
     reduce = rng.choice(("max", "max", "min", "mean", "mean", "mean", "sum", "var", "std"))
     dtype = rng.choice(("float32",) * 4 + ("float64", "uint8", "uint8", "uint16", "bool"))
     dtype = getattr(torch, "uint8" if dtype == "bool" and reduce not in ("max", "min") else dtype)
-    side = rng.choice((3, 5, 7, 9, 11, 15, 21, 31, 51, 101)[: (10, 10, 6)[rank - 1]])
+    side = rng.choice((3, 5, 7, 9, 11, 15, 21, 31, 51, 101, 401, 2001, 10001)[: (13, 10, 7)[rank - 1]])
     kernel, stride, dilation = [rng.choice((side, side, side, side, 1, 3)) for _ in range(rank)], 1, 1
     if rng.random() < 0.15:
         kernel = stride = [rng.choice((2, 2, 3, 4, 4, 8))] * rank
-    elif rng.random() < 0.1:
+    elif rng.random() < 0.15:
         dilation = rng.choice((2, 3, 4))
     is_tile = rng.random() < 0.4
     elements = (2**18 if is_tile else 2 ** rng.uniform(18, 22.5)) / dtype.itemsize / channels

@@ -109,7 +109,7 @@ def test_dilated_windows_are_scanned_phase_by_phase(seed, isa, tuned):
     assert step.launch.arguments.across.scans
 
 
-@pytest.mark.parametrize("seed", quick_first(2, range(14)))
+@pytest.mark.parametrize("seed", quick_first(2, range(10)))
 def test_the_depth_is_scanned_before_any_inner_kernel(seed, isa, tuned):
     rng = random.Random(f"depth {isa.name} {seed}")
     names = [each.name for each in candidates.REDUCING if each.kernel == "depth_scan"]

@@ -34,7 +34,8 @@ class Strategy(NamedTuple):
         """In nanoseconds."""
         if (launch := self.plan(subject, isa)) is None:
             return math.inf
-        return self.cost(subject, launch, isa, prices) + launch.tasks * prices.task
+        overhead = launch.tasks * prices.task + any(launch.scratch) * prices.borrowing
+        return self.cost(subject, launch, isa, prices) + overhead
 
 
 class Choice(NamedTuple):

@@ -36,20 +36,40 @@ _COPY_NEAR = """
 define internal preserve_mostcc void @copy_near(ptr %copy, ptr %base, i64 %offset, i64 %count, i64 %length)
     nounwind noinline cold "no-builtins" {
 start:
-  br label %next
+  %is_before = icmp slt i64 %offset, 0
+  %low = select i1 %is_before, i64 0, i64 %offset
+  %end = add i64 %offset, %count
+  %is_beyond = icmp sgt i64 %end, %length
+  %high = select i1 %is_beyond, i64 %length, i64 %end
+  %back = sub i64 0, %offset
+  %target = getelementptr i8, ptr %copy, i64 %back
+  br label %clear
+clear:
+  %cleared = phi i64 [0, %start], [%further, %clear]
+  %blank = getelementptr i8, ptr %copy, i64 %cleared
+  store <16 x i8> zeroinitializer, ptr %blank, align 1
+  %further = add i64 %cleared, 16
+  %dirty = icmp slt i64 %further, %count
+  br i1 %dirty, label %clear, label %next
 next:
-  %number = phi i64 [0, %start], [%following, %next]
-  %position = add i64 %offset, %number
-  %inside = icmp ult i64 %position, %length
-  %safe = select i1 %inside, i64 %position, i64 0
-  %source = getelementptr i8, ptr %base, i64 %safe
-  %byte = load i8, ptr %source
-  %kept = select i1 %inside, i8 %byte, i8 0
-  %destination = getelementptr i8, ptr %copy, i64 %number
-  store i8 %kept, ptr %destination
-  %following = add i64 %number, 1
-  %more = icmp ult i64 %following, %count
-  br i1 %more, label %next, label %done
+  %at = phi i64 [%low, %clear], [%after_word, %word], [%after_byte, %byte]
+  %from = getelementptr i8, ptr %base, i64 %at
+  %to = getelementptr i8, ptr %target, i64 %at
+  %after_word = add i64 %at, 8
+  %after_byte = add i64 %at, 1
+  %has_word = icmp sle i64 %after_word, %high
+  br i1 %has_word, label %word, label %rest
+word:
+  %eight = load i64, ptr %from, align 1
+  store i64 %eight, ptr %to, align 1
+  br label %next
+rest:
+  %has_byte = icmp slt i64 %at, %high
+  br i1 %has_byte, label %byte, label %done
+byte:
+  %one = load i8, ptr %from
+  store i8 %one, ptr %to
+  br label %next
 done:
   ret void
 }"""
@@ -93,7 +113,7 @@ class Buffer(NamedTuple):
         function, slot = current(), current().reserve("ptr")
         function.do(f"store ptr {self.at(offset).pointer}, ptr {slot}")
         with when(~typed(offset).within(typed(self.length - count + 1).clamp(min=0)), rarely=True):
-            copy = Buffer.on_stack(self.dtype, count).pointer
+            copy = Buffer.on_stack(self.dtype, count + 16).pointer  # It is cleared in whole blocks.
             sizes = ", ".join(str(typed(size * self.dtype.itemsize)) for size in (offset, count, self.length))
             function.declarations.add(_COPY_NEAR)
             function.do(f"call preserve_mostcc void @copy_near(ptr {copy}, ptr {self.pointer}, {sizes})")

@@ -134,8 +134,9 @@ class Rates:
         return sum(outgrown) * self.prices.spill
 
     def at_an_end(self, loaded: Width, pitch: int) -> float:
-        """The loads that pass an end of the sources, whose bytes `Buffer.near` copies."""
-        return (loaded.total / pitch + 0.5) * loaded.total * self._source_bytes * self.prices.lane
+        """The loads that pass an end of the sources, which `Buffer.near` copies and so stalls."""
+        words = loaded.total * self._source_bytes / 8
+        return (loaded.total / pitch + 0.5) * (words + 64) * self.prices.lane
 
     def transposing(self, dtype: DType, lanes: int) -> float:
         """To transpose one vector from memory to memory. It is put together from blocks."""
@@ -158,7 +159,7 @@ class Rates:
     def folding(self, taps: float, registers: int, element: float, ordered: bool = True) -> float:
         """To combine so many elements in a loop."""
         combine = self.combine if ordered else self.unordered
-        return self.loop + taps * (self.step + self.wait + registers * (element + combine))
+        return self.loop + taps * (self.step + self.wait / registers + registers * (element + combine))
 
 
 def mean_taps(windows: AxisWindows) -> float:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Prices(NamedTuple):
-    """In nanoseconds. All but the last four are for one vector."""
+    """In nanoseconds. Those before `lane` are for one vector."""
 
     load: float  # from a tensor
     store: float  # to a tensor
@@ -21,17 +21,33 @@ class Prices(NamedTuple):
     step: float  # of a loop
     loop: float  # to enter and leave one
     span: float  # to work out where a window lies along an axis
+    walk: float  # to set up the masks and addresses of a strip
     task: float
+    borrowing: float  # scratch memory, once for a launch
 
 
+VECTOR_BYTES = 64, 32, 16
+_TABLE = {
+    "load": (0.14, 0.14, 0.14),
+    "store": (0.14, 0.14, 0.14),
+    "partial": (0.016, 0.016, 0.016),
+    "scratch": (0.12, 0.12, 0.12),
+    "spill": (0.18, 0.18, 0.18),
+    "jump": (0.3, 0.3, 0.3),
+    "operation": (0.082, 0.082, 0.082),
+    "select": (0.051, 0.051, 0.051),
+    "division": (0.22, 0.22, 0.22),
+    "shuffle": (0.081, 0.081, 0.081),
+    "wait": (0.071, 0.071, 0.071),
+    "lane": (0.19, 0.19, 0.19),
+    "step": (0.092, 0.092, 0.092),
+    "loop": (0.16, 0.16, 0.16),
+    "span": (0.68, 0.68, 0.68),
+    "walk": (2.0, 2.0, 2.0),
+    "task": (8.3, 8.3, 8.3),
+    "borrowing": (400.0, 400.0, 400.0),
+}
 BY_VECTOR_BYTES = {
-    64: Prices(
-        0.33, 0.11, 0.038, 0.21, 0.17, 0.46, 0.072, 0.13, 0.43, 0.12, 0.17, 0.27, 0.14, 0.36, 1.0, 11.0
-    ),
-    32: Prices(
-        0.33, 0.11, 0.038, 0.21, 0.17, 0.46, 0.072, 0.13, 0.43, 0.12, 0.17, 0.27, 0.14, 0.36, 1.0, 11.0
-    ),
-    16: Prices(
-        0.33, 0.11, 0.038, 0.21, 0.17, 0.46, 0.072, 0.13, 0.43, 0.12, 0.17, 0.27, 0.14, 0.36, 1.0, 11.0
-    ),
+    size: Prices(**{name: row[column] for name, row in _TABLE.items()})
+    for column, size in enumerate(VECTOR_BYTES)
 }

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from flashpool._core.geometry import ceil_divide, smaller
+from flashpool._core.geometry import ceil_divide, larger, smaller
 from flashpool._cpu.reducers import Reducer, State
 from flashpool._cpu.shared.axes import Span
 from flashpool._jit.control import Variable, loop
@@ -25,7 +25,7 @@ class Blocks(NamedTuple):
     @staticmethod
     def of(total: int, limit: int, multiple: int = 1) -> "Blocks":
         """Blocks of about equal size, near `limit` and a multiple of `multiple`."""
-        size = round_up(ceil_divide(total, ceil_divide(total, max(limit, 1))), multiple)
+        size = round_up(ceil_divide(total, ceil_divide(total, larger(limit, 1))), multiple)
         return Blocks(unfixed(total), size, ceil_divide(unfixed(total), size))
 
     def bounds(self, block: Operand) -> tuple[Any, Any]:
@@ -41,7 +41,7 @@ class Cuts(NamedTuple):
 
     @staticmethod
     def of(total: int, least: int) -> "Cuts":
-        return Cuts(unfixed(total), max(unfixed(total) // max(least, 1), 1))
+        return Cuts(unfixed(total), larger(unfixed(total) // larger(least, 1), 1))
 
     def bounds(self, tile: Value) -> tuple[Value, Value]:
         return self.total * tile // self.number, self.total * (tile + 1) // self.number

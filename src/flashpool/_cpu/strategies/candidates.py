@@ -124,7 +124,7 @@ REDUCING = _strategies(
     *map(_in_planes, (channels, separable_channels)),
     *map(_Method.of, (direct, direct_backward, blocks, doubling, scans, hops, gather, plateaus, broadcast)),
     *map(_Method.of, (contiguous_reduce, separable, signals, rolling)),
-    *map(_after_depth, (channels, separable_channels, cascade, direct, direct_backward, doubling, separable)),
+    *map(_after_depth, (direct, direct_backward, doubling, separable, separable_channels)),
 )
 STENCILED = _strategies(_of_stencil(weighted), _of_stencil(chords))
 ROUTING = _strategies(

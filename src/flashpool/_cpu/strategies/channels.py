@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
-from flashpool._core.geometry import ceil_divide, smaller
+from flashpool._core.geometry import ceil_divide, larger, smaller
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.reducers.extremes import Route
 from flashpool._cpu.shared.axes import AxisWindows, Span, Steady
@@ -112,12 +112,12 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
         job = job._replace(axes=tuple(windows._replace(radix=Fixed(windows.radix)) for windows in job.axes))
 
     width, rows = job.axes[-1], job.images * job.axes[0].targets * job.axes[1].targets
-    pixels = ELEMENTS_PER_TASK // job.channels * width.targets // max(width.sources, width.targets)
+    pixels = ELEMENTS_PER_TASK // job.channels * width.targets // larger(width.sources, width.targets)
     if job.planar:
         columns = Blocks.of(width.targets, pixels, isa.lanes(reducer.dtype))
     else:
         columns = Blocks.of(
-            width.targets, max(pixels, min(FEWEST_COLUMNS, rows * width.targets // FEWEST_TASKS))
+            width.targets, larger(pixels, smaller(FEWEST_COLUMNS, rows * width.targets // FEWEST_TASKS))
         )
 
     # A long window is read in as few passes as the registers allow, since each pass skips through memory.
@@ -137,7 +137,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     if ways and channels.widest_block > channels.width.total:
         fitting = STRETCH_BYTES // (channels.widest_block * reducer.dtype.itemsize)
         stretch = max(
-            min(fitting, BLOCKED_TERMS), ceil_divide(width.longest, MOST_STRETCHES), SHORTEST_STRETCH
+            smaller(fitting, BLOCKED_TERMS), ceil_divide(width.longest, MOST_STRETCHES), SHORTEST_STRETCH
         )
         if job.uncached and len(reducer.members) == 1 and not reducer.rounds:
             stretch = 1  # Memory is then read wholly in order, and each tap goes to the table of totals.
@@ -158,6 +158,9 @@ def cost(tiling: Tiling, rates: Rates) -> float:
         * (1 - 1 / max(depth.overlap * height.overlap, 1))
         / max(width.overlap, 1)
     )
+    if tiling.reuse is Reuse.NOTHING:  # The next window reads most of these pixels again.
+        window_bytes = outer * along * channels.widest_block * job.reducer.dtype.itemsize
+        element += rates.spill(window_bytes) * (1 - 1 / max(width.overlap, 1))
     places = sum(map(rates.place, job.axes))
     window = outer * rates.folding(along / max(tiling.ways, 1), registers * max(tiling.ways, 1), element)
     window += job.backward * outer * along * rates.place(width)

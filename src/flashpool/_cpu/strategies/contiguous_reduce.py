@@ -17,7 +17,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from flashpool._core.geometry import ceil_divide
+from flashpool._core.geometry import ceil_divide, larger, smaller
 from flashpool._cpu.reducers import Place, Reducer, State, join
 from flashpool._cpu.reducers.base import choose
 from flashpool._cpu.shared.costs import Rates, mean_taps
@@ -75,7 +75,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     job = job.with_windows_as_images() if job.is_tiled else job
     if job.target_plane == 1:
         job = job.fixing("outputs")
-    size = max(min(lanes, ELEMENTS_PER_TASK // job.longest_window) // job.channels, 1)
+    size = larger(smaller(lanes, ELEMENTS_PER_TASK // job.longest_window) // job.channels, 1)
     total = unfixed(job.images * job.target_plane)
     windows = Blocks(total, size, -(-total // size))
     blocked = job.reducer.rounds and length // stride.total > 2 * BLOCKED_TERMS

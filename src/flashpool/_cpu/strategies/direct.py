@@ -15,7 +15,7 @@ import functools
 import operator
 from typing import NamedTuple
 
-from flashpool._core.geometry import Axis, ceil_divide, larger
+from flashpool._core.geometry import Axis, ceil_divide, larger, smaller
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
@@ -61,6 +61,12 @@ class Tiling(NamedTuple):
     def walks(self) -> int:
         """Down a strip of one band."""
         return int(self.job.images * self.job.axes[0].targets * self.rows.number * self.strips)
+
+    def setup(self, rates: Rates) -> float:
+        """What each walk costs before its first row. The images of a tile share most of that."""
+        depth, _, width = self.job.axes
+        strip = rates.prices.walk + self.vector.registers * rates.place(width)
+        return rates.loop + rates.span(depth) + rates.prices.span + strip / self.images.size
 
     def corner(self, task: Value) -> tuple[Operand, Operand]:
         """Where a task's tile starts among the elements and among the windows."""
@@ -111,10 +117,10 @@ def tile(job: Job, isa: InstructionSet, rows: int, columns: int, held: int) -> t
     """
     depth, height, width = (windows.axis for windows in job.axes)
     lanes = lanes_for(columns, isa.lanes(job.reducer.lane))
-    most = min(WIDEST_STRIP, LONGEST_RUN // width.stride, isa.registers * 3 // 4 // max(held, 1))
+    most = min(WIDEST_STRIP, LONGEST_RUN // width.stride, isa.registers * 3 // 4 // larger(held, 1))
     vector = Width(lanes, 1 if job.reducer.is_costly else registers_for(ceil_divide(columns, lanes), most))
     runs = Blocks.of(columns, COLUMNS_PER_TILE // width.stride, vector.total)
-    row_bytes = min(runs.size, columns) * width.stride * height.stride * job.reducer.dtype.itemsize
+    row_bytes = smaller(runs.size, columns) * width.stride * height.stride * job.reducer.dtype.itemsize
     # A band reads again the rows that it shares with the band above, so it is several times as tall as those.
     band = max(TILE_BYTES // row_bytes, 4 * _open_windows(height), 2)
     bands = Blocks.of(rows, band)
@@ -146,7 +152,8 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     step = min(down.kernel, down.stride) * row + registers * (down.kernel - 1) * combine
     written = rates.step + registers * (rates.write + edges * rates.partial) + rates.place(height)
     band, shared = rows.total / rows.number, _open_windows(down) * (1 - 1 / rows.number / 2)
-    return tiling.walks * (rates.loop + rates.span(depth) + (band + shared) * step + band * written)
+    ends = rates.at_an_end(Width(tiling.vector.lanes, loaded * across.stride), width.sources)
+    return ends + tiling.walks * (tiling.setup(rates) + (band + shared) * step + band * written)
 
 
 class _Strip:

@@ -64,9 +64,9 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     stored = rates.write + edges * rates.partial + (across.stride - 1) * rates.shuffle
     written = down.stride * (rates.step + registers * across.stride * stored)
     band, shared = rows.total / rows.number, (down.extent - 1) // down.stride * (1 - 1 / rows.number)
-    return tiling.walks * (
-        rates.loop + rates.span(depth) + (band + shared) * mean_taps(depth) * row + band * written
-    )
+    ends = rates.at_an_end(Width(tiling.vector.lanes, registers + 1), width.sources)
+    reading = (band + shared) * mean_taps(depth) * row
+    return ends + tiling.walks * (tiling.setup(rates) + reading + band * written)
 
 
 def _shifts_and_phases(axis: Axis) -> list[tuple[int, int]]:

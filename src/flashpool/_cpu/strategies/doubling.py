@@ -15,7 +15,7 @@ Down, a strip of columns keeps the rows of its window in a `_Queue`, whose cost 
 
 from typing import NamedTuple
 
-from flashpool._core.geometry import ceil_divide
+from flashpool._core.geometry import ceil_divide, larger, smaller
 from flashpool._cpu.reducers import Place, Reducer, State, join
 from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
@@ -72,14 +72,14 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     lanes, shared = isa.lanes(reducer.lane), height.axis.kernel - 1
     widest = min(WIDEST_STRIP, isa.registers // 4 // len(reducer.members))
     vector = Width(lanes, registers_for(ceil_divide(width.targets, lanes), widest))
-    loaded = Width(lanes, ceil_divide(min(vector.total, width.targets) + width.axis.kernel - 1, lanes))
+    loaded = Width(lanes, ceil_divide(smaller(vector.total, width.targets) + width.axis.kernel - 1, lanes))
 
     elements = TILE_BYTES // reducer.dtype.itemsize
     fewest, most = (count * shared for count in WINDOWS_PER_BAND)
     cached = BAND_BYTES // (width.targets * reducer.dtype.itemsize)
-    band = max(elements // width.targets, min(cached, most), fewest, 4)
+    band = max(elements // width.targets, smaller(cached, most), fewest, 4)
     rows = Blocks.of(height.targets, band)
-    columns = Blocks.of(width.targets, max(elements // rows.size, vector.total), vector.total)
+    columns = Blocks.of(width.targets, larger(elements // rows.size, vector.total), vector.total)
     images = Blocks.of(job.images, elements // (height.targets * width.targets))
     ring = 1 << shared.bit_length()
     tiling = Tiling(direct.Tiling(job, images, rows, columns, vector), loaded, ring)
@@ -111,7 +111,9 @@ def cost(tiling: Tiling, rates: Rates) -> float:
         scratch = rates.scratch(sum(regions(job.reducer, tiling.ring * tiles.vector.total)))
         row += rates.step + registers * (rates.position + 3 * scratch + 2 * rates.combine)
         written += rates.prices.span + rates.loop + registers * (scratch + rates.combine)
-    return tiles.walks * (rates.loop + read * row + band * written)
+    setup = tiles.setup(rates) + (rates.prices.walk + loaded * rates.prices.span) / tiles.images.size
+    ends = rates.at_an_end(tiling.loaded, width.sources)
+    return ends + tiles.walks * (setup + read * row + band * written)
 
 
 def _across(reducer: Reducer, row: State, taps: int) -> State:

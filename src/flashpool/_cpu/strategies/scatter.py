@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flashpool._core.dtypes import DType
-from flashpool._core.geometry import ceil_divide, smaller
+from flashpool._core.geometry import ceil_divide, larger, smaller
 from flashpool._cpu.shared.axes import AxisWindows
 from flashpool._cpu.shared.costs import Rates
 from flashpool._cpu.shared.job import Job
@@ -64,7 +64,7 @@ def _local_part(job: Job, windows: AxisWindows) -> int:
     axis, size = windows.axis, job.source_plane * job.channels
     shared, slab = axis.extent - axis.stride if windows.slides else axis.kernel, size // axis.size
     part = slab * max(TILE_ELEMENTS // slab, 8 * shared, axis.stride)
-    return min(part, size // ceil_divide(FEWEST_TASKS, job.images))
+    return smaller(part, size // ceil_divide(FEWEST_TASKS, job.images))
 
 
 def needs_staging(job: Job) -> bool:
@@ -84,8 +84,8 @@ def launch(job: Job, isa: InstructionSet, threads: int, entry: DType, unpools: b
         crowded = job.channels == 1 and math.prod(windows.overlap for windows in job.axes) > 4
         part = _local_part(job, job.axes[axis])
     staged = needs_staging(job)
-    parts = Blocks.of(size, min(max(part, TILE_ELEMENTS), LARGEST_STAGED_TILE if staged else size))
-    images = Blocks.of(job.images, TILE_ELEMENTS // max(size, job.target_plane * job.channels))
+    parts = Blocks.of(size, smaller(larger(part, TILE_ELEMENTS), LARGEST_STAGED_TILE if staged else size))
+    images = Blocks.of(job.images, TILE_ELEMENTS // larger(size, job.target_plane * job.channels))
     lanes = isa.lanes(job.position)
     tiling = Tiling(job, images, parts, Fixed(lanes), entry, unpools, axis, crowded)
     scratch = ((images.size * parts.size + lanes) * reducer.lane.itemsize,) if staged else ()

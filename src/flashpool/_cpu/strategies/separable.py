@@ -17,7 +17,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from flashpool._core.geometry import ceil_divide, smaller
+from flashpool._core.geometry import ceil_divide, larger, smaller
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.axes import Span
 from flashpool._cpu.shared.costs import Rates, mean_taps
@@ -78,9 +78,9 @@ def takes(job: Job, isa: InstructionSet) -> bool:
 def _cut_columns(job: Job, elements: int) -> Blocks:
     """A run of columns reads again what it shares with the run before, so it is several windows long."""
     width = job.axes[2]
-    shared = max(width.reach(1) * width.targets // width.sources - 1, 0)
-    fitting = elements // job.channels * width.targets // max(width.sources, width.targets)
-    return Blocks.of(width.targets, max(fitting, 4 * shared))
+    shared = larger(width.reach(1) * width.targets // width.sources - 1, 0)
+    fitting = elements // job.channels * width.targets // larger(width.sources, width.targets)
+    return Blocks.of(width.targets, larger(fitting, 4 * shared))
 
 
 def _cut_rows(job: Job, held: int, stacked: int, down_last: bool) -> tuple[Blocks, Blocks]:
@@ -89,14 +89,14 @@ def _cut_rows(job: Job, held: int, stacked: int, down_last: bool) -> tuple[Block
     band, sheet_rows = held, height.targets
     if down_last:
         band, sheet_rows = (
-            max((held - height.longest - 2) * height.targets // height.sources, 1),
+            larger((held - height.longest - 2) * height.targets // height.sources, 1),
             height.sources,
         )
         while height.reach(band) > held:
             band //= 2
     rows = Blocks(unfixed(height.targets), band, ceil_divide(height.targets, band))
     sheets = job.images * depth.targets
-    together = min(held // sheet_rows, max(sheets // FEWEST_TASKS, stacked // sheet_rows))
+    together = smaller(held // sheet_rows, larger(sheets // FEWEST_TASKS, stacked // sheet_rows))
     return Blocks.of(sheets, together if rows.number == 1 else 1), rows
 
 
@@ -115,7 +115,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     lanes, registers = isa.lanes(reducer.lane), 1 if job.small or reducer.is_costly else 4
     # A scan down costs the same for any window only if a tile holds all the rows of its group.
     room = SCRATCH_LIMIT // 2 // sum(regions(reducer, 1))
-    columns = _cut_columns(job, min(ROW_ELEMENTS, max(room // down.group // 2, lanes)))
+    columns = _cut_columns(job, smaller(ROW_ELEMENTS, larger(room // down.group // 2, lanes)))
     read = ceil_divide(width.reach(columns.size) * job.channels, lanes)
     written = ceil_divide(columns.size * job.channels, lanes)
     vectors = written if down_last else read
@@ -125,20 +125,20 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     stack = Width(lanes, min(registers, max(stacked // lanes, 1), ceil_divide(job.lines, lanes)))
 
     # An odd number of vectors keeps the rows of a column in different sets of the cache.
-    pitch = (round_up(max(read, written), strip.registers) | 1) * lanes
-    fitting = min(TILE_BYTES // (pitch * reducer.lane.itemsize * len(reducer.members)), 128)
-    held = max(
-        fitting // stack.total * stack.total, round_up(min(down.group, room // pitch + 1), stack.total)
+    pitch = (round_up(larger(read, written), strip.registers) | 1) * lanes
+    fitting = smaller(TILE_BYTES // (pitch * reducer.lane.itemsize * len(reducer.members)), 128)
+    held = larger(
+        fitting // stack.total * stack.total, round_up(smaller(down.group, room // pitch + 1), stack.total)
     )
     if down_last:
-        held = max(held, round_up(height.reach(1), stack.total))
+        held = larger(held, round_up(height.reach(1), stack.total))
     scratch = regions(reducer, held * pitch, read * lanes * stack.total, written * lanes * stack.total)
     if sum(scratch) > SCRATCH_LIMIT:
         return None
     sheets, rows = _cut_rows(job, held, stack.total, down_last)
 
     # A scan takes a wide row strip by strip. Otherwise memory is read in about its own order.
-    ahead = max(min(height.longest, 16) * width.sources * job.channels, AHEAD_ELEMENTS)
+    ahead = larger(smaller(height.longest, 16) * width.sources * job.channels, AHEAD_ELEMENTS)
     if down.scans and vectors > strip.registers:
         ahead = strip.total
     tiling = Tiling(job, down, across, down_last, sheets, rows, columns, strip, stack, pitch, ahead)
@@ -156,7 +156,8 @@ def cost(tiling: Tiling, rates: Rates) -> float:
 
     element = rates.read + rates.position
     if not depth.is_untouched:
-        element = mean_taps(depth) * (element + rates.combine + (rates.step + rates.jump) / strip.registers)
+        element = rates.folding(mean_taps(depth), strip.registers, element + rates.jump / strip.registers)
+        element = (element + rates.prices.span) / strip.registers
     if down_last:
         gathering = count * ceil_divide(read, lanes) * (rates.step + element + scratch)
     else:

@@ -14,7 +14,7 @@ more.
 import functools
 from typing import NamedTuple
 
-from flashpool._core.geometry import ceil_divide
+from flashpool._core.geometry import ceil_divide, larger, smaller
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
@@ -65,8 +65,8 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     down, across = AxisPass.along(height, job), AxisPass.along(width, job)
     # A scan down costs the same for any window only if a tile holds all the rows of its group.
     rows = Blocks.of(height.targets, down.group)
-    fitting = min(COLUMNS_PER_TILE, PIXELS_PER_TILE // rows.size)
-    columns = Blocks.of(width.targets, max(fitting, 4 * across.group if across.scans else width.longest))
+    fitting = smaller(COLUMNS_PER_TILE, PIXELS_PER_TILE // rows.size)
+    columns = Blocks.of(width.targets, larger(fitting, 4 * across.group if across.scans else width.longest))
     tiles = job.images * depth.targets * rows.number * columns.number
     channels = Channels.of(job, isa, 4 // len(reducer.members), split=tiles < FEWEST_TASKS)
     group = channels.width.total
@@ -75,11 +75,11 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     room = SCRATCH_LIMIT // (
         sum(regions(reducer, group)) + group * reducer.signature.results[0].itemsize * job.planar
     )
-    held = min(rows.size, (room - columns.size) // width.reach(columns.size))
+    held = smaller(rows.size, (room - columns.size) // width.reach(columns.size))
     rows = Blocks.of(height.targets, held)
     if held < 1:
-        columns = Blocks.of(width.targets, max(min(columns.size, room), 2))
-        across = across._replace(group=min(across.group, columns.size)) if across.scans else across
+        columns = Blocks.of(width.targets, larger(smaller(columns.size, room), 2))
+        across = across._replace(group=smaller(across.group, columns.size)) if across.scans else across
     reduced = rows.size * width.reach(columns.size) if held >= 1 else 0
     scratch = regions(reducer, reduced * group, columns.size * group)
     scratch += (Pixels.staging_bytes(job, isa, columns.size, group),)

@@ -16,7 +16,7 @@ Padding is filled in with the reducer's identity, so even the first and last pie
 from typing import NamedTuple
 
 from flashpool._core.dtypes import DType
-from flashpool._core.geometry import ceil_divide, smaller
+from flashpool._core.geometry import ceil_divide, larger, smaller
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.axes import AxisWindows
 from flashpool._cpu.shared.costs import Rates, mean_taps
@@ -70,8 +70,8 @@ def _piece(job: Job, lanes: int, stacked: int) -> tuple[AxisWindows, int, int]:
     """The windows of one piece, the first source of the first piece, and the distance between two."""
     width = job.axes[2]
     axis = width.axis
-    wanted = max(PIECE_ELEMENTS // job.channels, WINDOWS_PER_PIECE * (axis.extent - axis.stride))
-    windows = ceil_divide(min(wanted, ceil_divide(axis.size, stacked)), axis.stride)
+    wanted = larger(PIECE_ELEMENTS // job.channels, WINDOWS_PER_PIECE * (axis.extent - axis.stride))
+    windows = ceil_divide(smaller(wanted, ceil_divide(axis.size, stacked)), axis.stride)
     plain = width._replace(radix=Fixed(0), divisor=Fixed(1), whole=not job.backward)
     if not job.backward:
         windows = round_up(windows, lanes)
@@ -79,7 +79,7 @@ def _piece(job: Job, lanes: int, stacked: int) -> tuple[AxisWindows, int, int]:
             size=(windows - 1) * axis.stride + axis.extent, outputs=windows, before=0, after=0
         )
         return plain._replace(axis=local), -axis.before, windows * axis.stride
-    earlier = max((axis.extent - 1 - axis.before) // axis.stride, 0)  # windows that reach in from the left
+    earlier = larger((axis.extent - 1 - axis.before) // axis.stride, 0)  # windows that reach in from the left
     size, before = windows * axis.stride, axis.before + earlier * axis.stride
     local = axis._replace(size=size, outputs=(size - 1 + before) // axis.stride + 1, before=before, after=0)
     return plain._replace(axis=local), -earlier, windows
