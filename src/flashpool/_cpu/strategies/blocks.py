@@ -69,7 +69,7 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     down = rates.folding(mean_taps(height), kernel, rates.read) + (not width.whole) * kernel * rates.keep
     odd = kernel // (kernel & -kernel)
     across = (2 * (kernel - odd) + odd * (odd - 1)) * rates.shuffle + (kernel - 1) * rates.combine
-    written = rates.place(width) + rates.write + rates.partial
+    written = rates.prices.span / 2 + rates.place(width) + rates.write + rates.partial
     return job.lines * ceil_divide(columns.total, vector.lanes) * (down + across + written)
 
 

@@ -158,9 +158,9 @@ def cost(tiling: Tiling, rates: Rates) -> float:
         * (1 - 1 / max(depth.overlap * height.overlap, 1))
         / max(width.overlap, 1)
     )
-    if tiling.reuse is Reuse.NOTHING:  # The next window reads most of these pixels again.
-        window_bytes = outer * along * channels.widest_block * job.reducer.dtype.itemsize
-        element += rates.spill(window_bytes) * (1 - 1 / max(width.overlap, 1))
+    # Unless its columns stay in registers, the next window reads most of these pixels again.
+    rolled, window_bytes = element, outer * along * job.channels * job.reducer.dtype.itemsize
+    element += rates.spill(window_bytes) * (1 - 1 / max(width.overlap, 1))
     places = sum(map(rates.place, job.axes))
     window = outer * rates.folding(along / max(tiling.ways, 1), registers * max(tiling.ways, 1), element)
     window += job.backward * outer * along * rates.place(width)
@@ -172,7 +172,7 @@ def cost(tiling: Tiling, rates: Rates) -> float:
         usual = registers * (outer * along * (element + rates.combine) - rates.combine)
         if tiling.reuse is Reuse.COLUMNS:
             usual = registers * (
-                outer * (element + rates.combine) + (along - 1) * (rates.position + rates.unordered)
+                outer * (rolled + rates.combine) + (along - 1) * (rates.position + rates.unordered)
             )
             usual += rates.jump * (channels.groups_in_all > 1)
         share = (
@@ -182,6 +182,10 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     geometry = rates.span(width) * (1 + 2 * (tiling.reuse is Reuse.EVERYTHING)) + places + 2 * rates.loop
     line = channels.groups_in_all * (reduced * window + width.targets * channels.writing(job, rates))
     line += channels.blocks * (sets * geometry + columns.number * (rates.span(depth) + rates.span(height)))
+    if channels.groups_in_all > 1 and tiling.stretch is None and tiling.reuse is Reuse.NOTHING:
+        # Pixels of more than a page are as many streams as a window has taps.
+        pages = min(job.channels * job.reducer.dtype.itemsize / 4096, 1)
+        line += channels.groups_in_all * reduced * outer * along * pages * registers * rates.prices.stream
     line += (channels.blocks > 1) * channels.blocks * outer * width.sources * rates.jump
     return job.lines * line
 

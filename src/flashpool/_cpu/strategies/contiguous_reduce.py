@@ -91,7 +91,10 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     strides, rest = divmod(round(mean_taps(width)) * job.pixel, stride.total)
     periods, rest = divmod(rest, period.total)
     element = rates.read + rates.position * (1 + (job.pixel > 1))
-    run = rates.folding(strides, stride.registers, element)
+    run = (
+        rates.folding(strides, stride.registers, element)
+        + (depth.longest * height.longest > 1) * rates.prices.walk
+    )
     run += (
         rates.folding(periods + (rest > 0), period.registers, element)
         + (rest > 0) * period.registers * rates.keep

@@ -142,7 +142,9 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     depth, height, width = job.axes
     down, across, edges = height.axis, width.axis, min(2 / tiling.strips, 1)
     phases, loaded = min(across.kernel, across.stride), registers + (across.extent > across.stride)
-    lifting = rates.lift + (across.stride - 1) * rates.prices.shuffle + edges * (not width.whole) * rates.keep
+    # Bytes take several steps to pick from three registers.
+    picks = (across.stride - 1) * (3 if across.stride == 3 and job.reducer.dtype.itemsize == 1 else 1)
+    lifting = rates.lift + picks * rates.prices.shuffle + edges * (not width.whole) * rates.keep
     row = rates.step + loaded * (across.stride * rates.load + phases * lifting)
     row += registers * ((across.kernel - phases) * rates.shuffle + across.kernel * rates.position)
     row += registers * (across.kernel - 1) * rates.combine

@@ -54,11 +54,17 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     job, targets, (lanes, _) = tiling
     pooled = sum(not windows.is_unit for windows in job.axes)
     element = len(job.reducer.signature.sources) * lanes * (rates.prices.lane + rates.prices.scratch)
-    element += rates.lift + rates.keep + rates.position + pooled * rates.prices.span
+    element += rates.wait + rates.lift + rates.keep + rates.position + pooled * rates.prices.span
     # Each lane divides its number to find its own target.
     geometry = sum(rates.span(windows) + rates.place(windows) for windows in job.axes)
     geometry += (pooled + (job.channels > 1) + (job.view is not None)) * 2 * rates.prices.span
-    window = geometry + rates.folding(job.longest_window, 1, element) + rates.write + rates.partial
+    window = (
+        geometry
+        + rates.prices.walk
+        + rates.folding(job.longest_window, 1, element)
+        + rates.write
+        + rates.partial
+    )
     return ceil_divide(targets.total, lanes) * window
 
 
