@@ -51,12 +51,12 @@ def guarded_memory(at_end):
     def scratch(_, count, workers):
         return (ctypes.c_char * count).from_address(take(count).data_ptr())
 
-    def temporary(allocator):
-        block = take(len(usual := allocator()))
-        return block if torch.is_tensor(usual) else block.numpy()
+    def temporary(host, size, usual=recipes._temporary):
+        block = take(size)
+        return block if torch.is_tensor(usual(host, 0)) else block.numpy()
 
     with (
         mock.patch.object(launch._Scratch, "take", scratch),
-        mock.patch.object(recipes, "make", temporary),
+        mock.patch.object(recipes, "_temporary", temporary),
     ):
         yield allocate
