@@ -144,8 +144,10 @@ def _compute(
 
 def _check_without_kernel(library: Library, function: str, problem: Any, guides: list[Any]) -> None:
     """It is the kernels that find a wrong entry, and none runs if an array is empty."""
-    numbers = [each if each is None else library.cast(each, DType.int64) for each in guides[:3]]
-    if error := index_error(function, problem, *numbers, guides[3]):  # type: ignore[call-arg]
+    index, offsets, gather = [
+        each if each is None else library.cast(each, DType.int64) for each in guides[:3]
+    ]
+    if error := index_error(function, problem, index, offsets, gather, guides[3]):
         raise error
 
 

@@ -1,6 +1,6 @@
 """Pooling over rows that share a number: a node's neighbours, a point cloud's cells, a ragged batch."""
 
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from flashpool._core.arguments import describe
 from flashpool._core.pickling import public
@@ -106,9 +106,9 @@ def segment_pool(
             weights=weights, return_indices=return_indices, q=q, interpolation=interpolation, mask=mask,
             skip_nan=skip_nan, min_count=min_count, empty=empty, correction=correction,
         )  # fmt: skip
-    statistic = reduce, skip_nan, empty, correction, library.default_float(), q, interpolation, min_count
-    arrays = input, weights, index, offsets, gather, mask
-    return segments.segment_pool(library, arrays, size, (dim, return_indices, "first", *statistic))  # type: ignore[no-any-return]
+    arguments: tuple[Any, ...] = dim, return_indices, "first"
+    arguments += reduce, skip_nan, empty, correction, library.default_float(), q, interpolation, min_count
+    return segments.segment_pool(library, (input, weights, index, offsets, gather, mask), size, arguments)  # type: ignore[no-any-return]
 
 
 @public

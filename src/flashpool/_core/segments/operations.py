@@ -249,11 +249,11 @@ def index_error(
             continue
         wrong = (entries < 0) | (entries > min(max(limit - 1, 0), dtype.max)) | (limit == 0)
         if (wrong := wrong if mask is None else wrong & mask).any():
-            at = [int(each) for each in numpy.unravel_index(_first(wrong), tuple(wrong.shape))]
+            place = [int(each) for each in numpy.unravel_index(_first(wrong), tuple(wrong.shape))]
             rule = f"it must be at least 0 and less than {limit}, {counted}"
-            entry = int(entries[tuple(at)])
+            entry = int(entries[tuple(place)])
             entry = entry if dtype.is_signed else entry % 2**64  # PyTorch compares it as an int64.
-            return IndexError(f"{function}: {name}{[start + at[0], *at[1:]]} is {entry}, but {rule}")
+            return IndexError(f"{function}: {name}{[start + place[0], *place[1:]]} is {entry}, but {rule}")
     if offsets is None:
         return None
     if int(offsets[0]) != 0:

@@ -79,7 +79,7 @@ class Numbers(NamedTuple):
             safe = Variable(entry)
             with when(~is_right, rarely=True):
                 self.index_error.value, safe.value = False, 0
-            return safe.value  # type: ignore[no-any-return]
+            return safe.value
         self.index_error.value &= is_right | ~counts
         return where(is_right & counts, entry, self.limit if self.are_keys else 0)
 

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 from flashpool._core.contract import Purpose
 from flashpool._core.dtypes import DType, in_dtype
 from flashpool._core.geometry import ceil_divide
-from flashpool._core.reductions import Mean, Saves, Sum
+from flashpool._core.reductions import Mean, Sum
 from flashpool._core.segments.operations import SegmentOperation
-from flashpool._core.segments.problem import SegmentProblem
-from flashpool._cpu.recipes import Recipe, Variant
+from flashpool._cpu.recipes import Recipe
 from flashpool._cpu.reducers import Reducer, Request, reducers_for, softmax
-from flashpool._cpu.segments import dots, lists, powers, ranks, singles, tables, transposing
-from flashpool._cpu.segments.arguments import Count, Memory, Numbers, Scratch
+from flashpool._cpu.segments import dots, lists, powers, ranks, singles, tables
+from flashpool._cpu.segments.arguments import Count, Scratch
 from flashpool._cpu.segments.columns import MOST_STREAMS, Columns
-from flashpool._cpu.segments.grouping import ITEM_WORK, ITEMS_PER_PART, MOST_TASKS, Grouping
+from flashpool._cpu.segments.grouping import ITEM_WORK, ITEMS_PER_PART, MOST_TASKS
 from flashpool._cpu.segments.job import Entries, RowJob
+from flashpool._cpu.segments.layouts import Layouts
 from flashpool._cpu.segments.lists import PIECE, Lists
 from flashpool._cpu.segments.sheets import NARROW, Frame, Rows, Strided
 from flashpool._cpu.segments.sorting import Bounds
@@ -41,12 +41,8 @@ class Pass(NamedTuple):
     weights: Strided | None
 
 
-class Planner(Grouping):
+class Planner(Layouts):
     """Writes one recipe."""
-
-    def __init__(self, operation: SegmentOperation, problem: SegmentProblem, variant: Variant) -> None:
-        super().__init__(operation, problem, variant.threads)
-        self.isa, self.strides = variant.isa, variant.strides
 
     def recipe(self) -> Recipe:
         operation, reduction = self.operation, self.problem.reduction
@@ -65,74 +61,6 @@ class Planner(Grouping):
             else:
                 self._select(sources, results)
         return Recipe(tuple(self.steps), tuple(self.temporaries))
-
-    # The arrays
-
-    def _dense(self, memory: Memory, rows: Count) -> Strided:
-        return Strided.dense(memory, self.problem.row_shape, self.problem.dim, rows)
-
-    def _arrays(self, *names: str) -> list[Strided]:
-        """Those that the call has."""
-        return [self._array(name) for name in names if name in self.tensors]
-
-    def _array(self, name: str) -> Strided:
-        if name == "input" and self.strides is not None:
-            return Strided.view(self.tensors[name], self.strides, self.problem.dim)
-        is_pooled = name in ("pooled", "winners", "gradient") or (name == "saved" and self._routes)
-        return self._dense(self.tensors[name], Count.SEGMENTS if is_pooled else Count.ROWS)
-
-    def _weights(self, name: str) -> Strided | None:
-        row_shape, axes = self.problem.row_shape, self.problem.weighted_axes
-        shape = (*row_shape[:axes], *[1] * (len(row_shape) - axes))
-        return Strided.dense(self.tensors[name], shape, 0, Count.ITEMS) if name in self.tensors else None
-
-    def _frame(self, arrays: Sequence[Strided | None]) -> Frame:
-        present = [each for each in (*arrays, self._index_of_sheets) if each is not None]
-        frame = Frame(self.problem.row_shape, present)
-        if self._index_of_sheets is not None and not frame.rows(present[-1]).step.is_fixed_at(0):
-            frame.drop_columns()
-        return frame
-
-    @property
-    def _index_of_sheets(self) -> Strided | None:
-        """An index that differs from one part of a row to another."""
-        shape, dim = self.problem.index_shape, self.problem.dim
-        return None if shape is None else Strided.dense(self.tensors["index"], shape, dim, Count.ITEMS)
-
-    def _segments_on(self, frame: Frame) -> Numbers:
-        numbers = self._segment_of_each()
-        if self._index_of_sheets is None:
-            return numbers
-        rows = frame.rows(self._index_of_sheets)
-        return numbers._replace(fields=rows.pitch, strides=rows.strides)
-
-    def _copy_of(self, frame: Frame, array: Rows, rows: Count) -> Rows:
-        """A temporary with dense columns."""
-        length = self.most[rows] * self.problem.width
-        return frame.temporary(self._temporary(array.dtype, length), self.most[rows])
-
-    def _pack(self, frame: Frame, source: Rows, copy: Rows, rows: Count) -> None:
-        columns = Columns.in_tiles_of(MOST_STREAMS, frame.width, self.isa.lanes(source.dtype))
-        work = 2 * self.most[rows] * self.problem.width * source.dtype.itemsize
-        self._add(
-            "pack", transposing.pack, transposing.Packing(columns, frame.sheets, rows, source, copy), work
-        )
-
-    def _packed(self, frame: Frame, sources: Sequence[Rows], rows: Count) -> tuple[Rows, ...]:
-        """With dense columns, unless so few rows are read that a copy would not repay itself."""
-        packed = list(sources)
-        for number, each in enumerate(sources):
-            if each.has_gaps and frame.width > NARROW and 2 * self.problem.items >= self.most[rows]:
-                packed[number] = self._copy_of(frame, each, rows)
-                self._pack(frame, each, packed[number], rows)
-        return tuple(packed)
-
-    # The arithmetic
-
-    @property
-    def _routes(self) -> bool:
-        """Whether backward follows a record of winners."""
-        return self.problem.reduction.saves is Saves.WINNERS
 
     def _reducers(self, wide_sums: bool = False, exact: bool = True) -> tuple[Reducer, ...]:
         if self.operation is SegmentOperation.SOFTMAX:
@@ -179,7 +107,9 @@ class Planner(Grouping):
             frame.sheets,
             Entries(Count.ITEMS, self._segments_on(frame) if step.backward else self.gather, None),
             step.backward,
-            *[tuple(map(frame.rows, each)) for each in (step.sources, step.companions, step.results)],
+            tuple(map(frame.rows, step.sources)),
+            tuple(map(frame.rows, step.companions)),
+            tuple(map(frame.rows, step.results)),
             weights,
             self._divisors() if step.backward else None,
             Fixed(0) if empty == 0 else empty,  # The usual one is compiled in.
@@ -211,7 +141,9 @@ class Planner(Grouping):
         else:
             with_items = job.weights is not None or reducer.needs.tag
             bounds, entries = (
-                self._sorted(self.gather, rows, with_items) if step.backward else self._lists(with_items)
+                self._sorted(self.gather, rows, with_items)
+                if step.backward and self.gather
+                else self._lists(with_items)
             )
             self._by_lists(frame, job._replace(entries=entries), wide, bounds)
 
@@ -305,12 +237,12 @@ class Planner(Grouping):
         )
         self._add("ranks", ranks.select, job, (problem.items + problem.segments) * tiles * 4 * ITEM_WORK)
 
-    def _weigh(self, input: Strided, stage: int = 0) -> list[Strided]:
+    def _weigh(self, input: Sequence[Strided], stage: int = 0) -> list[Strided]:
         """A pass that looks at the input, and leaves a state for each segment."""
         length = self.problem.segments * self.problem.width
         dtypes = self._reducers()[stage].signature.results
         states = [self._dense(self._temporary(dtype, length), Count.SEGMENTS) for dtype in dtypes]
-        self._reduce(Pass(stage, False, [input], self._arrays("gradient"), states, None))
+        self._reduce(Pass(stage, False, input, self._arrays("gradient"), states, None))
         return states
 
     @property
@@ -320,14 +252,14 @@ class Planner(Grouping):
     def _softmax(self) -> None:
         problem, input, shares = self.problem, self._arrays("input"), self._arrays("shares")
         if not self._has_few_lanes:
-            self._reduce(Pass(1, True, self._weigh(*input), input, shares, None))
+            self._reduce(Pass(1, True, self._weigh(input), input, shares, None))
             return
         memory = self._temporary(softmax.WIDE, problem.rows * problem.width + powers.BLOCK)
-        exponents = self._dense(memory, Count.ROWS)
-        self._reduce(Pass(1, True, self._weigh(*input), input, [exponents], None))
+        exponents = [self._dense(memory, Count.ROWS)]
+        self._reduce(Pass(1, True, self._weigh(input), input, exponents, None))
         job = powers.Powers(memory, Count.ROWS, problem.width, problem.dtype)
         self._add("powers", powers.exponentiate, job, problem.rows * problem.width * ITEM_WORK)
-        self._reduce(Pass(3, True, self._weigh(exponents, 2), [exponents], shares, None))
+        self._reduce(Pass(3, True, self._weigh(exponents, 2), exponents, shares, None))
 
     def _backward(self) -> None:
         saved, results = self._arrays("saved"), self._arrays("input_gradient")
@@ -337,12 +269,12 @@ class Planner(Grouping):
         elif len(self._reducers()) == 1:
             self._reduce(Pass(0, True, self._arrays("gradient"), saved, results, weights))
         else:
-            self._reduce(Pass(1, True, self._weigh(*saved), saved, results, weights))
+            self._reduce(Pass(1, True, self._weigh(saved), saved, results, weights))
 
     def _dot(self) -> None:
         problem, (gradient, input) = self.problem, self._arrays("gradient", "input")
         if len(self._reducers()) > 1:
-            (gradient,) = self._weigh(input)
+            (gradient,) = self._weigh([input])
         result: Any = self._weights("weights_gradient")
         frame = self._frame([gradient, input, result])
         count = math.prod(problem.row_shape[: problem.weighted_axes])

@@ -142,8 +142,8 @@ class _Tile:
     def _in_order(self, rank: Value) -> Value:
         start = rank.to(DType.int64) * self.row.lanes
         if rank.lanes == 1:
-            return self.keys.load(start, self.row)  # type: ignore[no-any-return]
-        return self.keys.gather(start + lane_numbers(self.row, DType.int64))  # type: ignore[no-any-return]
+            return self.keys.load(start, self.row)
+        return self.keys.gather(start + lane_numbers(self.row, DType.int64))
 
     def _by_bits(self, rank: Value) -> Value:
         """From the highest, a bit is set if no more keys than the rank lie below the number that it makes."""
@@ -163,7 +163,7 @@ class _Tile:
                     below, range(below.lanes // 2, below.lanes)
                 )
             found.value = where(below <= rank, trial, found.value)
-        return found.value  # type: ignore[no-any-return]
+        return found.value
 
     def first_with(self, key: Value) -> Value:
         """The first item that counts and has this key."""
@@ -172,7 +172,7 @@ class _Tile:
             own, counts = self.job.read(entry, self.column)
             item = self.job.entries.item(entry).to(key.dtype)
             winner.value = where((own == key) & counts, item, winner.value)
-        return winner.value  # type: ignore[no-any-return]
+        return winner.value
 
 
 def _floor(number: Value) -> Value:
