@@ -118,10 +118,7 @@ def _from_start(gather: Tensor, rows: int, wraps: bool) -> Tensor:
 def _along(axis: int, source: Tensor, index: Tensor | None, reduce: str, **options: Any) -> Any:
     """`segment_pool`, with the gradient that `scatter_reduce` into zeros gives to tied elements."""
     ties = Ties.SHARED_WITH_ZERO if reduce in ("max", "min") else Ties.FIRST
-    if axis == 0:
-        return pool_with_ties(source, index, reduce, ties=ties, **options)
-    pooled = pool_with_ties(source.movedim(axis, 0).contiguous(), index, reduce, ties=ties, **options)
-    return pooled.movedim(0, axis).contiguous()
+    return pool_with_ties(source, index, reduce, ties=ties, dim=axis, **options)
 
 
 def scattered(
