@@ -23,7 +23,7 @@ from flashpool._jit.values import Operand, Value, Width, constant, intrinsic, wh
 
 Stored: TypeAlias = Any
 """A `Memory` to the planner, and a `Buffer` to the kernel."""
-BLOCK, SHORTEST_RUN = 16, 8
+BLOCK, SHORTEST_RUN = 32, 8
 """Equal entries are looked for a block at a time. A run of them fills the rows that go abreast."""
 LONGEST_SKIP = 256
 """The longer no run has been found, the more entries pass before the next look."""

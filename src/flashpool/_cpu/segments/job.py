@@ -17,6 +17,7 @@ from flashpool._jit.control import Variable, loop, when
 from flashpool._jit.floats import convert
 from flashpool._jit.function import current
 from flashpool._jit.memory import CACHE_LINE, Buffer, NanWatch
+from flashpool._jit.shuffles import pick
 from flashpool._jit.values import (
     Operand,
     Value,
@@ -33,6 +34,12 @@ ABREAST = 8
 """So many narrow rows share the lanes. It is the same on every instruction set, as is the order of a sum."""
 BYTES_AHEAD = 8192
 MOST_AHEAD = 64
+
+
+def _halves(value: Value) -> tuple[Value, Value]:
+    if len(registers := value.registers) > 1:
+        return side_by_side(registers[: len(registers) // 2]), side_by_side(registers[len(registers) // 2 :])
+    return pick(value, range(value.lanes // 2)), pick(value, range(value.lanes // 2, value.lanes))
 
 
 class Entries(NamedTuple):
@@ -112,9 +119,18 @@ class RowJob(NamedTuple):
         seen = (first - end) & (ABREAST - 1)
         with when(seen != 0):
             totals.value = choose(row_numbers >= seen, with_rows(end - ABREAST), totals.value)
+        return self._folded(totals.value)
+
+    def _folded(self, state: State) -> State:
+        """Combines the rows that went abreast."""
+        reducer, width, vectors = self.reducer, self.columns.width, state[0].width
+        if width == 1:
+            while state[0].width.total > 1:
+                state = reducer.combine(*zip(*map(_halves, state), strict=True), ordered=False)  # type: ignore[misc]
+            return state
         # In memory the lanes are narrow rows again, which are then combined one by one.
         rows = [Rows(Buffer.on_stack(member, vectors.total), width) for member in reducer.members]
-        for each, member in zip(rows, totals.value, strict=True):
+        for each, member in zip(rows, state, strict=True):
             each.memory.store(0, member)
         total = Variable(self.columns.load(rows, 0, 0))
         for row in loop(1, ABREAST):
