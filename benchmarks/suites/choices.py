@@ -40,7 +40,7 @@ def on_the_sweep():
 
 
 BENCHMARK = Benchmark(
-    "the kernel that is chosen against every other that could run, on the sweep's calls and one thread",
+    "the kernel that is chosen against its rivals, on the sweep's calls and one thread",
     probes=[on_the_sweep],
     tables={"choices": figures},
 )

@@ -187,5 +187,5 @@ def test_temporaries_do_not_grow_with_the_batch(monkeypatch):
     monkeypatch.setattr(windows, "TEMPORARY_BYTES", 4000)
     usual = recipes._temporary
     monkeypatch.setattr(recipes, "_temporary", lambda host, size: sizes.append(size) or usual(host, size))
-    check_operations(make_problem("norm", (7, 3, 16, 16), 2), 0, [Operation.BACKWARD])
-    assert sizes == [3072, 3072, 3072, 1536]
+    check_operations(make_problem("norm", (8, 3, 16, 16), 2), 0, [Operation.BACKWARD])
+    assert sizes == [3584, 3584, 3584, 1536]

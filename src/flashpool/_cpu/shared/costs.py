@@ -109,6 +109,7 @@ class Rates:
         self.load = len(sources) * prices.load + (job.broadcasting is not None) * prices.span
         self.read = self.load + self.lift
         self.write = len(companions) * prices.load + finalize + len(results) * prices.store
+        self.rewrite = self.write if companions else len(results) * prices.store  # the same state once more
         self.partial = len(results) * prices.partial
         self.keep, self.shuffle = members * prices.select, members * prices.shuffle
         self.wait = _stages(reducer, isa).combine.total() / members * prices.wait

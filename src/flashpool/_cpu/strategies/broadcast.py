@@ -63,10 +63,10 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
 def cost(tiling: Tiling, rates: Rates) -> float:
     _, windows, parts, (lanes, _) = tiling
     stores = (
-        ceil_divide(parts.total, lanes) * (rates.step + rates.write)
+        ceil_divide(parts.total, lanes) * (rates.step + rates.rewrite)
         + (parts.total % lanes > 0) * rates.partial
     )
-    return windows.total * (rates.read + rates.position + rates.loop + stores)
+    return windows.total * (rates.read + rates.position + rates.write + rates.loop + stores)
 
 
 def kernel(tiling: Tiling, worker: Worker) -> None:

@@ -180,7 +180,8 @@ def cost(tiling: Tiling, rates: Rates) -> float:
         )
         window = share * usual + (1 - share) * window
     geometry = rates.span(width) * (1 + 2 * (tiling.reuse is Reuse.EVERYTHING)) + places + 2 * rates.loop
-    line = channels.groups_in_all * (reduced * window + width.targets * channels.writing(job, rates))
+    repeated = (width.targets - reduced) * (rates.step + registers * rates.rewrite)
+    line = channels.groups_in_all * (reduced * (window + channels.writing(job, rates)) + repeated)
     line += channels.blocks * (sets * geometry + columns.number * (rates.span(depth) + rates.span(height)))
     if channels.groups_in_all > 1 and tiling.stretch is None and tiling.reuse is Reuse.NOTHING:
         # Pixels of more than a page are as many streams as a window has taps.

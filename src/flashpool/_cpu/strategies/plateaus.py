@@ -54,7 +54,7 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     count = width.plateaus
     share = rates.read + rates.position + sum(map(rates.place, job.axes))
     total = 3 * rates.span(width) + rates.folding(math.prod(map(mean_taps, job.axes)), 1, share)
-    stores = width.targets // count // lanes * (rates.step + rates.write) + rates.write + rates.partial
+    stores = width.targets // count // lanes * (rates.step + rates.rewrite) + rates.write + rates.partial
     return job.lines * count * (total + rates.loop + stores)
 
 

@@ -124,7 +124,9 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     if tiling.entry is DType.uint8:
         digits += len(pooled) - 1 + sum(not windows.slides for windows in pooled)
     vector = rates.step + rates.read + 2 * prices.scratch + (digits + 1) * 2 * prices.span
-    element = 2 * prices.lane + 2 * prices.scratch
+    element = (
+        2 * prices.lane + 2 * prices.scratch + rates.spill(tiling.parts.size * job.reducer.lane.itemsize)
+    )
     return cost_of_tiles(tiling, rates) + visited(tiling) * (vector / tiling.lanes + element)
 
 

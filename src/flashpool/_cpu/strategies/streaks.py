@@ -70,14 +70,14 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     pitch = width.targets * job.channels
     rows, strips = scatter.visited(tiles) / pitch, ceil_divide(pitch, lanes * registers)
     walks = job.images * max(job.axes[0].targets, tiles.parts.number)
-    vector = rates.read + 8 * prices.operation + prices.select + 4 * prices.shuffle + 2 * prices.scratch
+    vector = rates.read + 12 * prices.operation + prices.select + 4 * prices.shuffle + 2 * prices.scratch
     walking = rows * (rates.step + 3 * rates.jump * (strips > 1) + registers * vector)
     walking += walks * (rates.loop + registers * 4 * prices.span)
     # In random data, this share of the windows have another winner than the one above them.
     changes = min(2 * height.axis.stride / (height.longest + height.axis.stride), 1)
     listed = pitch * min(rows * changes + walks, rows)
     delivering = listed * (
-        2 * prices.lane + prices.scratch + rates.spill(tiles.parts.size * job.reducer.lane.itemsize)
+        3 * prices.lane + prices.scratch + rates.spill(tiles.parts.size * job.reducer.lane.itemsize)
     )
     return scatter.cost_of_tiles(tiles, rates) + strips * walking + delivering
 
