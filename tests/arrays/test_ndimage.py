@@ -40,7 +40,7 @@ def assert_as_scipy(name, array, *arguments, **keywords):
     assert_allclose(found, expected, 1e-12, 1e-11)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", quick_first(2, MODES))
 def test_every_edge_and_origin(mode):
     array, options = image(9, 14), {"mode": mode, "cval": 300.5}
     assert_as_scipy("uniform_filter", array, (4, 3), origin=(-2, 1), **options)
@@ -49,6 +49,7 @@ def test_every_edge_and_origin(mode):
     assert_as_scipy("white_tophat", array, footprint=CORNER, origin=(1, -2), **options)
 
 
+@pytest.mark.slow
 def test_a_footprints_axes_are_in_the_inputs_order_and_sizes_in_that_of_axes():
     array = image(5, 6, 7)
     assert_as_scipy("minimum_filter", array, footprint=CORNER, axes=(2, 0))
@@ -115,6 +116,7 @@ def test_a_window_far_longer_than_the_axis(mode):
     assert_array_equal(ndimage.median_filter(signal, 21, mode=mode), expected)
 
 
+@pytest.mark.slow
 def test_a_cval_that_the_input_cannot_hold():
     array = image(5, 6, dtype="uint8")
     assert_as_scipy("maximum_filter", array, 3, mode="constant", cval=-1)
@@ -155,7 +157,7 @@ CHAINS = {
 }
 
 
-@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("chain", quick_first(1, ["wrapped", "top-hat", "binary", "median"]))
 def test_tiles_and_outputs_change_nothing(chain, monkeypatch):
     array = image(150, 140) * (image(150, 140, seed=1) < 70)
     expected = CHAINS[chain](array)
@@ -192,7 +194,7 @@ def test_iterations_until_nothing_changes():
         ndimage.binary_dilation([1, 0], [1, 0, 1], iterations=-1)
 
 
-@pytest.mark.parametrize("name", ["sum_labels", "variance", "maximum", "median"])
+@pytest.mark.parametrize("name", quick_first(1, ["maximum", "sum_labels", "variance", "median"]))
 def test_labels_of_any_kind(name):
     array, labels = image(9, 14), image(9, 14, seed=1) // 64
     for kind in labels.astype("u1"), labels.astype(int).T.copy().T, labels - 2, labels.astype(int) * 10**12:

@@ -28,7 +28,7 @@ from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch, Worker, unfixed
 from flashpool._jit.memory import Part
 from flashpool._jit.shuffles import pick
-from flashpool._jit.values import Operand, Value, Width, lane_numbers
+from flashpool._jit.values import Operand, Value, Width, lane_numbers, where
 
 PREFETCH_BYTES = 4096
 
@@ -69,8 +69,7 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     job, groups, (lanes, _) = tiling
     width, levels = job.axes[2], lanes.bit_length() - 1
     scan = rates.step + rates.prices.span + rates.read + rates.keep + rates.position + rates.place(width)
-    # Each level waits for its combination, and twice as long for its shuffle.
-    scan += (levels + 1) * (rates.shuffle + 3 * rates.wait) + (levels + 2) * rates.combine
+    scan += (levels + 1) * (rates.shuffle + rates.wait) + (levels + 2) * rates.combine
     vectors = ceil_divide(width.targets, lanes)
     middles = groups.number * ceil_divide(max(width.longest - 1 - min(groups.size, width.targets), 0), lanes)
     scratch = rates.scratch(sum(regions(job.reducer, groups.size)))
@@ -81,9 +80,9 @@ def cost(tiling: Tiling, rates: Rates) -> float:
 class _Scan:
     """A running total over vectors that come from left to right, or from right to left."""
 
-    def __init__(self, reducer: Reducer, vector: Width, leftward: bool) -> None:
-        self._reducer, self._lanes, self._leftward = reducer, vector.lanes, leftward
-        self._identity = reducer.identity(vector)
+    def __init__(self, reducer: Reducer, identity: State, leftward: bool) -> None:
+        self._reducer, self._lanes, self._leftward = reducer, identity[0].lanes, leftward
+        self._identity = identity
         self._carried = Variable(self._identity)
 
     def _extended(self, total: State, state: State) -> State:
@@ -112,6 +111,9 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
     reducer, width, lanes = job.reducer, job.axes[2], vector.lanes
     tensors, (suffixes,) = Tensors(job, worker.tensors, lanes), tables(reducer, worker.scratch)
 
+    # Hidden behind a test that always holds. LLVM shifts zeros in with AVX-512's expand, which is slow.
+    identity = tuple(where(worker.end > 0, member, 1) for member in reducer.identity(vector))
+
     def read(row: Value, first: Value, end: Operand) -> State:
         """The sources from `first` on. Padding, and whatever lies from `end` on, count for nothing."""
         columns = lane_numbers(vector) + first
@@ -124,7 +126,7 @@ def kernel(tiling: Tiling, worker: Worker) -> Value | None:
         image, group = unravel(task, groups.number)
         (first, end), row = groups.bounds(group), job.source_offset(image, 0, 0, 0)
         left, length = first - width.lead, round_up(end - first, lanes)
-        suffix, prefix = (_Scan(reducer, vector, leftward) for leftward in (True, False))
+        suffix, prefix = (_Scan(reducer, identity, leftward) for leftward in (True, False))
         for start in loop(length - lanes, -1, -lanes):
             suffixes.store(start, suffix.take(read(row, left + start, width.sources)))
         last = left + width.axis.kernel - 1  # of the first window
