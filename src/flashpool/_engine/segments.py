@@ -125,8 +125,9 @@ def _run(library: Library, reader: Read, arrays: tuple[Any, ...], arguments: tup
         return _converted(library, reading, input, weights, guides)
     if prepared is None:
         return _compute(library, reading.operation, reading.call, input, weights, guides)
-    if prepared.forward.plan.kernel == "empty":
-        _check_without_kernel(library, reading.call.function, prepared.problem, guides)
+    problem: Any = prepared.problem
+    if 0 in (problem.rows, problem.items, problem.segments, *problem.row_shape):
+        _check_without_kernel(library, reading.call.function, problem, guides)
     return prepared.run(input, tuple([array for array in arrays[1:] if array is not None]))
 
 

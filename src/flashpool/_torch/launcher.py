@@ -77,8 +77,9 @@ class TensorLauncher(Launcher):
                 and tensor.stride() == strides
                 and tensor.dtype is dtype
                 and tensor.device == self.device
-                and not tensor.storage_offset()
-                and tensor.nbytes <= tensor.untyped_storage().nbytes()
+                # A record of winners is bytes, which must be aligned.
+                and not ((offset := tensor.storage_offset()) and dtype is torch.uint8)
+                and tensor.nbytes + offset * dtype.itemsize <= tensor.untyped_storage().nbytes()
             ):
                 return False
         return True
