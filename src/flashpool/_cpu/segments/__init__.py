@@ -1,4 +1,8 @@
-"""Segment pooling on the CPU: rows are sorted into `lists` and reduced, or if narrow go into `tables`."""
+"""Segment pooling on the CPU.
+
+Rows are sorted into `lists` and reduced, or go into `tables` if they are narrow or their columns lie apart.
+Quantiles and modes take `ranks`. `sheets` lets all of these read any strides, with the rows along any axis.
+"""
 
 from flashpool._core.contract import Purpose
 from flashpool._core.segments.operations import SegmentOperation

@@ -126,7 +126,8 @@ class RowJob(NamedTuple):
         reducer, width, vectors = self.reducer, self.columns.width, state[0].width
         if width == 1:
             while state[0].width.total > 1:
-                state = reducer.combine(*zip(*map(_halves, state), strict=True), ordered=False)  # type: ignore[misc]
+                low, high = zip(*map(_halves, state), strict=True)
+                state = reducer.combine(low, high, ordered=False)
             return state
         # In memory the lanes are narrow rows again, which are then combined one by one.
         rows = [Rows(Buffer.on_stack(member, vectors.total), width) for member in reducer.members]
