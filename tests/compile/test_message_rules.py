@@ -144,7 +144,9 @@ ELEMENTWISE = {
 def test_each_function_is_accurate_over_its_range(dtype, tolerance):
     """One message has them all, side by side."""
     sizes = torch.cat([torch.logspace(-30, 3, 400, dtype=dtype), torch.linspace(0, 20, 400, dtype=dtype)])
-    x = torch.cat([sizes, -sizes, sizes.new_tensor([math.nan])])[:, None].repeat(1, 3)
+    x = torch.cat([sizes, -sizes, sizes.new_tensor([math.nan, torch.finfo(dtype).tiny / 9])])[:, None].repeat(
+        1, 3
+    )
     index = torch.arange(len(x))
 
     def function(x):

@@ -134,10 +134,12 @@ def is_plain(tensor: object) -> bool:
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
     """What holds for the whole thread is asked only once."""
+    if not is_plain(tensors[0]):
+        return False
     for tensor in tensors[1:]:
         if type(tensor) not in _PLAIN_TYPES or _keys_of(tensor).raw_repr() & _UNUSUAL:
             return False
-    return is_plain(tensors[0])
+    return True
 
 
 def is_transformed(tensor: Tensor) -> bool:

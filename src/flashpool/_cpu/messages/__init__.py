@@ -1,4 +1,4 @@
-"""Messages on the CPU: `passes` go over the items, and `rows` works out the terms of each.
+"""Messages on the CPU: `passes` go over the items, `rows` works out the terms of each, `tiles` those of many.
 
 Nothing is sorted. The items are taken in their own order, and added to their rows in memory. So each sum has
 the order that PyTorch's scatter gives it, on any number of threads.

@@ -9,7 +9,7 @@ import numpy
 
 from flashpool._core.dtypes import DType
 from flashpool._core.messages.terms import COMPARISONS, Term
-from flashpool._jit.floats import log2, polynomial
+from flashpool._jit.floats import polynomial
 from flashpool._jit.values import Value, Width, constant, integer_like, intrinsic, where
 
 _LOG_2_HEAD = 0.693359375
@@ -35,8 +35,20 @@ def _exponentials(x: Value) -> tuple[Value, Value]:
 
 
 def _log(x: Value) -> Value:
-    found = log2(x.to(DType.float64), x.dtype is DType.float64) * math.log(2)
-    return where(x < 0.0, math.nan, found.to(x.dtype))
+    """x is a power of 2 times a fraction f near 1, whose logarithm is 2 atanh((f - 1) / (f + 1))."""
+    bits, bias, terms = (23, 127, 5) if x.dtype is DType.float32 else (52, 1023, 11)
+    is_subnormal, rounder = x < 2.0 ** (1 - bias), constant(2.0**bits, x.dtype)
+    word = where(is_subnormal, x * 2.0**bits, x).view(integer_like(x.dtype))
+    biased = word + int((2 - math.sqrt(2)) * 2**bits) >> bits
+    fraction = (word - (biased - bias << bits)).view(x.dtype)
+    exponent = (biased + rounder.view(word.dtype)).view(x.dtype) - (2.0**bits + bias)
+    exponent = where(is_subnormal, exponent - float(bits), exponent)
+    ratio = (fraction - 1.0) / (fraction + 1.0)
+    small = ratio * polynomial(ratio * ratio, [2 / (2 * term + 1) for term in range(terms)])
+    found = intrinsic("fmuladd", exponent, math.log(2), small)
+    return where(
+        x > 0.0, where(x == math.inf, x, found), where(x == 0.0, constant(-math.inf, x.dtype), math.nan)
+    )
 
 
 def _log1p(x: Value) -> Value:

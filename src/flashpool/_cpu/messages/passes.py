@@ -5,7 +5,7 @@ of those rows. It reads the whole index, which costs little beside the rows, and
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ from flashpool._core.geometry import ceil_divide
 from flashpool._core.messages.message import OWN, SHARED, Message, Output, Rows
 from flashpool._core.messages.problem import BLOCK
 from flashpool._core.messages.stages import stages_of
-from flashpool._core.messages.terms import apply, count, in_own_row, read, spread, walk
+from flashpool._core.messages.terms import Term, apply, count, in_own_row, read, spread, walk
 from flashpool._cpu.messages.rows import Item, Write
+from flashpool._cpu.messages.tiles import Round, rounds_of, tile_length
 from flashpool._jit.control import Variable, loop, when
+from flashpool._jit.function import current
 from flashpool._jit.launch import Worker
 from flashpool._jit.memory import CACHE_LINE, Buffer
 from flashpool._jit.values import Operand, Value, constant, typed, where
@@ -115,12 +117,11 @@ class _Share:
                 with when(self._owns(first // self.run)):
                     yield first, (first + self.run).clamp(max=self.arrays.counts[place])
 
-    def items(self) -> Iterator[tuple[Value, Value]]:
-        """Loops over this thread's items in their order. With each comes one that follows soon."""
+    def batches(self) -> Iterator["_Batch"]:
+        """Loops over this thread's items in their order, many at a time."""
         items = self.arrays.counts[OWN]
         if self.owners is None or self.owners < 0:
-            for item in loop(self.blocks[0] * BLOCK, (self.blocks[1] * BLOCK).clamp(max=items)):
-                yield item, (item + ITEMS_AHEAD).clamp(max=items - 1)
+            yield _Batch(self.blocks[0] * BLOCK, (self.blocks[1] * BLOCK).clamp(max=items), None)
             return
         own = Buffer.on_stack(DType.int64, BATCH)
         for start in loop(0, items, BATCH):
@@ -129,8 +130,19 @@ class _Share:
             for item in loop(start, (start + BATCH).clamp(max=items)):
                 own.store(found.value, item)
                 found.value += typed(self._owns(self.arrays.row(self.owners, item) // self.run))
-            for number in loop(0, found.value):
-                yield own.load(number), own.load((number + ITEMS_AHEAD).clamp(max=found.value - 1))
+            yield _Batch(typed(0), found.value, own)
+
+
+class _Batch(NamedTuple):
+    first: Value
+    end: Value
+    listed: Buffer | None  # the item that each number stands for, unless they are the same
+
+    def item(self, number: Value) -> Value:
+        return number if self.listed is None else self.listed.load(number)
+
+    def coming(self, number: Value) -> Value:
+        return self.item((number + ITEMS_AHEAD).clamp(max=self.end - 1))
 
 
 def _clear(output: Output, result: Buffer, share: _Share) -> None:
@@ -141,15 +153,17 @@ def _clear(output: Output, result: Buffer, share: _Share) -> None:
         return
     # Only a row that has items starts from an infinity. Its first element marks it.
     start = constant(-math.inf if output.reduce == "max" else math.inf, result.dtype)
-    for item, _ in share.items():
-        result.store(share.arrays.row(place, item) * width, start)
+    for batch in share.batches():
+        for number in loop(batch.first, batch.end):
+            result.store(share.arrays.row(place, batch.item(number)) * width, start)
     for first, end in share.rows(place):
         for row in loop(first, end):
-            result.at(row * width).fill(width, result.load(row * width))
+            mark, memory = read(0, 1), result.at(row * width)
+            Item(result.dtype, {mark: memory}).write([Write(spread(mark, width), memory)])
 
 
-def _write_pass(message: Message, own: Pass, arrays: _Arrays, share: _Share) -> None:
-    written = [(message.outputs[number], arrays.results[number]) for number in own.outputs]
+def _stored(message: Message, own: Pass, arrays: _Arrays) -> dict[Term, tuple[Rows, Buffer]]:
+    """The terms that a pass finds in memory."""
     stored = {
         read(number, rows.width): (rows, arrays.operands[number])
         for number, rows in enumerate(message.operands)
@@ -160,29 +174,85 @@ def _write_pass(message: Message, own: Pass, arrays: _Arrays, share: _Share) -> 
             rows = message.outputs[number].rows
             place = term.details[2] if term.function == "statistic" else rows.place
             stored[term] = rows._replace(place=place), arrays.results[number]
-    needed = walk((output.term for output, _ in written), stored.__contains__)
-    sources = {term: stored[term] for term in needed if term in stored}
-    touched = [*sources.values(), *((output.rows, result) for output, result in written)]
-    places = sorted({rows.place for rows, _ in touched})
+    return stored
+
+
+class _Tile:
+    """Some items of a batch, and the terms that have been worked out for all of them."""
+
+    def __init__(
+        self,
+        stored: Mapping[Term, tuple[Rows, Buffer]],
+        arrays: _Arrays,
+        batch: _Batch,
+        first: Value,
+        end: Value,
+    ) -> None:
+        self.stored, self.arrays, self.batch, self.first, self.end = stored, arrays, batch, first, end
+        self.tiles: dict[Term, Buffer] = {}
+
+    def take(self, round: Round, length: int) -> None:
+        dtype = self.arrays.dtype
+        new = {
+            term: Buffer.on_stack(dtype, length * term.width) for term in (*round.arguments, *round.results)
+        }
+        if round.arguments:
+            for slot, _, item in self._items(round.arguments, []):
+                item.write([Write(term, new[term].at(slot * term.width)) for term in round.arguments])
+        self.tiles |= new
+        round.work_out(self.tiles, self.end - self.first, dtype)
+
+    def write(self, written: Sequence[tuple[Output, Buffer]]) -> None:
+        targets = [(output.rows, result) for output, result in written]
+        for _, numbers, item in self._items([output.term for output, _ in written], targets):
+            writes = [
+                Write(
+                    term, result.at(numbers[rows.place] * rows.width), None if rows.place == OWN else reduce
+                )
+                for (term, rows, reduce), result in written
+            ]
+            item.write(writes)
+
+    def _items(
+        self, roots: Sequence[Term], targets: Sequence[tuple[Rows, Buffer]]
+    ) -> Iterator[tuple[Value, dict[int, Operand], Item]]:
+        """Loops over the items. With each come its place in the tile, and the numbers of its rows."""
+        needed = walk(roots, lambda term: term in self.stored or term in self.tiles)
+        sources = {term: self.stored[term] for term in needed if term in self.stored}
+        touched, arrays, batch = [*sources.values(), *targets], self.arrays, self.batch
+        # With short rows, the processor itself runs many items ahead.
+        are_long = any(rows.width * array.dtype.itemsize >= CACHE_LINE for rows, array in touched)
+        for number in loop(self.first, self.end):
+            slot, coming = number - self.first, batch.coming(number)
+            for rows, array in touched if are_long else ():
+                if rows.place >= 0:
+                    _prefetch(array, rows, arrays.indices[rows.place].load(coming))
+                elif rows.place == OWN and batch.listed:
+                    _prefetch(array, rows, coming)
+            places = sorted({rows.place for rows, _ in touched})
+            numbers = {place: arrays.row(place, batch.item(number)) for place in places}
+            held = {term: tile.at(slot * term.width) for term, tile in self.tiles.items()}
+            for term, (rows, array) in sources.items():
+                held[term] = array if rows.place == SHARED else array.at(numbers[rows.place] * rows.width)
+            yield slot, numbers, Item(arrays.dtype, held)
+
+
+def _write_pass(message: Message, own: Pass, arrays: _Arrays, share: _Share) -> None:
+    written = [(message.outputs[number], arrays.results[number]) for number in own.outputs]
+    stored, lanes = _stored(message, own, arrays), current().isa.lanes(arrays.dtype)
+    rounds = rounds_of([output.term for output, _ in written], stored.__contains__, lanes)
     for output, result in written:
         if output.rows.place != OWN:
             _clear(output, result, share)
-    for item, coming in share.items():
-        for rows, array in touched:
-            if rows.place >= 0 or (rows.place == OWN and share.is_by_rows):
-                _prefetch(
-                    array, rows, coming if rows.place == OWN else arrays.indices[rows.place].load(coming)
-                )
-        numbers = {place: arrays.row(place, item) for place in places}
-        held_rows = {
-            term: array if rows.place == SHARED else array.at(numbers[rows.place] * rows.width)
-            for term, (rows, array) in sources.items()
-        }
-        writes = [
-            Write(term, result.at(numbers[rows.place] * rows.width), None if rows.place == OWN else reduce)
-            for (term, rows, reduce), result in written
-        ]
-        Item(arrays.dtype, held_rows).write(writes)
+    for batch in share.batches():
+        if not rounds:
+            _Tile(stored, arrays, batch, batch.first, batch.end).write(written)
+            continue
+        for first in loop(batch.first, batch.end, length := tile_length(rounds, lanes)):
+            tile = _Tile(stored, arrays, batch, first, (first + length).clamp(max=batch.end))
+            for round in rounds:
+                tile.take(round, length)
+            tile.write(written)
     for output, result in written:
         if output.reduce == "mean":
             counted = [each.holds for each in message.outputs].index(count(output.rows.place))

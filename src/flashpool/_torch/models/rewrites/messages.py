@@ -25,9 +25,9 @@ aten = torch.ops.aten
 
 SORTED_ITEMS = 2**15
 """From about so many items on, sorting them into segments repays itself."""
-MOST_WIDTHS = 4
+SPARE_COMPILES = 2
 """A message has the widths of its rows as numbers. Dynamo gives up on a function that it compiles too often,
-so from this many compiles on, a width that varies is left to vary."""
+so once it has no more than this many compiles left, a width that varies is left to vary."""
 
 
 def _follows_a_gather(step: Step) -> bool:
@@ -80,7 +80,7 @@ def _read(
 def _call(match: Match, reader: MessageReader, message: Message) -> New | None:
     varying = [(size, number) for size, number in reader.assumed if not private.expression_of(size).is_number]
     if varying and (
-        private.earlier_compiles() >= MOST_WIDTHS or any(match.program.must_vary(size) for size, _ in varying)
+        private.compiles_left() <= SPARE_COMPILES or any(match.program.must_vary(size) for size, _ in varying)
     ):
         return None
     if not all(holds(size == number) for size, number in varying):
@@ -91,8 +91,11 @@ def _call(match: Match, reader: MessageReader, message: Message) -> New | None:
     return New(replacements.message, message.text, [source for source, _ in reader.operands], vectors, sizes)
 
 
-def _tensors_made(reader: MessageReader) -> int:
-    return sum(not step.viewed for step in reader.fused)
+def _spares(reader: MessageReader, message: Message, tensors: int) -> bool:
+    """Whether it is worth a kernel. With single numbers, PyTorch is slower only at its gathers."""
+    gathers = sum(runs(step, poolings.GATHERS) for step in reader.fused)
+    has_rows = any(term.width > 1 for term in message.terms)
+    return sum(not step.viewed for step in reader.fused) >= tensors and (has_rows or gathers >= 2)
 
 
 def _is_weighted_row(message: Message) -> bool:
@@ -118,7 +121,7 @@ def _scattered(match: Match, from_zeros: bool) -> New | None:
         return found and reader.message(*found)
 
     found = _read(match, read)
-    if not found or _tensors_made(found[0]) < 2 or _is_weighted_row(found[1]):
+    if not found or not _spares(*found, tensors=2) or _is_weighted_row(found[1]):
         return None
     if (call := _call(match, *found)) is None or from_zeros:
         return call
@@ -138,7 +141,7 @@ def _for_each_edge(match: Match) -> New | None:
     if not (is_new and root.ndim and _is_arithmetic(root) and _follows_a_gather(root)):
         return None
     found = _read(match, lambda reader: reader.message(reader.term(root)))
-    return _call(match, *found) if found and _tensors_made(found[0]) >= 3 else None
+    return _call(match, *found) if found and _spares(*found, tensors=3) else None
 
 
 def _has_few_items(match: Match, items: Any) -> bool:

@@ -126,10 +126,10 @@ def dynamic_axes(tensor: Tensor) -> set[int]:
     return set(getattr(tensor, "_dynamo_dynamic_indices", ()))
 
 
-def earlier_compiles() -> int:
-    """How often Dynamo has compiled the function before."""
+def compiles_left() -> int:
+    """How often Dynamo will still compile the function, counting this time."""
     current = torch._guards.CompileContext.current_compile_id()
-    return (current and current.frame_compile_id) or 0
+    return torch._dynamo.config.recompile_limit - ((current and current.frame_compile_id) or 0)
 
 
 @contextmanager
