@@ -6,10 +6,12 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.nn.functional as F
-from support.rewriting import cases, draw, rules_fired
+from support.rewriting import Model, cases, draw, rules_fired
 from torch.utils.checkpoint import checkpoint
 
+import flashpool
 from flashpool._engine import dispatch
+from flashpool._torch.models import compiling
 from flashpool._torch.models.compiling import watching
 from flashpool._torch.models.reporting.steps import bytes_kept
 from flashpool._torch.models.rewrites import messages
@@ -226,6 +228,29 @@ def test_a_batch_of_gradients():
         for each in (torch.compile(transformer, backend="flashpool"), transformer)
     ]
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.slow
+def test_dynamo_does_not_trace_a_backward_that_the_compiled_function_calls():
+    def step(x, *others):
+        gine(x, *others).sum().backward()
+
+    (x, *others), graphs = graph(), []
+
+    def backend(module, inputs):
+        graphs.append(module)
+        return compiling.flashpool(module, inputs)
+
+    with only_messages():
+        torch.compile(step, backend=backend)(x.requires_grad_(), *others)
+    torch.testing.assert_close(x.grad, torch.autograd.grad(gine(x, *others).sum(), x)[0])
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_the_report_names_the_poolings_of_a_softmax():
+    rows = flashpool.report(Model(lambda _, *given: transformer(*given)).eval(), *graph()).poolings
+    assert [row.rules for row in rows] == [(MESSAGE,)] * 3
 
 
 @pytest.mark.slow

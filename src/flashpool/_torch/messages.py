@@ -75,6 +75,7 @@ class FlashMessage(private.SingleLevelFunction):
         return tuple(_added_up(training.message, results))
 
     @staticmethod
+    @private.hide_from_dynamo  # which is still watching if a compiled function calls `backward`
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (training, sizes), saved = ctx.call, ctx.saved_tensors
         found: list[Tensor | None] = [None] * len(training.forward.operands)

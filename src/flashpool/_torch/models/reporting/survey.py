@@ -86,7 +86,7 @@ def _is_at(rewrite: Rewrite, site: CallSite) -> bool:
 
 def _rules_at(site: CallSite, rewrites: Sequence[Rewrite]) -> tuple[str, ...]:
     """After a graph break, one graph may serve several modules of a class, and names only the first."""
-    fitting = [each for each in rewrites if _is_at(each, site)]
+    fitting = [each for outer in rewrites for each in (outer, *outer.inner) if _is_at(each, site)]
     own = [each for each in fitting if each.module == id(site.module)]
     return tuple(dict.fromkeys(each.rule for each in own or fitting))
 

@@ -18,3 +18,5 @@ class Rewrite(NamedTuple):
     # The id and the class of the module that made the call, if Dynamo says.
     module: int | None
     kind: type | None
+    # The other poolings that it took in, as a message does those of a softmax.
+    inner: tuple["Rewrite", ...] = ()

@@ -105,10 +105,10 @@ def _apply_rules(program: Program, skips: Skips | None) -> tuple[list[Rewrite], 
                 except Unsafe as reason:
                     log.debug("%s leaves %s, since %s", name, step.node, reason)
                 else:
-                    done.append(_describe(name, match.site))
+                    done.append(_describe(name, match.site, match.inner_sites))
     return done, pairs
 
 
-def _describe(name: str, site: Step) -> Rewrite:
+def _describe(name: str, site: Step, inner: Sequence[Step] = ()) -> Rewrite:
     shape = tuple(size if type(size) is int else None for size in tensors_in(site.value)[0].shape)
-    return Rewrite(name, shape, *private.module_of(site.node))
+    return Rewrite(name, shape, *private.module_of(site.node), tuple(_describe(name, each) for each in inner))

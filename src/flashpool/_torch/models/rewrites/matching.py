@@ -45,6 +45,7 @@ class Match:
         self.program = program
         self.root = root  # the step whose result is replaced
         self.site = root  # the pooling, where `report` lists the rule
+        self.inner_sites: list[Step] = []
         self.steps = {root}
         self.shared: set[Step] = set()
 

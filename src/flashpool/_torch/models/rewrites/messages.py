@@ -87,6 +87,7 @@ def _call(match: Match, reader: MessageReader, message: Message) -> New | None:
         return None
     match.steps |= reader.match.steps
     match.shared |= reader.match.shared
+    match.inner_sites = [step for step in sorted(reader.fused) if runs(step, poolings.SCATTERS)]
     vectors, sizes = zip(*((index.vector, index.rows) for index in reader.indices), strict=True)
     return New(replacements.message, message.text, [source for source, _ in reader.operands], vectors, sizes)
 
