@@ -76,9 +76,11 @@ def failures():
         log.removeHandler(handler)
 
 
+@contextmanager
 def as_if_large():
-    """Has the back end sort the items of any segment pool, as it does those of a large graph."""
-    return mock.patch.object(messages, "SORTED_ITEMS", 0)
+    """As for a large graph, segment pools sort their items, and messages are cut up for threads."""
+    with mock.patch.object(messages, "SORTED_ITEMS", 0), mock.patch("flashpool._cpu.messages.SHARED_WORK", 0):
+        yield
 
 
 def rules_fired(model, *inputs, then=(), backend="flashpool", dynamic=None, tolerance=None):
