@@ -362,6 +362,12 @@ def source_is_written_between(x, y, e, j, i):
     return scatter((rows + e).relu(), i, 12)
 
 
+def made_in_inference_mode(x, y, e, j, i):
+    with torch.inference_mode():
+        offsets = e * 2
+    return scatter((x[j] + offsets).tanh(), i, 12)
+
+
 def rows_are_returned(x, y, e, j, i):
     rows = x[j] + e
     return scatter(rows.relu() * 2, i, 12), rows
@@ -370,13 +376,14 @@ def rows_are_returned(x, y, e, j, i):
 @cases(
     0,
     source_is_written_between=source_is_written_between,
+    made_in_inference_mode=made_in_inference_mode,
     rows_are_returned=rows_are_returned,
     sum_over_the_edges=layer(lambda a, b, e: a * (a + b).sum(0)),
     rows_in_another_order=layer(lambda a, b, e: (a + b).flip(0) * e),
     rows_cut_anew=layer(lambda a, b, e: (a + b).view(2, 5, 40).permute(2, 0, 1) * e),
     statistic_of_the_other_end=lambda x, y, e, j, i: scatter(scatter(x[j] * e, i, 12)[j] * e, i, 12),
 )
-def test_what_is_no_function_of_one_edge_is_still_right(function):
+def test_a_near_miss_is_still_right(function):
     assert rules_fired(function, *graph())
 
 

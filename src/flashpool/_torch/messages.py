@@ -177,9 +177,11 @@ def _watched(choice: Choice, run: Run, *tensors: Tensor) -> bool | None:
 # Tracers and dispatch modes see an operator. No saved graph holds it, and it has no derivative of its own.
 
 
-def _through_operator(operation: MessageOperation, message: Message, *arguments: Any) -> Any:
+def _through_operator(
+    operation: MessageOperation, message: Message, tensors: Sequence[Tensor], counts: tuple[int, ...]
+) -> Any:
     with torch.no_grad():
-        return torch.ops.flashpool._message(operation.value, message.text, *arguments)
+        return torch.ops.flashpool._message(operation.value, message.text, tensors, counts)
 
 
 def _device_kernel(

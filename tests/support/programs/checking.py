@@ -154,7 +154,9 @@ def observe(program, function, model, growth, keeps_autograd, differentiates=Tru
     try:
         seen["gradients"] = gradients_of(results, wanted, generator, create_graph=twice)
         if twice:
-            seen["second derivatives"] = gradients_of(seen["gradients"], wanted, generator)
+            # Whether a slope is written in terms of the result, as that of exp is, shows only at that result.
+            sources = [each for each in wanted if each.is_leaf or not settings.has_message]
+            seen["second derivatives"] = gradients_of(seen["gradients"], sources, generator)
     except RuntimeError as error:
         seen["backward"] = error
     return seen

@@ -74,6 +74,7 @@ def draw(seed, attempt=0, only_messages=False):
         exported=rng.random() < 0.003,
         overwritten=rng.random() < 0.2,
         twice=rng.random() < 0.1,
+        has_message=pattern is attending,
         many_edges=rng.random() < 0.6,
     )
     writer = Writer(rng, settings)
@@ -341,7 +342,7 @@ ROUNDING_TERMS = (
 FINITE_TERMS = (
     "F.elu({a})",
     "F.softplus({a})",
-    "{a} * {b}.norm(dim=-1, keepdim=True)",
+    "{a} * ({b} + 0.3).norm(dim=-1, keepdim=True)",
     "F.relu6({a})",
     "F.gelu({a})",
 )

@@ -69,6 +69,7 @@ class Settings(NamedTuple):
     exported: bool
     overwritten: bool  # the caller writes to the inputs and results before backward
     twice: bool  # the gradients are differentiated again
+    has_message: bool
     many_edges: bool  # the back end takes the graph for a large one
 
 

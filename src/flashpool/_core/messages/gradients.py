@@ -61,7 +61,7 @@ def _among_items(total: Term, reduced: Term) -> Term:
 def _pull_back(gradient: Term, term: Term) -> Sequence[Term | None]:
     match term.function:
         case "view":
-            return [collect(term.inputs[0].width, [(gradient, *term.details)])]
+            return [collect(term.inputs[0].width, [(gradient, term.details[0])])]
         case "collect":
             return [view(gradient, strided) for strided in term.details]
         case "statistic":

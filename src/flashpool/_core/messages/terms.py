@@ -159,7 +159,7 @@ def statistic(source: Term, reduce: str, index: int, seen_by: int | None = None)
 
 def in_own_row(seen: Term) -> Term:
     """For a statistic, the one that its own index reads. Any other term stays."""
-    return statistic(*seen.inputs, *seen.details[:2]) if seen.function == "statistic" else seen  # type: ignore[call-arg]
+    return statistic(seen.inputs[0], *seen.details[:2]) if seen.function == "statistic" else seen
 
 
 def count(index: int) -> Term:

@@ -24,5 +24,5 @@ def recipe(operation: MessageOperation, problem: MessageProblem, variant: Varian
     passes = passes_of(message, parts > 1)
     # Threads wait for each other only at the end of a launch.
     kernels = [Kernel(message, problem.dtype, each) for each in (zip(passes) if parts > 1 else [passes])]
-    launches = [Launch(kernel, parts, len(operands + results), parts, work) for kernel in kernels]
+    launches = [Launch(kernel, parts, len(operands + results), parts, work) for kernel in kernels]  # type: ignore[arg-type]
     return Recipe(tuple(Step("messages", launch) for launch in launches))

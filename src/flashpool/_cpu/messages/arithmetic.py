@@ -74,7 +74,7 @@ def _tail_series(degree: int) -> list[float]:
         return math.erfc(x / math.sqrt(2)) * math.exp(x * x / 2) / 2
 
     fit = numpy.polynomial.Chebyshev.interpolate(numpy.vectorize(ratio), degree, [-0.8, 1])
-    return fit.convert(kind=numpy.polynomial.Polynomial).coef.tolist()  # type: ignore[no-any-return]
+    return [*map(float, fit.convert(kind=numpy.polynomial.Polynomial).coef)]
 
 
 def _ndtr(x: Value) -> Value:

@@ -31,30 +31,27 @@ def evaluate(
     ]
     values: dict[Term, Tensor] = {}
 
-    def value_of(term: Term, *inputs: Tensor) -> Tensor:
+    def value_of(term: Term, *inputs: Tensor) -> Any:
         places = (torch.tensor(strided.places(), device=like.device) for strided in term.details)
         match term.function, term.details:
             case "read", (number,):
                 place, rows = message.operands[number].place, operands[number].reshape(-1, term.width)
                 return rows.expand(items, -1) if place < 0 else rows.index_select(0, indices[place])
             case "constant", (number,):
-                return torch.full((), number, dtype=torch.float64, device=like.device).expand(
-                    items, term.width
-                )
+                return torch.full((), number, dtype=torch.float64, device="cpu").expand(items, term.width)
             case "statistic", (reduce, index, seen_by):
-                return _reduced(inputs[0], reduce, indices[index], counts[index]).index_select(
-                    0, indices[seen_by]
-                )
+                reduced = _reduced(inputs[0], reduce, indices[index], counts[index])
+                return reduced.index_select(0, indices[seen_by])
             case "view", _:
                 return inputs[0].index_select(1, next(places))
             case "collect", _:
                 parts = torch.cat(inputs, 1)
                 return parts.new_zeros(items, term.width).index_add(1, torch.cat([*places]), parts)
             case "ndtr", _:
-                return torch.special.ndtr(*inputs)  # type: ignore[no-any-return]
+                return torch.special.ndtr(*inputs)
             case "where", _:
                 return torch.where(inputs[0] != 0, *inputs[1:])
-        return getattr(torch, term.function.removeprefix("true"))(*inputs)  # type: ignore[no-any-return]
+        return getattr(torch, term.function.removeprefix("true"))(*inputs)
 
     for term in message.terms:
         values[term] = value_of(term, *map(values.__getitem__, term.inputs)).to(like.dtype)

@@ -238,7 +238,7 @@ class MessageReader:
         if min(axes, default=-1) < 0 or not holds(call.arguments.get("ord", 2) == 2):
             return None
         if call.operator is aten.cat:
-            return self._concatenated(step, sources, *axes, place)  # type: ignore[arg-type, call-arg]
+            return self._concatenated(step, sources, min(axes), place)
         row, term = self._row(sources[0]), self.term(sources[0], place)
         kept = [1 if axis in axes else size for axis, size in enumerate(row)]
         is_norm = call.operator is aten.linalg_vector_norm

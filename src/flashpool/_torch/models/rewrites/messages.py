@@ -161,7 +161,7 @@ def segments_without_sort(match: Match) -> New | None:
     source, weights = pool["source"], pool.get("weights")
     if weights is not None and not is_vector(weights, 0):
         return None
-    reader = MessageReader(Match(match.program, match.root), {source, weights})
+    reader = MessageReader(Match(match.program, match.root), {source, weights or source})
     place = reader.place_of(pool["index"], pool["size"])
     origin = reader.place_of(pool["gather"], source.shape[0], pool["wraps"]) if "gather" in pool else OWN
     try:

@@ -157,11 +157,12 @@ def _is_write_seen(
 def exposed_saves(program: Program, step: Step) -> set[Hashable]:
     """What a new step saves for backward that the old ones did not, and that may be written to before then.
 
-    The caller is free to write to any input or output.
+    The caller is free to write to any input or output. What inference mode has made cannot be saved at all.
     """
     saved = program.memories.of(step.saves) - program.memories.of(step.inherited_saves or ())
     if not saved:
         return saved
     later = list(program.after(step))
     returned = program.memory_of(later[-1].reads)
-    return saved & (program.outside_memory().keys() | returned | _written(program, later))
+    unsavable = program.memory_of(each for each in program if each.mode.inference)
+    return saved & (program.outside_memory().keys() | returned | _written(program, later) | unsavable)
