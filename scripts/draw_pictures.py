@@ -26,7 +26,11 @@ def cells(panel, title, shades, letters=()):
 
 def windows(figure):
     """A row for each window, with its elements in blue."""
-    calls = {"(3,)": {}, "(3,), stride=1": {"stride": 1}, "(3,), stride=2, dilation=2": {"stride": 2, "dilation": 2}}
+    calls = {
+        "(3,)": {},
+        "(3,), stride=1": {"stride": 1},
+        "(3,), stride=2, dilation=2": {"stride": 2, "dilation": 2},
+    }
     figure.suptitle("Windows along 9 elements, one in each row", weight="bold")
     for panel, (title, options) in zip(figure.subplots(1, 3), calls.items(), strict=True):
         cells(panel, title, pool(np.eye(9), "sum", (3,), **options).T)
@@ -81,6 +85,8 @@ def draw_filters():
 
 
 if __name__ == "__main__":
-    rcParams.update({"font.size": 9, "axes.titlesize": 9, "svg.fonttype": "none", "svg.hashsalt": "flashpool"})
+    rcParams.update(
+        {"font.size": 9, "axes.titlesize": 9, "svg.fonttype": "none", "svg.hashsalt": "flashpool"}
+    )
     draw_windows()
     draw_filters()

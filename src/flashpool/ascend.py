@@ -1,4 +1,4 @@
-"""For code written against Ascend's pooling operators. docs/ascend.md is the guide."""
+"""For code written against Ascend's pooling operators."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,9 @@
 """A module for every pooling function, each a subclass of PyTorch's where it has one.
 
-Pickles name these classes and hold their attributes, so neither may move or change.
+They print, copy and pickle as PyTorch's do, and take the further arguments that flashpool's functions take.
 """
+
+# Pickles name these classes and hold their attributes, so neither may move or change.
 
 import math
 

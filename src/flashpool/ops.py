@@ -1,6 +1,15 @@
-"""Forward and backward as separate operators, in ATen's argument order. docs/api.md has the rules.
+"""Forward and backward as separate operators, in ATen's argument order, for code that runs its own backward.
 
-A backward operator reads only the shape, strides and dtype of `input`, so a meta tensor serves.
+- A backward operator reads only the shape, strides and dtype of `input`, so a meta tensor serves.
+- The dtype of `indices` says what it is: int64 or int32 indices, the uint8 mask, or in 2-D Ascend's int8
+  buffer. Each entry must point at a real element of its own window. int32 serves planes of 2^31 elements.
+- The uint8 mask is opaque, and may change in any release. Pass it to the backward operator with the same
+  window, and do not store it.
+- `out` is a tensor, or a pair for two results. It must have the result's exact dtype and device, and may not
+  overlap an input, itself or its partner. It may have any strides, and is resized if its shape differs.
+  Neither it nor the data may require grad while grad mode is on. A refused call leaves it untouched.
+- Without `out` the operators are differentiable. They ignore autocast.
+- In a saved graph, those that return indices become PyTorch's own. The others need flashpool to load.
 """
 
 # mypy: disable-error-code="no-any-return"

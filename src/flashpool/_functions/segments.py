@@ -92,6 +92,18 @@ def segment_pool(
         int64, or uint64 for that dtype. Their mean or variance has the default float type, or float64 for an
         array. A dask array gives a lazy one, of unknown length if the index is lazy and there is no `size`.
 
+    Notes:
+        - Each reduction follows the rules of `pool`. Of equal items the first gets the whole gradient.
+        - An index out of range, a negative one included, or offsets that fall or do not span the items,
+          raise an `IndexError` that names the entry.
+        - `weights` get a gradient. Under autocast they may be another float than the input, and for arrays
+          they promote as in NumPy.
+        - On the CPU, results and gradients are the same to the bit for every number of threads, and new
+          numbers of rows, items or segments compile nothing.
+        - Under `torch.compile`, pass `size`, or the result's shape depends on the data.
+        - For backward it keeps the indices and weights, and an int32 for each result that picks an item. It
+          keeps the input only for a variance, a product, logsumexp, `skip_nan` or the weights' gradient.
+
     Example:
         >>> nodes = torch.tensor([[1.0], [2.0], [6.0]])
         >>> source, target = torch.tensor([[1, 2, 0], [0, 0, 1]])

@@ -82,6 +82,23 @@ def pool(
         uint64 that. Any other result of integers has the default float type, which for an array is float64.
         A dask array gives a lazy one, whatever its chunks are.
 
+    Notes:
+        - Of equal elements the first gets the gradient. A quantile between two shares it by their weights.
+          No gradient flows to an element that does not count, from `empty`, or from a deviation of 0.
+        - No error is carried from one window to the next, and a NaN reaches only the windows that hold it.
+          A variance is never negative, is 0 on constant data, and stays accurate far from zero. A window
+          with no more elements than `correction` gives `empty`.
+        - A sum, mean, variance or logsumexp is finite if its dtype can hold it. A product of floats is taken
+          in float64, and one of integers wraps around. At three zeros its third derivative is NaN.
+        - An integer cannot be NaN, so where a window of integers may be empty, `empty` must be an integer.
+          In a compiled graph that is so for any mask.
+        - Sums and means take complex numbers.
+        - Any strides are read in place, and a broadcast mask is not expanded. Padding is copied only in a
+          compiled or transformed graph, and for the gradient of a quantile that interpolates or of a window
+          of over 256 elements that selects one.
+        - For backward, a reduction that picks an element keeps a byte for each output. A sum or a mean keeps
+          the mask, and the input only with `skip_nan`. The others keep the input.
+
     Example:
         >>> signal = torch.tensor([1.0, 3.0, float("nan"), 7.0])
         >>> flashpool.pool(signal, "mean", (2,), skip_nan=True)

@@ -34,6 +34,11 @@ def roi_align(
     Returns:
         A contiguous tensor of shape (K, C, *output_size). Only the input gets a gradient.
 
+    Notes:
+        Samples lie at the centres of equal parts of a bin, up to 65,536 along an axis. One below -1 or above
+        the size is 0, and stays in the divisor. One between there and the edge moves to the edge. An axis
+        may have 2^24 bins. Coordinates and sums are never worked out in 16 bits.
+
     Example:
         >>> ramp = torch.arange(16.0).view(1, 1, 4, 4)
         >>> flashpool.roi_align(ramp, torch.tensor([[0.0, 0, 0, 4, 4]]), 2, aligned=True)
@@ -63,6 +68,11 @@ def roi_pool(
     Returns:
         A contiguous tensor of shape (K, C, *output_size). A bin that is off the map is 0, and NaN is skipped.
         The first maximum of a bin gets its gradient.
+
+    Notes:
+        A side is `end - start + 1`, and at least 1. Bin `i` runs from `floor(i * (side / bins))` up to
+        `ceil((i + 1) * (side / bins))`, worked out in floating point and clipped to the map. A bin with
+        nothing above float32's lowest number gives that number and no gradient.
 
     Example:
         >>> ramp = torch.arange(16.0).view(1, 1, 4, 4)

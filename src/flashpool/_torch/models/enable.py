@@ -34,7 +34,12 @@ def enable(devices: Iterable[str] | None = None) -> None:
     """Sends PyTorch's own pooling calls to flashpool's kernels, for the whole process.
 
     No model, class or graph changes. A call that flashpool declines, that is invalid or that is too small to
-    gain goes to PyTorch in silence.
+    gain goes to PyTorch in silence. What is too small is estimated from the windows: on the CPU any input of
+    under 16,384 elements, and on a GPU of under 4,194,304. Of Lp pooling only the inner average is reached.
+
+    A large call that PyTorch refuses and flashpool accepts may then work, while a small one still fails. A
+    dilated window that holds no real element is an error if a gradient is wanted, since PyTorch's backward
+    would write out of bounds.
 
     Args:
         devices: the types of device to take calls on, from `"cpu"`, `"cuda"` and `"npu"`. The list replaces

@@ -19,10 +19,17 @@ def report(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     A model in training mode is timed forward and backward, and the bytes that it keeps for backward are
     counted. Call `model.eval()` first to time inference. The model runs about 20 times and is compiled once,
     and progress is shown on standard error. Its parameters, gradients and buffers, the arguments, the
-    random state and PyTorch's dispatcher are left as they were found.
+    random state and PyTorch's dispatcher are left as they were found. Your own hooks run as usual. A model with
+    lazy parameters must have run once, and one on the meta device is refused.
+
+    A line is advised if it gains 5% in time, or 10% in memory at no cost in time. The back end is advised
+    over `enable()` only if it is that much better again. If Dynamo fails, the report has all else.
 
     Returns:
-        A frozen record of `poolings`, of `ways` by name, the `advice`, and the `line` to add or None.
+        A frozen record of `poolings`, of `ways` by name, the `advice`, and the `line` to add or None. A
+        pooling has `module`, `call`, `shape`, `count`, `reached_by`, `missed_by`, `rules`, `kernel`,
+        `pytorch_seconds`, `flashpool_seconds` and `share`. It is timed alone, so what the back end saves
+        around it shows only in a way, which has `seconds`, `bytes_kept` and `failure`.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.MaxPool2d(3, 2, 1)).eval()
