@@ -26,7 +26,7 @@ FIRST ?= 0
 BACKEND ?= flashpool
 
 .PHONY: demo test test-all test-slow test-vision test-oldest lint test-large fuzz test-install test-versions gpu figures
-.PHONY: fuzz-programs test-newest test-without-torch test-windows test-arm
+.PHONY: docs pictures fuzz-programs test-newest test-without-torch test-windows test-arm
 
 demo: .venv/has-flashpool
 	$(BIN)/python -m benchmarks.demo
@@ -52,6 +52,12 @@ test-without-torch:
 
 test-oldest: $(ENVIRONMENTS)/oldest/has-packages
 	$(SHARED) $(ENVIRONMENTS)/oldest/bin/python -m pytest -n 2 -m "not slow"
+
+docs: .venv/has-tools
+	$(BIN)/mkdocs build --strict
+
+pictures: .venv/has-tools
+	$(BIN)/python scripts/draw_pictures.py
 
 lint: .venv/has-tools
 	$(BIN)/ruff check
@@ -91,7 +97,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-flashpool: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[torch]'
+	$(INSTALL) '.[torch]' scipy
 	touch $@
 
 .venv/has-peers: .venv/has-tools

@@ -1,4 +1,4 @@
-"""What a file in suites/ is made of. README.md has an example."""
+"""What a file in suites/ is made of. suites/statistics.py is an example."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Benchmark(Suite):
     """A suite with targets and tables. It measures its `entries`, and whatever else its targets need."""
 
     targets: Sequence[Target] = ()
-    # Blocks for the docs, by name. Without any, the suite's own name gives a table of its rows.
+    # Blocks for the docs, by name.
     tables: Mapping[str, Callable[[Results], str]] = field(default_factory=dict)
     needs_vision: bool = False  # whether it is recorded in the environment that has torchvision
 

@@ -6,45 +6,34 @@ A block is whatever lies between `<!-- figures: NAME -->` and `<!-- /figures -->
 import re
 from pathlib import Path
 
-from benchmarks import tables
+from benchmarks import model_tables, tables
 from benchmarks.reading import results_from
-from benchmarks.registry import ADDED, EVERY_SUITE
+from benchmarks.registry import ADDED
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 BLOCK = re.compile(r"(<!-- figures: ([\w-]+) -->\n).*?(<!-- /figures -->)", re.DOTALL)
+NOT_RECORDED = "Not recorded yet.\n"
 
-# For each block, the file of results that it shows, and how.
-SOURCES = {
-    "headline": ("workloads", tables.headline),
-    "machine": ("workloads", tables.machine),
-    "sweep": ("sweep", tables.losses),
-    **{suite: (suite, tables.each_case) for suite in ("workloads", "models", "family", *ADDED)},
-    **{block: (suite, show) for suite, each in ADDED.items() for block, show in each.tables.items()},
-}
+OF_ALL_SUITES = {"overview": tables.overview, "misses": tables.misses, "origin": tables.origin}
+OF_MODELS = {"models-headline": model_tables.headline, "models": model_tables.both_ways}
+OF_ONE_SUITE = {block: (suite, show) for suite, each in ADDED.items() for block, show in each.tables.items()}
+_SUITES = *(line[1] for line in tables.OVERVIEW), *(each[0] for each in OF_ONE_SUITE.values())
+SHOWN = [*dict.fromkeys(_SUITES), *model_tables.SUITES]
+"""The suites that the docs show."""
 
 
 def recorded():
-    return {path.stem: results_from(path.read_text()) for path in RESULTS.glob("*.json")}
-
-
-def targets(results):
-    """Every suite's targets. A suite that has not been recorded says so."""
-    sections = []
-    for name, suite in EVERY_SUITE.items():
-        judged = [figure for figure in results[name].figures if figure.target] if name in results else []
-        body = (
-            tables.verdicts(judged) + tables.measured_on(results[name]) if judged else "Not recorded yet.\n"
-        )
-        sections.append(f"### {name}\n\n`{name}` measures {suite.about}.\n\n{body}")
-    return "\n".join(sections)
+    return {path.stem: results_from(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
 
 
 def block(name, results):
-    if name == "targets":
-        return targets(results)
-    suite, show = SOURCES[name]
-    return show(results[suite]) if suite in results else "Not recorded yet.\n"
+    if name in OF_ALL_SUITES:
+        return OF_ALL_SUITES[name](results)
+    if name in OF_MODELS:
+        return OF_MODELS[name](results) if results.keys() >= set(model_tables.SUITES) else NOT_RECORDED
+    suite, show = OF_ONE_SUITE[name]
+    return show(results[suite]) if suite in results else NOT_RECORDED
 
 
 def pages():
@@ -52,7 +41,8 @@ def pages():
 
 
 def rewritten(text, results):
-    return BLOCK.sub(lambda found: found[1] + block(found[2], results) + found[3], text)
+    # Markdown needs a blank line between a comment and a table.
+    return BLOCK.sub(lambda found: f"{found[1]}\n{block(found[2], results)}\n{found[3]}", text)
 
 
 def main():

@@ -8,12 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import flashpool
-from benchmarks import tables
 from benchmarks.judging import OVER_FLOOR, Target, against, at_least, at_most
 from benchmarks.kit import Lineup, contest
 from benchmarks.targets import INFERENCE, TRAINING
-from flashpool._bench.display import milliseconds, number
-from flashpool._bench.results import FLOOR, OURS
+from flashpool._bench.results import OURS
 from flashpool._bench.suites import grid
 
 SCATTER = "scatter"
@@ -114,21 +112,3 @@ def targets(title, graphs, batches):
         yield Target(
             title, grid(gathered + plain, setting), {OVER_FUSED: at_least(2)}, {OVER_FUSED: at_least(1)}
         )
-
-
-def table(results):
-    """A line for each case. Each cell holds the forward pass, and then both passes."""
-    pairs = {}
-    for row in results.rows:
-        pairs.setdefault(row.case, []).append(row)
-    columns = {
-        "flashpool, ms": lambda row: milliseconds(row, OURS),
-        "floor, ms": lambda row: milliseconds(row, FLOOR),
-        "gain over a scatter": lambda row: number(OVER_SCATTER.of(row), "x"),
-        "gain over the best fused operator": lambda row: number(OVER_FUSED.of(row), "x"),
-    }
-    lines = [
-        [name, rows[0].call, *(" / ".join(map(cell, rows)) for cell in columns.values())]
-        for name, rows in pairs.items()
-    ]
-    return tables.table(["case", "call", *columns], lines, 2) + tables.measured_on(results)

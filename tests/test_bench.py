@@ -247,7 +247,7 @@ def test_the_gpu_method_on_stand_ins_for_cuda(monkeypatch):
 def test_the_demo_names_the_kernel_and_the_bytes_kept(capsys):
     demo.main()
     printed = capsys.readouterr().out
-    assert "cpu: " in printed and f"{8 * 64 * 56 * 56:,} B" in printed
+    assert "cpu: " in printed and f"{8 * 64 * 56 * 56:,} B" in printed and "equal SciPy's" in printed
 
 
 @pytest.mark.slow

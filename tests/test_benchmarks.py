@@ -66,7 +66,7 @@ def test_the_sweep_is_judged_on_its_long_calls():
 
 
 def test_the_recorded_targets_of_the_packages_suites_are_those_in_the_table():
-    for name in SUITES.keys() - {"sweep"}:
+    for name in SUITES.keys() & pages.SHOWN:
         stored = pages.recorded()[name]
         of_rows = replace(stored, figures=[])
         registry.judge(of_rows)
@@ -84,14 +84,17 @@ def test_every_target_is_measured_by_a_suite():
 
 def test_the_docs_tables_come_from_the_results():
     results = made_up("workloads")
-    results.rows[0].seconds["PyTorch"] = 900.0
+    results.rows[0].seconds["PyTorch"] = 20.0 * 2**17
     registry.judge(results)
-    names = "headline", "workloads", "targets"
+    names = "overview", "misses", "origin"
     page = "".join(f"<!-- figures: {name} -->\nstale\n<!-- /figures -->\n" for name in names)
     text = pages.rewritten(page, {"workloads": results})
     assert "stale" not in text and results.machine["machine"]["processor"] in text
-    assert "| inference, default layout | **20x** (20 to 900) | **4x** (4 to 4) | **2x** (2 to 2) |" in text
-    assert "| time over the floor, mean | 2x | at most 1.5x | **missed** |" in text
+    assert (
+        "| pooling layers, inference | 17 | **40x** (20 to 2621440) | **4x** (4 to 4) | **2x** (2 to 2) |"
+        in text
+    )
+    assert "| time over the floor, mean | 2x | at most 1.5x |" in text
 
 
 def add_erosion(monkeypatch, peer):

@@ -14,10 +14,10 @@ from benchmarks import array_jobs
 from benchmarks.array_jobs import JOBS, Library, bottleneck, cv2, dip, numbagg, pandas, polars, scipy
 from benchmarks.judging import Quantity, Target, at_least, at_most
 from benchmarks.kit import Benchmark, Custom
-from benchmarks.tables import measured_on, table
+from benchmarks.tables import table
 from flashpool import moving, ndimage
 from flashpool._bench import timing
-from flashpool._bench.display import milliseconds, number
+from flashpool._bench.display import milliseconds
 from flashpool._bench.results import OURS, Figure, Row, Setting
 from flashpool._bench.trial import WrongResult
 from flashpool._engine import dispatch
@@ -173,39 +173,18 @@ def rolled(signal, reduce):
 
 
 def times(results):
-    on_all = {row.case: row for row in results.rows if not row.setting.one_thread}
-
     def cell(row, who):
-        return f"{who} {milliseconds(row, who)}"
+        return f"{who} {milliseconds(row, who)}" if who else ""
 
     def peer(row):
         return min(row.seconds.keys() - {OURS, row.baseline}, key=row.seconds.get, default=None)
 
     lines = [
-        [
-            row.call,
-            cell(row, row.baseline),
-            cell(row, peer(row)) if peer(row) else "",
-            milliseconds(row, OURS),
-            number(row.speedup(), "x"),
-            cell(shared, fastest_other(shared)),
-            milliseconds(shared, OURS),
-        ]
+        [row.call, cell(row, row.baseline), cell(row, peer(row)), milliseconds(row, OURS)]
         for row in results.rows
-        if row.setting.one_thread and (shared := on_all.get(row.case))
+        if row.setting.one_thread
     ]
-    header = [
-        "job",
-        "usual tool",
-        "fastest peer",
-        OURS,
-        "gain",
-        "all threads: fastest other",
-        f"all threads: {OURS}",
-    ]
-    return (
-        f"{table(header, lines)}\nMilliseconds, on one thread unless it says otherwise.{measured_on(results)}"
-    )
+    return table(["job", "usual tool", "fastest peer", OURS], lines)
 
 
 def errors(results):

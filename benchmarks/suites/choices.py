@@ -5,7 +5,6 @@ import statistics
 from benchmarks import random_tasks, rivals
 from benchmarks.judging import at_most
 from benchmarks.kit import Benchmark
-from benchmarks.tables import figures
 from flashpool._bench import sweep
 from flashpool._bench.results import Figure
 from flashpool._cpu import planner
@@ -42,5 +41,4 @@ def on_the_sweep():
 BENCHMARK = Benchmark(
     "the kernel that is chosen against its rivals, on the sweep's calls and one thread",
     probes=[on_the_sweep],
-    tables={"choices": figures},
 )

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 
 from benchmarks.judging import Target, at_most
 from benchmarks.kit import Benchmark
-from benchmarks.tables import each_row
 from benchmarks.targets import WITHIN_A_TWENTIETH
 from flashpool._bench.cases import Case
 from flashpool._bench.probes import checked, time_over
@@ -95,5 +94,4 @@ BENCHMARK = Benchmark(
     "long signals, views, few channels and other shapes far from the workloads, on one thread",
     probes=[long_windows],
     targets=[Target(kind, on_one_thread(calls), each=WITHIN_A_TWENTIETH) for kind, calls in KINDS.items()],
-    tables={"cliffs": each_row},
 )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import graphs, tables
+from benchmarks import graphs, model_tables, tables
 from benchmarks.judging import MEGABYTES_KEPT, Target, against, at_least, at_most
 from benchmarks.kit import Benchmark
 from benchmarks.networks import Network
@@ -23,10 +23,8 @@ from benchmarks.suites.whole_models import (
     WAYS,
     WholeModel,
     check,
-    kept,
     step_of,
 )
-from flashpool._bench.display import number
 from flashpool._bench.results import OURS, Row, Setting
 from flashpool._bench.suites import grid
 
@@ -94,25 +92,11 @@ SAMPLED = Batches("sage-sampled", "GraphSAGE; 15 and 10 neighbours of 512 nodes"
 
 
 def gains(results):
-    def cell(rows, show):
-        return " / ".join(show(row) for row in rows)
-
-    by_case = {}
-    for row in results.rows:
-        by_case.setdefault(row.case, []).append(row)
     lines = [
-        [
-            rows[0].call,
-            cell(rows, lambda row: row.setting.mode),
-            cell(rows, lambda row: number(row.seconds[EAGER] * 1e3)),
-            cell(rows, lambda row: f"{row.speedup():.2f}x"),
-            cell(rows, lambda row: f"{row.speedup(DYNAMO):.2f}x") if DYNAMO in rows[0].seconds else "-",
-            f"{kept(rows[-1], EAGER)} → {kept(rows[-1], OURS)}" if rows[-1].bytes_kept else "-",
-        ]
-        for rows in by_case.values()
+        [call, model_tables.gains(rows, OURS), model_tables.kept(rows[-1], OURS)]
+        for call, rows in model_tables.pairs_of(results).items()
     ]
-    header = ["model and input", "mode", "eager, ms", "gain", f"gain over {DYNAMO}", "kept for backward, MB"]
-    return tables.table(header, lines, 2) + tables.measured_on(results)
+    return tables.table(["model", "gain", "MB kept"], lines)
 
 
 def target_of(model, setting, bounds):

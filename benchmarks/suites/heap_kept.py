@@ -4,8 +4,6 @@ Eager PyTorch makes large temporaries. By default glibc hands each back to the s
 a page fault for every 4 KB. That price differs widely between machines, so gains without it travel better.
 """
 
-from functools import partial
-
 from benchmarks.judging import Target, against, at_least
 from benchmarks.kit import Benchmark
 from benchmarks.suites import whole_models
@@ -30,13 +28,5 @@ BENCHMARK = Benchmark(
         Target("graph networks, heap kept", grid(GRAPH_NETWORKS, setting), each={against(CSR): at_least(1)})
         for setting in (INFERENCE, TRAINING)
     ],
-    tables={
-        "heap-kept-headline": partial(
-            whole_models.headline,
-            models=renamed(whole_models.HEADLINE),
-            condition=", with freed memory kept in the heap",
-        ),
-        "heap-kept": whole_models.every_way,
-    },
     needs_vision=True,
 )

@@ -16,7 +16,6 @@ import torch
 import flashpool
 from benchmarks.judging import at_most
 from benchmarks.kit import Benchmark
-from benchmarks.tables import figures
 from flashpool._bench.results import Figure
 from flashpool._engine import dispatch
 
@@ -130,6 +129,4 @@ def new_sizes():
         yield Figure(name, f"extra time for the first {FIRST_ROUNDS * CALLS_PER_ROUND:,}", first, unit=" s")
 
 
-BENCHMARK = Benchmark(
-    "the extra time of a call whose size has not been seen", probes=[new_sizes], tables={"new-sizes": figures}
-)
+BENCHMARK = Benchmark("the extra time of a call whose size has not been seen", probes=[new_sizes])

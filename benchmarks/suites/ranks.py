@@ -10,7 +10,6 @@ import flashpool
 from benchmarks.judging import Target, against, at_least, at_most
 from benchmarks.kit import Benchmark, Custom
 from benchmarks.suites.stencils import FILTER, ONE_THREAD, ball, opencv
-from benchmarks.tables import each_row
 from flashpool._bench import rows, timing
 from flashpool._bench.results import FLOOR, OURS, Figure
 from flashpool._bench.suites import grid
@@ -162,5 +161,4 @@ BENCHMARK = Benchmark(
         Target("rolling quantile", rolling_quantile(), each={against("SciPy"): at_least(1.5)}),
         Target("mode", mode_of_labels(), each={against("tinybrain"): at_least(2)}),
     ],
-    tables={"ranks": each_row},
 )

@@ -9,7 +9,6 @@ import flashpool
 from benchmarks.judging import at_most
 from benchmarks.kit import Benchmark
 from benchmarks.suites.regions import Workload
-from benchmarks.tables import figures
 from flashpool._bench.probes import scratch_bytes, time_over
 from flashpool._bench.results import Figure
 from flashpool._bench.timing import fresh_process
@@ -53,5 +52,4 @@ def traced_memory():
 BENCHMARK = Benchmark(
     "how the time and the memory of region pooling grow",
     probes=[backward_time, traced_memory],
-    tables={"region-growth": figures},
 )

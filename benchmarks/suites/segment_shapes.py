@@ -1,6 +1,5 @@
 """`segment_pool` on skewed degrees, odd widths, narrow rows and ten times the items."""
 
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -8,8 +7,7 @@ import torch
 
 from benchmarks.judging import Target, at_least, at_most
 from benchmarks.kit import Benchmark
-from benchmarks.segment_cases import OVER_FUSED, OVER_SCATTER, Workload, cases, ours, table, targets
-from benchmarks.tables import figures
+from benchmarks.segment_cases import OVER_FUSED, OVER_SCATTER, Workload, cases, ours, targets
 from benchmarks.targets import INFERENCE, TRAINING
 from flashpool._bench.results import Figure
 from flashpool._bench.suites import grid
@@ -64,11 +62,6 @@ def thread_use():
         yield Figure(workload.name, f"gain of {threads} threads over one", seconds[1] / seconds[threads])
 
 
-def probed(results):
-    subjects = {"ten times the items", *(workload.name for workload in AWKWARD)}
-    return figures(replace(results, figures=[each for each in results.figures if each.subject in subjects]))
-
-
 BENCHMARK = Benchmark(
     "segment pooling with skewed degrees and odd widths, in awkward shapes, and at ten times the items",
     probes=[ten_times_the_items, thread_use],
@@ -80,5 +73,4 @@ BENCHMARK = Benchmark(
             each={OVER_SCATTER: at_least(1), OVER_FUSED: at_least(1)},
         ),
     ],
-    tables={"segment-shapes": table, "segment-scaling": probed},
 )

@@ -7,7 +7,6 @@ import torch
 
 from benchmarks.judging import at_most
 from benchmarks.kit import Benchmark
-from benchmarks.tables import figures
 from flashpool import pool, segment_pool
 from flashpool._bench.probes import time_over
 from flashpool._bench.results import Figure
@@ -74,5 +73,4 @@ def masked_gradients():
 BENCHMARK = Benchmark(
     "the same work in another layout, and gradients with gaps",
     probes=[layouts, segments, masked_gradients],
-    tables={"spellings": figures},
 )

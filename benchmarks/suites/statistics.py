@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import flashpool
 from benchmarks.judging import OVER_FLOOR, Target, against, at_least, at_most
 from benchmarks.kit import Benchmark, Lineup, contest
-from benchmarks.tables import each_row
 from flashpool._bench.results import OURS, Setting
 from flashpool._bench.suites import grid
 
@@ -103,5 +102,4 @@ BENCHMARK = Benchmark(
         Target("rolling deviation", grid([DEVIATION], INFERENCE), each={against("bottleneck"): at_least(2)}),
         Target("block mean with gaps", grid(BLOCKS, INFERENCE), each={OVER_FLOOR: at_most(1.5)}),
     ],
-    tables={"statistics": each_row},
 )

@@ -6,7 +6,6 @@ import torch
 import flashpool
 from benchmarks.judging import Quantity, Target, against, at_least, at_most
 from benchmarks.kit import Benchmark, Lineup, contest
-from benchmarks.tables import each_row
 from flashpool._bench.results import OURS, Setting
 from flashpool._bench.suites import grid
 
@@ -138,5 +137,4 @@ BENCHMARK = Benchmark(
             each={against("pytorch-msssim"): at_least(5), KEPT: at_most(0.5)},
         ),
     ],
-    tables={"stencils": each_row},
 )

@@ -9,11 +9,9 @@ import torch
 import flashpool
 from benchmarks.judging import Quantity, Target, at_most
 from benchmarks.kit import Benchmark
-from benchmarks.tables import losses
 from benchmarks.targets import WITHIN_A_TWENTIETH, is_long
 from flashpool._bench import rows, sweep, timing
 from flashpool._bench.cases import Case
-from flashpool._bench.display import number
 from flashpool._bench.results import OURS, PYTORCH, Figure, Setting
 from flashpool._bench.suites import SUITES
 from flashpool._bench.trial import Trial, WindowTrial, seeded
@@ -97,20 +95,6 @@ def is_short(row):
     return PYTORCH in row.seconds and not is_long(row)
 
 
-def summary(results):
-    def median_loss(mode):
-        left = [row for row in results.sweep if is_short(row) and not row.kernel and row.setting.mode == mode]
-        return number(round(statistics.median(map(MICROSECONDS_LOST.of, left)), 1), " µs")
-
-    off = [number(round(each.value, 1), " µs") for each in results.figures if "disable" in each.subject]
-    return (
-        f"A short call that `enable()` leaves to PyTorch loses a median of {median_loss('inference')} in"
-        f" inference, and {median_loss('training')} in training.\n"
-        f"After `disable()` a call still loses {off[0]} in inference, and {off[1]} in training.\n"
-        f"{losses(results)}"
-    )
-
-
 ENTRIES = [(Enabled(case), setting) for case, setting in SUITES["sweep"].entries]
 
 BENCHMARK = Benchmark(
@@ -124,5 +108,4 @@ BENCHMARK = Benchmark(
             "under enable(): shorter calls", ENTRIES, each={MICROSECONDS_LOST: at_most(5)}, where=is_short
         ),
     ],
-    tables={"sweep-enabled": summary},
 )

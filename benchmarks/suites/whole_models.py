@@ -9,11 +9,10 @@ from typing import NamedTuple
 import torch
 
 import flashpool
-from benchmarks import graphs, networks, tables
+from benchmarks import graphs, networks
 from benchmarks.judging import MEGABYTES_KEPT, Quantity, Target, against, at_least, at_most
 from benchmarks.kit import Benchmark
 from flashpool._bench import timing, trial
-from flashpool._bench.display import number
 from flashpool._bench.results import OURS, Row, Setting
 from flashpool._bench.suites import grid
 from flashpool._torch.models.reporting.steps import bytes_kept
@@ -27,7 +26,6 @@ TOLERANCE = 2e-2
 SECONDS_FOR_A_ROW = 6
 """Further rounds are timed until this is spent, since close times must be told apart."""
 
-SPELLINGS = {ENABLED: ENABLED, OURS: 'backend="flashpool"'}
 WAYS = {
     OURS: partial(torch.compile, backend="flashpool"),
     EAGER: lambda model: model,
@@ -160,72 +158,6 @@ def gains_of(model, inference, training, megabytes=None):
     ]
 
 
-def best_way(pair):
-    """The way that gains most over both modes, of the two that need no C++ compiler."""
-    return max((ENABLED, OURS), key=partial(joint_gain, pair))
-
-
-def joint_gain(pair, way):
-    return gain(pair[0], way) * gain(pair[1], way)
-
-
-def by_model(results):
-    """Each model's rows in inference and in training, from the one that gains most."""
-    rows = {(row.case, row.setting): row for row in results.rows}
-    pairs = [
-        (row, rows[name, TRAINING])
-        for (name, setting), row in rows.items()
-        if setting == INFERENCE and (name, TRAINING) in rows
-    ]
-    return sorted(pairs, key=lambda pair: -joint_gain(pair, best_way(pair)))
-
-
-def gain(row, engine):
-    return over(engine, EAGER).of(row)
-
-
-def both_gains(pair, engine):
-    return " / ".join(f"{gain(row, engine):.2f}x" for row in pair) if engine in pair[0].seconds else "-"
-
-
-def kept(row, engine):
-    return f"{row.bytes_kept[engine] / 1e6:.0f}"
-
-
-def headline(results, models=HEADLINE, condition=""):
-    shown = {model.name for model in models}
-    lines = [
-        [
-            pair[0].call.partition(";")[0],
-            f"`{SPELLINGS[way]}`",
-            *(f"{gain(row, way):.{1 if gain(row, way) >= 2 else 2}f}x" for row in pair),
-            f"{kept(pair[1], EAGER)} → {kept(pair[1], way)}",
-        ]
-        for pair in by_model(results)
-        if pair[0].case in shown
-        for way in [best_way(pair)]
-    ]
-    header = ["model", "line to add", "inference", "training step", "kept for backward, MB"]
-    caption = f"Each gain is the whole model's, over eager PyTorch{condition}."
-    return f"{tables.table(header, lines, 2)}\n{caption}{tables.measured_on(results)}"
-
-
-def every_way(results):
-    timed = {way for row in results.rows for way in row.seconds}
-    ways = [way for way in (ENABLED, OURS, CSR, INDUCTOR, BEFORE_INDUCTOR, CONVERTED) if way in timed]
-    lines = [
-        [
-            pair[0].call,
-            " / ".join(number(row.seconds[EAGER] * 1e3) for row in pair),
-            *(both_gains(pair, way) for way in ways),
-            " / ".join(kept(pair[1], engine) for engine in (EAGER, ENABLED, OURS)),
-        ]
-        for pair in by_model(results)
-    ]
-    header = ["model and input", "eager, ms", *ways, f"MB kept: {EAGER} / {ENABLED} / {OURS}"]
-    return tables.table(header, lines) + tables.measured_on(results)
-
-
 BENCHMARK = Benchmark(
     "whole models, under each way of bringing flashpool in",
     entries=grid(EVERY_MODEL, INFERENCE, TRAINING),
@@ -256,6 +188,5 @@ BENCHMARK = Benchmark(
             )
         ),
     ],
-    tables={"whole-models-headline": headline, "whole-models": every_way},
     needs_vision=True,
 )

@@ -19,8 +19,8 @@ def report(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     A model in training mode is timed forward and backward, and the bytes that it keeps for backward are
     counted. Call `model.eval()` first to time inference. The model runs about 20 times and is compiled once,
     and progress is shown on standard error. Its parameters, gradients and buffers, the arguments, the
-    random state and PyTorch's dispatcher are left as they were found. Your own hooks run as usual. A model with
-    lazy parameters must have run once, and one on the meta device is refused.
+    random state and PyTorch's dispatcher are left as they were found. Your own hooks run as usual. A model
+    with lazy parameters must have run once, and one on the meta device is refused.
 
     A line is advised if it gains 5% in time, or 10% in memory at no cost in time. The back end is advised
     over `enable()` only if it is that much better again. If Dynamo fails, the report has all else.
