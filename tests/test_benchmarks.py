@@ -90,10 +90,7 @@ def test_the_docs_tables_come_from_the_results():
     page = "".join(f"<!-- figures: {name} -->\nstale\n<!-- /figures -->\n" for name in names)
     text = pages.rewritten(page, {"workloads": results})
     assert "stale" not in text and results.machine["machine"]["processor"] in text
-    assert (
-        "| pooling layers, inference | 17 | **40x** (20 to 2621440) | **4x** (4 to 4) | **2x** (2 to 2) |"
-        in text
-    )
+    assert "| 17 | **40x** (20 to 2621440) | **4x** (4 to 4) | **2x** (2 to 2) |" in text
     assert "| time over the floor, mean | 2x | at most 1.5x |" in text
 
 

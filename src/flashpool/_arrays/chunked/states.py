@@ -12,7 +12,7 @@ import numpy
 
 from flashpool._arrays.library import ARRAYS, has_mask
 from flashpool._core.forms import Array
-from flashpool._core.reductions import Extreme, Mean, Reduction, Variance
+from flashpool._core.reductions import Reduction, Variance
 from flashpool._core.reductions.reading import ReductionArguments
 from flashpool._engine import segments
 
@@ -218,12 +218,15 @@ def merger_of(
     """`input` and `result` are dtypes."""
     if not reduction.is_associative:
         return _Items(reduction, result, with_places, statistic)
-    kind = (
-        _Winners if isinstance(reduction, Extreme) else _Spread if isinstance(reduction, Variance) else Merger
-    )
-    if isinstance(reduction, Mean):
-        kind = _WideMean if input.name in ("float64", "complex128") else _NarrowMean
-    return kind(reduction, result, with_places)
+    kinds: dict[str, type[Merger]] = {
+        **dict.fromkeys(["sum", "prod", "logsumexp"], Merger),
+        **dict.fromkeys(["max", "min"], _Winners),
+        **dict.fromkeys(["var", "std"], _Spread),
+        "mean": _WideMean if input.name in ("float64", "complex128") else _NarrowMean,
+    }
+    if reduction.name not in kinds:
+        raise NotImplementedError(f"segment_pool: {reduction.name!r} has no way to merge dask's chunks")
+    return kinds[reduction.name](reduction, result, with_places)
 
 
 def _shares(grouped: Grouped, counts: Array, totals: Array) -> Array:
