@@ -1,4 +1,4 @@
-"""One test for each row of docs/differences.md, on flashpool's kernels and on the fallback."""
+"""The differences from PyTorch in docs/differences.md, on flashpool's kernels and on the fallback."""
 
 import math
 
