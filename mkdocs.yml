@@ -29,7 +29,9 @@ plugins:
             show_root_heading: true
             show_source: false
             docstring_section_style: list
-            docstring_options: { returns_multiple_items: false }
+            # One entry may describe several arguments. tests/models/test_help.py checks that each is named.
+            docstring_options:
+              { returns_multiple_items: false, warn_missing_types: false, warn_unknown_params: false }
 nav:
   - index.md
   - Guides:
