@@ -54,7 +54,7 @@ test-oldest: $(ENVIRONMENTS)/oldest/has-packages
 	$(SHARED) $(ENVIRONMENTS)/oldest/bin/python -m pytest -n 2 -m "not slow"
 
 docs: .venv/has-tools
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 pictures: .venv/has-tools
 	$(BIN)/python scripts/draw_pictures.py
