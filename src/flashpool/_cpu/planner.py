@@ -90,7 +90,7 @@ def _compile_one(order: _Order) -> _Compiled | None:
     return _Compiled(recipe.name, recipe.has_exact_variant, runner(recipe, variant.isa, host))
 
 
-_compile_class = opaque(functools.lru_cache(CACHED_SIZE_CLASSES)(_compile_one))
+_compile_class: Any = opaque(functools.lru_cache(CACHED_SIZE_CLASSES)(_compile_one))
 
 
 @opaque
@@ -112,7 +112,7 @@ def _compile(order: _Order) -> _Compiled | None:
         # Such kernels have a part for each thread, and their number may have changed since the plan was made.
         if (threads := pool_size()) not in runs:
             rounded = order._replace(problem=module.size_class(order.problem)[0])
-            runs[threads] = _compile_class(rounded.varied(threads=threads)).run  # type: ignore[union-attr]
+            runs[threads] = _compile_class(rounded.varied(threads=threads)).run
         return runs[threads](*addresses, words.buffer_info()[0])
 
     return found._replace(run=run)

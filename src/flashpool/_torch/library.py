@@ -132,7 +132,7 @@ class TensorLibrary(Library):
         return array.expand(*shape)
 
     def permuted(self, array: Tensor, order: Sequence[int]) -> Tensor:
-        return array.permute(order)
+        return array.permute(*order)
 
     def trues(self, beside: Tensor, shape: Sequence[int]) -> Tensor:
         return torch.ones(shape, dtype=torch.bool, device=beside.device)

@@ -87,7 +87,7 @@ class Rebuilder:
             cells = self._each(traced.__closure__ or (), plain.__closure__ or ())
             parts = text(plain.__code__), text(plain.__globals__), "None", "None", _tuple(cells)
             return _if_any(cells, f"{text(FunctionType)}({', '.join(parts)})")
-        if kind.__new__ is object.__new__ and hasattr(plain, "__dict__"):
+        if kind.__new__ is object.__new__ and hasattr(plain, "__dict__"):  # type: ignore[comparison-overlap]
             entries = self._entries(vars(traced), vars(plain))
             expression = f"{text(_instance)}({text(kind)}, {{{', '.join(entries)}}})"
             is_frozen = hasattr(kind, "__dataclass_params__") and kind.__dataclass_params__.frozen

@@ -61,6 +61,11 @@ class Recording:
 current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
+def _is_symbol(number: Any) -> bool:
+    """A symbol tells `isinstance` that it is a number."""
+    return type(number) is Symbol
+
+
 def _least_of_product(left: float, right: float) -> float:
     return left * right if min(left, right) >= 0 else -math.inf
 
@@ -76,9 +81,9 @@ def _arithmetic(
     def apply(symbol: "Symbol", left: Any, right: Any) -> Any:
         if not (isinstance(left, (int, float)) and isinstance(right, (int, float))):
             return NotImplemented
-        if function in (operator.add, operator.mul) and type(left) is not Symbol:
+        if function in (operator.add, operator.mul) and not _is_symbol(left):
             left, right = right, left
-        if type(right) is int and right == neutral and type(left.value) is int:  # type: ignore[union-attr]
+        if type(right) is int and right == neutral and type(left.value) is int:
             return left
         if function in (operator.floordiv, operator.truediv, operator.mod) and right == 0:
             raise ZeroDivisionError  # The guard keeps this error in a trace that has no use for the quotient.
@@ -96,7 +101,7 @@ def _comparison(sign: str, function: Callable[[Any, Any], bool]) -> Any:
         if not isinstance(other, (int, float)):
             return NotImplemented
         outcome = function(self.value, _value(other))
-        if type(other) is not Symbol and (other := +other) < self.least:
+        if not _is_symbol(other) and (other := +other) < self.least:
             return outcome
         return self.recording.require(f"{self.name} {sign} {self.recording.text(other)}", outcome)
 
@@ -121,7 +126,7 @@ class Symbol:
         self.least = least  # in any run. It spares most guards against 0 and 1
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """What `isinstance` goes by."""
         return type(self.value)
 

@@ -40,7 +40,7 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, (tuple, list)) and len(value) <= LONGEST_SEQUENCE
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> Any:
     """What one trace is tied to in an argument. It tells 1 from True, and 0.0 from -0.0."""
     if _is_size(value):
         return int

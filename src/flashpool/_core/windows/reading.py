@@ -122,7 +122,7 @@ def read(arguments: tuple[Any, ...], input: Form, valid: Form | None) -> Reading
 
 def as_asked(arguments: tuple[Any, ...], input: Form) -> tuple[WindowArguments, list[int], Windows]:
     """The pooled axes and their windows in the caller's order, from the arguments of `read`."""
-    window = WindowArguments(*[listed(each, least=1) for each in arguments[:7]], arguments[7])
+    window = WindowArguments(*([listed(each, least=1) for each in arguments[:7]] + [arguments[7]]))
     kernel_size = TapArguments(*arguments[8:11]).kernel_size(Reader("pool"), window.kernel_size)
     window = window._replace(kernel_size=kernel_size)
     dims = window.dims(input)

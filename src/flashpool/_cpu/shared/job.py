@@ -258,6 +258,7 @@ def make_job(
             windows = windows.fixing(*UNIT._fields[1:])._replace(radix=Fixed(0))
         axes.append(windows)
     broadcasting = Broadcasting.of(problem.form(INPUT), problem.form(VALID)) if problem.valid else None
+    channels: int
     if problem.layout is Layout.DEFAULT or problem.channels == 1:
         images, channels, planar = problem.batch * problem.channels, Fixed(1), False
     else:

@@ -40,7 +40,9 @@ class AxisPass(NamedTuple):
         axis, plain = windows.axis, AxisPass(windows, Fixed(1))
         if job.small or not windows.slides or windows.overlap < SCANNED_OVERLAP:
             return plain
-        phases, step, advance = Fixed(1), Fixed(1), axis.stride
+        phases: int = Fixed(1)
+        step: int = Fixed(1)
+        advance = axis.stride
         if axis.dilation > 1:
             common = math.gcd(axis.stride, axis.dilation)
             phases, step, advance = axis.dilation // common, unfixed(axis.dilation), axis.stride // common

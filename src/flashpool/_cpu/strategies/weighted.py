@@ -46,7 +46,8 @@ def takes(job: Job, stencil: Stencil) -> bool:
 def launch(job: Job, stencil: Stencil, isa: InstructionSet) -> Launch:
     job, stencil = along_rows(job, stencil, isa)
     ring, lane = Ring.of(job, stencil, isa, 1, REGISTERS), job.reducer.lane
-    depth, height, width = stencil.vectors or ()
+    assert stencil.vectors is not None
+    depth, height, width = stencil.vectors
     is_plain = [vector.tolist() == [1] for vector in (depth, width)]
     along = zip((depth, height, width), (is_plain[0], False, is_plain[1]), strict=True)
     tiling = Tiling(

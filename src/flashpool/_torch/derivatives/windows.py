@@ -68,11 +68,10 @@ class WindowLinearization(Linearization):
 
 def _between_neighbours(call: Call, input: Tensor, valid: Tensor | None) -> Tensor:
     """A quantile that lies between two elements, from the two calls that select them."""
-    neighbours = [
-        apply(Operation.POOL, call.of(each), input, None, valid) for each in call.reduction.neighbours
-    ]  # type: ignore[attr-defined]
+    quantile: Any = call.reduction
+    low, high = [apply(Operation.POOL, call.of(each), input, None, valid) for each in quantile.neighbours]
     count = WindowLinearization(call, input.detach(), valid, input).count()
-    return interpolated(call.reduction, *neighbours, count).to(input.dtype)
+    return interpolated(quantile, low, high, count).to(input.dtype)
 
 
 class WindowRules(Rules):
