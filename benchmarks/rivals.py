@@ -161,7 +161,7 @@ def race(task, plans, isa):
     best = dict.fromkeys(runs, math.inf)
     for round in range(ROUNDS):
         for name, run in runs.items():
-            if round < SLOW_ROUNDS or best[name] < min(SLOW_SECONDS, 2 * min(best.values())):
+            if round < SLOW_ROUNDS or best[name] < min(SLOW_SECONDS, 2 * min(best.values()) + TURN_SECONDS):
                 calls, start = math.ceil(TURN_SECONDS / best[name]) or 1, time.thread_time()
                 for _ in range(calls):
                     run()

@@ -145,6 +145,10 @@ class Rates:
         blocks = lanes // block
         return (blocks + 1) * prices.scratch + (blocks - 1 + math.log2(block)) * prices.shuffle
 
+    def locating(self, job: Job) -> float:
+        """To find an image of a view, which takes a division."""
+        return (job.view is not None) * 2 * self.prices.span
+
     def span(self, windows: AxisWindows) -> float:
         """To find the sources of one target along an axis."""
         if windows.is_unit or (windows.whole and not windows.backward):

@@ -105,6 +105,7 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     )
     window += job.channels * (rates.step + parted + rates.scratch())
     window += sum(rates.span(each) + (each.targets > 1) * rates.prices.span for each in job.axes)
+    window += 3 * rates.locating(job)  # Two of these say what to prefetch.
     halving = (stride.lanes - 1) * (rates.step + 3 * rates.scratch() + 2 * rates.shuffle + rates.unordered)
     written = sum(map(rates.place, job.axes)) + rates.write + rates.partial
     return windows.total * window + windows.number * (halving + written)

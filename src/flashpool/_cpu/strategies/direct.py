@@ -65,8 +65,8 @@ class Tiling(NamedTuple):
     def setup(self, rates: Rates) -> float:
         """What each walk costs before its first row. The images of a tile share most of that."""
         depth, _, width = self.job.axes
-        strip = rates.prices.walk + self.vector.registers * rates.place(width)
-        return rates.loop + rates.span(depth) + rates.prices.span + strip / self.images.size
+        strip = rates.prices.walk + rates.prices.span + self.vector.registers * rates.place(width)
+        return rates.loop + rates.span(depth) + rates.locating(self.job) + strip / self.images.size
 
     def corner(self, task: Value) -> tuple[Operand, Operand]:
         """Where a task's tile starts among the elements and among the windows."""

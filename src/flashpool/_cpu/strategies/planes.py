@@ -26,7 +26,8 @@ from flashpool._jit.memory import Buffer, Part
 from flashpool._jit.shuffles import BLOCK_BYTES, transpose
 from flashpool._jit.values import Operand, Value, Width, constant, typed, where
 
-LARGEST_PLANE = 1024
+LARGEST_PLANE = 4096
+"""For the scratch memory's sake. Its cost rules this strategy out well before that."""
 REGISTERS = 4
 
 
@@ -79,6 +80,7 @@ def cost(inner: Callable[[Any, Rates], float], tiling: Tiling, rates: Rates) -> 
     job, stack, (sources, _, results) = tiling.job, tiling.stack, tiling.job.reducer.signature
     spill = rates.spill(stack * (job.source_plane + job.target_plane) * job.reducer.dtype.itemsize)
     total = inner(tiling.arguments, rates.in_cache()) + tiling.tasks * rates.task
+    total += stack * rates.locating(job)
     for dtype in sources:
         lanes, block = min(rates.isa.lanes(dtype), BLOCK_BYTES), BLOCK_BYTES // dtype.itemsize
         vector = rates.transposing(dtype, lanes) + rates.prices.load + 2 * spill
