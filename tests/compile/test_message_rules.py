@@ -1,6 +1,7 @@
 """The rules that fuse a graph layer's message: what they take, what they leave, and what they keep."""
 
 import math
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
@@ -94,7 +95,7 @@ def operators_of(function, *inputs):
     compiled(*inputs)
     with torch.profiler.profile() as profile:
         compiled(*inputs)
-    return {event.name for event in profile.events()}
+    return Counter(event.name for event in profile.events())
 
 
 @cases(
@@ -118,7 +119,11 @@ def operators_of(function, *inputs):
 def test_a_message_is_one_kernel(function):
     with only_messages():
         assert rules_fired(function, *graph()) == [MESSAGE]
-    assert not operators_of(function, *graph()) & {"aten::index", "aten::index_select", "aten::scatter_add_"}
+    assert not operators_of(function, *graph()).keys() & {
+        "aten::index",
+        "aten::index_select",
+        "aten::scatter_add_",
+    }
 
 
 ELEMENTWISE = {
@@ -397,6 +402,16 @@ def test_a_near_miss_is_still_right(function):
 def test_few_items_are_not_sorted(function):
     with only_messages():
         assert rules_fired(function, *graph()) == [SEGMENTS, UNSORTED]
+
+
+@pytest.mark.slow
+def test_layers_share_the_views_of_their_edges():
+    def function(x, e, edges):
+        return gine(gine(x, x, e, edges[0], edges[1]), x, e, edges[0], edges[1])
+
+    x, _, e, *ends = graph()
+    assert rules_fired(function, x, e, torch.stack(ends)) == [MESSAGE] * 2
+    assert operators_of(function, x, e, torch.stack(ends))["aten::select"] == 2
 
 
 @pytest.mark.slow

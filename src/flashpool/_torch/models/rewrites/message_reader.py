@@ -19,7 +19,7 @@ from flashpool._torch.models.rewrites.forms import holds
 from flashpool._torch.models.rewrites.matching import Match, New
 from flashpool._torch.models.rewrites.poolings import Scatter
 from flashpool._torch.models.rewrites.recording import OperatorCall
-from flashpool._torch.models.rewrites.steps import Step
+from flashpool._torch.models.rewrites.steps import Step, runs
 from flashpool._torch.models.rewrites.vectors import are_same_vectors
 
 aten = torch.ops.aten
@@ -29,10 +29,6 @@ ARITHMETIC = *elementwise.FUNCTIONS, *ALONG_A_ROW
 MOST_STEPS = 100
 WIDEST = 8192
 """A wider row is work enough for PyTorch's own operators, and would not stay in the cache between sweeps."""
-
-
-def runs(step: Step, operators: tuple[Any, ...]) -> bool:
-    return any(call.operator in operators for call in step.calls)
 
 
 class Unreadable(Exception):

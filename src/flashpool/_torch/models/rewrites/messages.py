@@ -16,10 +16,9 @@ from flashpool._torch.models.rewrites.message_reader import (
     MOST_STEPS,
     MessageReader,
     Unreadable,
-    runs,
 )
-from flashpool._torch.models.rewrites.steps import Step
-from flashpool._torch.models.rewrites.vectors import is_vector
+from flashpool._torch.models.rewrites.steps import Step, runs
+from flashpool._torch.models.rewrites.vectors import earliest_like, is_vector
 
 aten = torch.ops.aten
 
@@ -88,7 +87,8 @@ def _call(match: Match, reader: MessageReader, message: Message) -> New | None:
     match.steps |= reader.match.steps
     match.shared |= reader.match.shared
     match.inner_sites = [step for step in sorted(reader.fused) if runs(step, poolings.SCATTERS)]
-    vectors, sizes = zip(*((index.vector, index.rows) for index in reader.indices), strict=True)
+    vectors = [earliest_like(match.program, index.vector) for index in reader.indices]
+    sizes = [index.rows for index in reader.indices]
     return New(replacements.message, message.text, [source for source, _ in reader.operands], vectors, sizes)
 
 

@@ -104,6 +104,11 @@ class Step:
         return self.node < other.node
 
 
+def runs(step: Step, operators: tuple[Any, ...]) -> bool:
+    """Unlike `Match.call`, it leaves the step out of any match."""
+    return any(call.operator in operators for call in step.calls)
+
+
 def observe(node: Node, mode: Mode, inputs: Mapping[Node, Step], values: Mapping[Node, Any]) -> Step:
     """Runs a node on `values`, which stand for the results of its `inputs`."""
     given = [tensor for each in values.values() for tensor in tensors_in(each)]

@@ -7,7 +7,8 @@ import torch
 
 from flashpool._torch.models.rewrites.forms import are_equal, holds
 from flashpool._torch.models.rewrites.matching import Match
-from flashpool._torch.models.rewrites.steps import Step
+from flashpool._torch.models.rewrites.program import Program
+from flashpool._torch.models.rewrites.steps import Step, runs
 
 
 def without(numbers: Sequence[Any], axis: int) -> list[Any]:
@@ -39,6 +40,16 @@ def _have_same_entries(left: Step, right: Step) -> bool:
 
 def are_same_vectors(left: Step, right: Step) -> bool:
     return _have_same_entries(left, right) and holds(left.value.numel() == right.value.numel())
+
+
+def earliest_like(program: Program, vector: Step) -> Step:
+    """Each layer takes `edges[1]` anew. On a small graph those calls count, so the first serves for all."""
+    siblings = program.users_of(vector.viewed) if vector.viewed else []
+    views = [each for each in siblings if each.viewed is vector.viewed and each.mode == vector.mode]
+    alike = [
+        each for each in views if runs(each, (torch.ops.aten.select,)) and are_same_vectors(each, vector)
+    ]
+    return min([vector, *(each for each in alike if are_equal(each.shape, vector.shape))])
 
 
 def vector_behind(match: Match, step: Step, axis: int) -> Step | None:
