@@ -319,7 +319,8 @@ def test_threads_do_not_change_a_bit(reduce):
             softmax((x[j] * y[i] * y[0]).sum(-1), i, y.size(0))[..., None] * e, i, y.size(0), reduce
         )
 
-    inputs, found, before = graph(500, 30_000, torch.float32), [], torch.get_num_threads()
+    *rows, j, i = graph(500, 20_000, torch.float32)
+    inputs, found, before = [*(each.repeat(1, 1, 2) for each in rows), j, i], [], torch.get_num_threads()
     leaves, compiled = (
         [each.requires_grad_() for each in inputs[:3]],
         torch.compile(function, backend="flashpool"),

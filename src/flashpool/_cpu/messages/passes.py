@@ -41,8 +41,12 @@ def passes_of(message: Message, is_shared: bool) -> tuple[Pass, ...]:
     stages = stages_of(message)
 
     def order(number: int) -> tuple[int, int]:
-        output = message.outputs[number]
-        return stages[output.term], max(output.rows.place, OWN) if is_shared else OWN
+        term, rows, _ = message.outputs[number]
+        stage, place = stages[term], max(rows.place, OWN)
+        # An item's own row can be written along with those of an index, if threads then share few lines.
+        if rows.place == OWN and rows.width * (1 if rows.is_bool else 4) >= CACHE_LINE:
+            place = max(each.rows.place for each in message.outputs if stages[each.term] == stage)
+        return stage, place if is_shared else OWN
 
     passes, finished = [], tuple[int, ...]()
     for (_, place), numbers in groupby(sorted(range(len(message.outputs)), key=order), order):
