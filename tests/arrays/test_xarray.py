@@ -94,7 +94,7 @@ def test_coarsen(boundary, side):
     check(field(), "coarsen", {"time": 4, "lon": 4, "boundary": boundary, "side": side}, "mean")
 
 
-@pytest.mark.parametrize("coord_func", ["max", np.min, {"lat": "min", "area": "sum"}], ids=str)
+@pytest.mark.parametrize("coord_func", ["max", np.min, {"lat": "min", "area": "sum"}])
 def test_coord_func(coord_func):
     copy = coord_func.copy() if isinstance(coord_func, dict) else coord_func
     expected = field().coarsen(lat=2, lon=3, coord_func=copy).mean()
