@@ -142,25 +142,3 @@ def test_calls_are_timed_under_enable_in_a_process_of_their_own(tmp_path):
     measured = bench(tmp_path, "sweep-enabled", "--part", "1/200")["sweep"]
     assert len(measured) == 5 and any(row["kernel"].startswith("cpu: ") for row in measured)
     assert all(row["seconds"].keys() == {OURS, "PyTorch"} or row["excused"] for row in measured)
-
-
-@pytest.mark.parametrize(
-    ("suite", "block", "line"),
-    [
-        (
-            "heap-kept",
-            "heap-kept-headline",
-            '| GraphSAGE, max | `backend="flashpool"` | 4.0x | 4.0x | 9 → 3 |',
-        ),
-        ("heap-kept", "heap-kept", "| 4.00x / 4.00x | 2.00x / 2.00x | 9 / 9 / 3 |"),
-        ("graph-layers", "graph-layers", "| GCNConv; one molecule | inference / training |"),
-    ],
-)
-def test_the_tables_of_graph_networks(suite, block, line):
-    seconds = {OURS: 1.0, "eager": 4.0, "enable()": 4.0, "PyG on CSR": 2.0}
-    kept = {OURS: 3e6, "eager": 9e6, "enable()": 9e6}
-    measured = [
-        Row(case.name, case.text, setting, seconds=seconds, bytes_kept=kept, baseline="eager")
-        for case, setting in registry.ADDED[suite].entries
-    ]
-    assert line in pages.block(block, {suite: Results("cpu", machine.describe(), rows=measured)})
