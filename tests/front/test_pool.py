@@ -248,7 +248,7 @@ IMAGE, BYTES = torch.ones(4, 6), torch.ones(4, 6, dtype=torch.uint8)
 @pytest.mark.parametrize(
     ("input", "arguments", "options", "error", "message"),
     [
-        (IMAGE, ("range", (2, 2)), {}, ValueError, "reduce is 'range', but it must be one of .*max, min"),
+        (IMAGE, ("mane", (2, 2)), {}, ValueError, "reduce is 'mane', but it must be one of .*max, mean"),
         (IMAGE, (["max"], (2, 2)), {}, ValueError, "reduce is"),
         (IMAGE, ("max", 2), {}, TypeError, "kernel_size is 2, but it must be a sequence"),
         (IMAGE, ("max", ()), {}, ValueError, "last 1 to 3 axes"),

@@ -170,7 +170,7 @@ def test_a_function_that_calls_ours_can_be_scripted():
 
 @pytest.mark.parametrize(
     ("padding", "message"),
-    [("Same", "not 'same'"), (((3, 0),), "axis 0.*real element"), (((-1, 0),), "axis 0.*negative")],
+    [("sane", "not 'same'"), (((3, 0),), "axis 0.*real element"), (((-1, 0),), "axis 0.*negative")],
 )
 def test_a_scripted_model_refuses_bad_padding(padding, message):
     with pytest.raises(torch.jit.Error, match=message):

@@ -56,7 +56,7 @@ class Reader:
     def choice(self, name: str, value: Any, names: Sequence[str]) -> str:
         """One of some names, in any letter case."""
         if not isinstance(value, str) or value.lower() not in names:
-            raise ValueError(self.complaint(name, value, f"it must be one of {', '.join(names)}"))
+            raise ValueError(self.complaint(name, value, f"it must be one of {', '.join(sorted(names))}"))
         return str(value).lower()
 
     def integer(self, name: str, whole: Any, value: Any) -> Any:

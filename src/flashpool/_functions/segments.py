@@ -96,6 +96,8 @@ def segment_pool(
         - Each reduction follows the rules of `pool`. Of equal items the first gets the whole gradient.
         - An index out of range, a negative one included, or offsets that fall or do not span the items,
           raise an `IndexError` that names the entry.
+        - Any strides are read in place, except that a gather from rows whose columns lie apart, and a rank
+          along the innermost axis, copy the input first.
         - `weights` get a gradient. Under autocast they may be another float than the input, and for arrays
           they promote as in NumPy.
         - On the CPU, results and gradients are the same to the bit for every number of threads, and new

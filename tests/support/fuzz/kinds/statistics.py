@@ -23,7 +23,7 @@ REDUCTIONS = {
 }
 CALLS_FOR_EACH_WINDOW = 50
 FAULTS = {
-    "reduce": ("range", None, 2),
+    "reduce": ("mane", None, 2),
     "kernel_size": (3, (), (0,), (2.0,), (2**64,), (1, 1, 1, 1)),
     "padding_mode": ("wrap", True),
     "mask": (1, "all"),
