@@ -1,11 +1,15 @@
 """Kinds of call that a kernel chosen for the usual shapes handles badly, so that PyTorch could win."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
+import flashpool
 from benchmarks.judging import Target, at_most
 from benchmarks.kit import Benchmark
 from benchmarks.targets import WITHIN_A_TWENTIETH
+from flashpool._bench import timing
 from flashpool._bench.cases import Case
 from flashpool._bench.probes import checked, time_over
 from flashpool._bench.results import Figure, Setting
@@ -90,8 +94,23 @@ def long_windows():
             yield Figure(subject, f"window of {taps:,} over 3,500", ratio, at_most(2))
 
 
+def growing_windows():
+    """A mean must not cost much more for a longer window, whichever axis that lies along."""
+    image, cube = torch.randn(1024, 1024), torch.randn(160, 128, 128)
+    kinds = {
+        "a dilated signal": (image.view(-1), lambda taps: (taps,), 3),
+        "a dilated image": (image, lambda taps: (taps, taps), 2),
+        "the first of three axes": (cube, lambda taps: (taps, 3, 3), 1),
+        "a cube": (cube, lambda taps: (taps,) * 3, 1),
+    }
+    for subject, (input, kernel, dilation) in kinds.items():
+        mean = functools.partial(flashpool.pool, input, "mean", stride=1, padding="same", dilation=dilation)
+        seconds = timing.race({taps: functools.partial(mean, kernel(taps)) for taps in (11, 101)})
+        yield Figure(f"mean along {subject}", "101 taps over 11", seconds[101] / seconds[11], at_most(2))
+
+
 BENCHMARK = Benchmark(
     "long signals, views, few channels and other shapes far from the workloads, on one thread",
-    probes=[long_windows],
+    probes=[long_windows, growing_windows],
     targets=[Target(kind, on_one_thread(calls), each=WITHIN_A_TWENTIETH) for kind, calls in KINDS.items()],
 )

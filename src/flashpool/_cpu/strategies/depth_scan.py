@@ -28,8 +28,8 @@ from flashpool._jit.trees import map_leaves
 from flashpool._jit.values import Operand, Value, Width, typed
 
 REGISTERS = 4
-FEWEST_TASKS, SMALLEST_GROUP = 8, 8
-"""To have so many tasks for the threads, groups are cut down to this many levels."""
+FEWEST_TASKS = 8
+"""To have so many for the threads, a group may be halved. Each level is then read three times, not twice."""
 
 
 class Blank(Enum):
@@ -105,7 +105,7 @@ def launch(job: Job, isa: InstructionSet, inner: Launch) -> Launch | None:
     fitting = (SCRATCH_LIMIT - sum(inner.scratch)) // sum(regions(job.reducer, pitch))
     if fitting < 2:
         return None
-    shared = larger(job.images * depth.targets // FEWEST_TASKS, SMALLEST_GROUP)
+    shared = larger(job.images * depth.targets // FEWEST_TASKS, ceil_divide(deep.group, 2))
     levels = Blocks.of(depth.targets, smaller(smaller(deep.group, fitting), shared))
     tiling = Tiling(job, deep, levels, _vector(job, isa), pitch, *inner[:2], inner.tasks)
     scratch = regions(job.reducer, levels.size * pitch) + inner.scratch
