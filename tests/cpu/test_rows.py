@@ -14,9 +14,9 @@ from support.problems import FLOATS, is_valid, make_problem, operations
 import flashpool
 from flashpool._core.geometry import Kind
 from flashpool._core.windows.operations import Operation
-from flashpool._cpu import choosing, planner, recipes, windows
+from flashpool._cpu import candidates, choosing, planner, recipes, windows
 from flashpool._cpu.shared.passes import SCRATCH_LIMIT
-from flashpool._cpu.strategies import candidates, cascade, scans
+from flashpool._cpu.strategies import cascade, scans
 from flashpool._torch import cpu
 
 

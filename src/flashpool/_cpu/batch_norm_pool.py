@@ -18,12 +18,12 @@ from flashpool._core.dtypes import DType
 from flashpool._core.forms import Layout
 from flashpool._core.windows.operations import Operation
 from flashpool._cpu import windows
+from flashpool._cpu.candidates import choose
 from flashpool._cpu.recipes import Recipe, Step, Variant
 from flashpool._cpu.reducers import batch_norm
 from flashpool._cpu.reducers.ties import CountTies, ShareAmongTies
 from flashpool._cpu.shared.job import make_job, position_dtype
 from flashpool._cpu.strategies import channel_finalize, channel_map_reduce, pieces
-from flashpool._cpu.strategies.candidates import choose
 from flashpool._cpu.strategies.channel_finalize import Column, Finalizer
 from flashpool._cpu.strategies.channel_map_reduce import Formula, Stack
 

@@ -13,6 +13,13 @@ from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
 from flashpool._core.windows.taps import may_miss
 from flashpool._cpu import ranks, tiles
+from flashpool._cpu.candidates import (
+    LONGEST_FLOAT32_SUM,
+    choose,
+    choose_routing,
+    choose_with_stencil,
+    prefers_staging,
+)
 from flashpool._cpu.recipes import Recipe, Slices, Step, Variant
 from flashpool._cpu.reducers import Reducer, Request, reducers_for
 from flashpool._cpu.reducers.stages import Stage
@@ -21,13 +28,6 @@ from flashpool._cpu.shared.ring import without_border
 from flashpool._cpu.shared.stencils import Stencil, total_weight
 from flashpool._cpu.shared.views import View, ways_to_read
 from flashpool._cpu.strategies import indices, scatter
-from flashpool._cpu.strategies.candidates import (
-    LONGEST_FLOAT32_SUM,
-    choose,
-    choose_routing,
-    choose_with_stencil,
-    prefers_staging,
-)
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed
 from flashpool._jit.values import integer_like
