@@ -259,6 +259,19 @@ def test_the_report_names_the_poolings_of_a_softmax():
 
 
 @pytest.mark.slow
+def test_backward_stops_at_an_operand_that_is_detached_or_compared():
+    x, y, e, j, i = graph()
+    spent = [each.requires_grad_().tanh() for each in (y, e)]
+    sum(each.sum() for each in spent).backward()
+    function, found = layer(lambda a, b, e: a * e.detach() * (b > 0)), []
+    with only_messages():
+        for each in torch.compile(function, backend="flashpool"), function:
+            each(leaf := x.clone().requires_grad_(), *spent, j, i).sum().backward()
+            found.append(leaf.grad)
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.slow
 def test_a_checkpoint():
     assert rules_fired(lambda *given: checkpoint(gine, *given, use_reentrant=False), *graph()) == [MESSAGE]
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from flashpool._core.messages.gradients import gradient_of
 from flashpool._core.messages.message import OWN, Message
 from flashpool._core.messages.terms import spread
 from flashpool._torch.models.rewrites import poolings, private, replacements, segments
 from flashpool._torch.models.rewrites.forms import holds
-from flashpool._torch.models.rewrites.matching import Match, New, Pattern
+from flashpool._torch.models.rewrites.matching import Match, New, Pattern, operands_of
 from flashpool._torch.models.rewrites.message_reader import (
     ARITHMETIC,
     MOST_STEPS,
@@ -76,6 +77,16 @@ def _read(
     return None
 
 
+def _operands(reader: MessageReader, message: Message) -> list[Any]:
+    """Autograd must not walk into the history of one that is only compared or detached. That may be gone."""
+    receivers = gradient_of(message, [True] * len(reader.operands))[1]
+    tracked = {source for step in reader.match.steps for source in step.tracked}
+    return [
+        source if number in receivers or tracked.isdisjoint(operands_of(source)) else New("detach", source)
+        for number, (source, _) in enumerate(reader.operands)
+    ]
+
+
 def _call(match: Match, reader: MessageReader, message: Message) -> New | None:
     varying = [(size, number) for size, number in reader.assumed if not private.expression_of(size).is_number]
     if varying and (
@@ -89,7 +100,7 @@ def _call(match: Match, reader: MessageReader, message: Message) -> New | None:
     match.inner_sites = [step for step in sorted(reader.fused) if runs(step, poolings.SCATTERS)]
     vectors = [earliest_like(match.program, index.vector) for index in reader.indices]
     sizes = [index.rows for index in reader.indices]
-    return New(replacements.message, message.text, [source for source, _ in reader.operands], vectors, sizes)
+    return New(replacements.message, message.text, _operands(reader, message), vectors, sizes)
 
 
 def _spares(reader: MessageReader, message: Message, tensors: int) -> bool:
