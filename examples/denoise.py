@@ -5,13 +5,12 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import scipy.ndimage
 import skimage
-import torch
 from PIL import Image
-from scipy import ndimage
 from timing import milliseconds
 
-import flashpool
+from flashpool import ndimage
 
 SIDE = 5
 NOISY_SHARE = 0.25
@@ -19,9 +18,7 @@ NOISY_SHARE = 0.25
 
 def with_flashpool(pixels):
     """The (height, width, colours) array is read where it lies, and the result has the same layout."""
-    planes = torch.from_numpy(pixels).permute(2, 0, 1)
-    median = flashpool.pool(planes, "median", (SIDE, SIDE), 1, "same", padding_mode="replicate")
-    return median.permute(1, 2, 0).numpy()
+    return ndimage.median_filter(pixels, SIDE, mode="nearest", axes=(0, 1))
 
 
 def with_opencv(pixels):
@@ -29,7 +26,7 @@ def with_opencv(pixels):
 
 
 def with_scipy(pixels):
-    return ndimage.median_filter(pixels, (SIDE, SIDE, 1), mode="nearest")
+    return scipy.ndimage.median_filter(pixels, SIDE, mode="nearest", axes=(0, 1))
 
 
 def add_noise(pixels):

@@ -5,42 +5,29 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import scipy.ndimage
 import skimage
-import torch
 from PIL import Image
 from timing import milliseconds
-from torch.nn import functional
 
-import flashpool
+from flashpool import ndimage
 
 SIDE = 7
 SQUARE = np.ones((SIDE, SIDE), np.uint8)
 
 
 def with_flashpool(mask):
-    def dilate(mask):
-        return flashpool.max_pool2d(mask, SIDE, stride=1, padding="same")
-
-    def erode(mask):
-        return flashpool.min_pool2d(mask, SIDE, stride=1, padding="same")
-
-    closed = erode(dilate(mask))
-    return dilate(erode(closed))
+    """Grey morphology keeps bools. Unlike the binary kind, it does not erode what touches the edge."""
+    return ndimage.grey_opening(ndimage.grey_closing(mask, SIDE), SIDE)
 
 
-def with_pytorch(mask):
-    """PyTorch pools neither bools nor minima."""
-
-    def dilate(mask):
-        return functional.max_pool2d(mask, SIDE, stride=1, padding=SIDE // 2)
-
-    closed = -dilate(-dilate(mask.float()))
-    return dilate(-dilate(-closed)).bool()
+def with_scipy(mask):
+    return scipy.ndimage.grey_opening(scipy.ndimage.grey_closing(mask, SIDE), SIDE)
 
 
 def with_opencv(mask):
-    closed = cv2.morphologyEx(mask[0].numpy().view(np.uint8), cv2.MORPH_CLOSE, SQUARE)
-    return torch.from_numpy(cv2.morphologyEx(closed, cv2.MORPH_OPEN, SQUARE).view(bool))[None]
+    closed = cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_CLOSE, SQUARE)
+    return cv2.morphologyEx(closed, cv2.MORPH_OPEN, SQUARE).view(bool)
 
 
 def main():
@@ -53,13 +40,13 @@ def main():
     except OSError as error:
         parser.error(str(error))
 
-    mask = torch.from_numpy(grey > skimage.filters.threshold_otsu(grey))[None]
+    mask = grey > skimage.filters.threshold_otsu(grey)
     cleaned = with_flashpool(mask)
-    Image.fromarray(torch.cat([mask[0], cleaned[0]], dim=1).numpy()).save(arguments.output)
+    Image.fromarray(np.hstack([mask, cleaned])).save(arguments.output)
     height, width = grey.shape
     print(f"Closed and opened a {height}x{width} mask with a {SIDE}x{SIDE} square: see {arguments.output}")
 
-    ways = {"flashpool": with_flashpool, "OpenCV": with_opencv, "PyTorch": with_pytorch}
+    ways = {"flashpool": with_flashpool, "OpenCV": with_opencv, "SciPy": with_scipy}
     times = milliseconds(*(lambda way=way: way(mask) for way in ways.values()))
     for (name, way), time in zip(ways.items(), times, strict=True):
         differing = int((way(mask) != cleaned).sum())

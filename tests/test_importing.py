@@ -62,3 +62,9 @@ print(hasattr(torch.ops.flashpool, "pool"), flashpool.pool(torch.ones(4), "sum",
 print("flashpool_inductor" in torch.compiler.list_backends())
 """
     assert run_python("-c", script).splitlines() == ["True [2.0, 2.0]", "True"]
+
+
+def test_the_command_gives_information_and_help_without_torch():
+    script = "from flashpool._cli import main; main(['info']); main(['--help'])"
+    printed = run_python("-c", WITHOUT_TORCH + script)
+    assert "not installed" in printed and "kernel cache" in printed and "usage: flashpool" in printed

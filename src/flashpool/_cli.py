@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from flashpool._bench import machine
+
 SETTINGS = {
     "dtype": "float32 float64 float16 bfloat16 bool uint8 int8 int16 int32 int64".split(),  # noqa: SIM905
     "layout": ["default", "channels_last"],
@@ -36,7 +38,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands.add_parser("info", help="show versions, processor, threads and kernels")
     options = top.parse_args(arguments)
     with brief_errors():
-        getattr(_commands(), options.command)(options)
+        if options.command == "info":
+            _info()
+        else:
+            _commands().bench(options)
+
+
+def _info() -> None:
+    for section, facts in machine.describe().items():
+        print(section, *(f"  {name:<35} {fact}" for name, fact in facts.items()), sep="\n")
 
 
 def _commands() -> Any:

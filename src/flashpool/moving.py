@@ -5,6 +5,8 @@ NaN does not count, and nor does a masked element. No error is carried from one 
 nothing drifts, and an infinity reaches only the windows that hold it. A dask array gives a lazy result.
 """
 
+from typing import TYPE_CHECKING
+
 from numpy.typing import ArrayLike
 
 from flashpool._core.forms import Array
@@ -20,6 +22,14 @@ __all__ = [
     "move_sum",
     "move_var",
 ]
+
+if not TYPE_CHECKING:  # A type checker would take any name for defined.
+
+    def __getattr__(name):
+        raise AttributeError(
+            f"module {__name__!r} has no attribute {name!r}. Of the functions of bottleneck it has only "
+            f"some, so take any other from there, as in bottleneck.{name}"
+        )
 
 
 def move_sum(a: ArrayLike, window: int, min_count: int | None = None, axis: int = -1) -> Array:

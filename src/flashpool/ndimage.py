@@ -7,7 +7,7 @@ filter masks each result whose window holds no other. A window or region that ho
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
@@ -50,6 +50,14 @@ __all__ = [
     "white_tophat",
 ]
 
+if not TYPE_CHECKING:  # A type checker would take any name for defined.
+
+    def __getattr__(name):
+        raise AttributeError(
+            f"module {__name__!r} has no attribute {name!r}. Of the functions of scipy.ndimage it has only "
+            f"some, so take any other from there, as in scipy.ndimage.{name}"
+        )
+
 
 def maximum_filter(
     input: ArrayLike, size: Sizes | None = None, footprint: ArrayLike | None = None, output: Output = None,
@@ -62,7 +70,8 @@ def maximum_filter(
         size: the length of the window along all the filtered axes, or along each.
         footprint: in place of `size`, bools in the shape of the window. Only elements where it is True count.
         output: the dtype of the result, or an array to write it to, which may be the input. The default is a
-            new array of the input's dtype.
+            new array of the input's dtype. A result beyond a range of integers is that end of it. If a
+            result is masked, an array without a mask gets NaN, and one of integers or bools is refused.
         mode: what lies beyond the edge of `a b c`, along all the axes or along each: `"reflect"` gives `c b
             a`, `"mirror"` `b a b`, `"nearest"` `c c c`, `"wrap"` `a b c`, and `"constant"` `cval`.
         cval: what lies beyond the edge if the mode is `"constant"`.

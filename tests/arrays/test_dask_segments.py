@@ -160,7 +160,7 @@ def test_a_median_of_segments_too_large_for_a_task_is_refused_with_advice():
     with dask.config.set({"array.chunk-size": 1}):
         with pytest.raises(ValueError, match=advice):
             segment_pool(values, index, "median")
-        with pytest.raises(ValueError, match=advice):
+        with pytest.raises(ValueError, match=advice.replace("gather", r"gather \d+ to")):
             computed(segment_pool(values, da.from_array(index), "median", size=50))
         assert computed(segment_pool(values.rechunk(63), index, "median")) == 1
 

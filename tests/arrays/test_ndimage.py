@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage as scipy
 from support.marks import quick_first
 
-from flashpool import ndimage
+from flashpool import moving, ndimage
 from flashpool._engine import dispatch
 from flashpool._fronts import tiles
 
@@ -91,6 +91,53 @@ def test_a_result_beyond_an_integer_type_is_its_nearest_value(dtype):
         [-np.inf, -1e30, 0.5, 1.5, 2.5, np.nan, 1e30, 0.75 * most], 1, output=dtype
     )
     assert found.tolist() == [least, least, 0, 2, 2, 0, most, round(0.75 * most)]
+
+
+@pytest.mark.parametrize("tile_bytes", [8, 2**20])
+def test_a_picked_element_stops_at_the_ends_of_a_narrow_output(tile_bytes, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_BYTES", tile_bytes)
+    steps = np.repeat(np.int16([-300, 10, 300]), 8)
+    for function in ndimage.maximum_filter, ndimage.median_filter, ndimage.grey_opening:
+        for output in "u1", np.empty(24, "u1"):
+            assert_array_equal(function(steps, 3, output=output), function(steps, 3).clip(0, 255))
+    found = ndimage.maximum_filter([-np.inf, np.nan, 2.75, 2.0**63], 1, output="i8")
+    assert found.tolist() == [-(2**63), 0, 2, 2**63 - 1]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_difference_stops_at_the_ends_of_its_range(dtype):
+    array, limits = image(300, dtype="uint8").view(dtype), np.iinfo(dtype)
+    exact = scipy.morphological_gradient(array.astype(int), footprint=[1, 0, 0])
+    found = ndimage.morphological_gradient(array, footprint=[1, 0, 0])
+    assert found.dtype == dtype and exact.min() < limits.min
+    assert_array_equal(found, exact.clip(limits.min, limits.max))
+
+
+@pytest.mark.parametrize("tile_bytes", [8, 2**20])
+@pytest.mark.parametrize("name", ["maximum_filter", "white_tophat"])
+def test_a_plain_output_hides_no_masked_result(name, tile_bytes, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_BYTES", tile_bytes)
+    function, output = getattr(ndimage, name), np.full(64, 7, "u2")
+    holed = np.ma.masked_inside(np.arange(64, dtype="u2"), 55, 60)
+    with pytest.raises(ValueError, match=f"^{name}: some results are masked"):
+        function(holed, 3, output=output)
+    assert (output == 7).all()
+    assert_array_equal(
+        function(holed, 3, output=np.empty(64)), function(holed, 3).astype(float).filled(np.nan)
+    )
+    assert function(holed, 3, output=np.ma.array(output)).tolist() == function(holed, 3).tolist()
+
+
+def test_a_plain_output_takes_a_masked_input_whose_gaps_close():
+    hot = np.ma.masked_equal(np.uint16([10, 999, 12]), 999)
+    assert ndimage.maximum_filter(hot, 3, output=np.empty(3, "u2")).tolist() == [10, 12, 12]
+
+
+def test_a_missing_name_is_referred_to_its_library():
+    with pytest.raises(AttributeError, match=r"as in scipy\.ndimage\.label"):
+        ndimage.label(ONES)
+    with pytest.raises(AttributeError, match=r"as in bottleneck\.move_rank"):
+        moving.move_rank(ONES)
 
 
 def test_wide_integers_are_exact():
@@ -240,6 +287,12 @@ ONES = np.ones((4, 4))
         ("median_filter", [ONES, 3], {"output": ONES[1:]}, RuntimeError, "output has shape"),
         ("median_filter", [ONES, 3], {"output": np.broadcast_to(0.0, (4, 4))}, ValueError, "read-only"),
         ("median_filter", [[1, 2], 3], {"mode": "constant", "cval": np.nan}, ValueError, "cval is nan"),
+        ("median_filter", [ONES, 3], {"output": ONES.data}, TypeError, "NumPy array.*dask.array.store"),
+        ("white_tophat", [ONES, np.ones((7, 7))], {}, RuntimeError, r"of shape \(7, 7\), but .*footprint=$"),
+        ("uniform_filter", [ONES, np.ones((2, 2))], {}, RuntimeError, r"of shape \(2, 2\), but .*axis$"),
+        ("median_filter", [ONES[None]], {"footprint": ONES}, RuntimeError, r"axes=\(1, 2\)"),
+        ("binary_opening", [ONES[None], ONES], {}, RuntimeError, r"axes=\(1, 2\)"),
+        ("median_filter", [ONES], {"footprint": [[1], [1, 1]]}, ValueError, "rows must be of one length"),
         ("rank_filter", [ONES, 9, 3], {}, RuntimeError, "rank is 9"),
         ("percentile_filter", [ONES, np.nan, 3], {}, RuntimeError, "percentile is nan"),
         ("gaussian_filter", [ONES, -1], {}, ValueError, "sigma is -1"),

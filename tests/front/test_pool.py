@@ -259,7 +259,7 @@ IMAGE, BYTES = torch.ones(4, 6), torch.ones(4, 6, dtype=torch.uint8)
         (IMAGE, ("max", (2, 2)), {"mask": [True]}, TypeError, "mask is"),
         (IMAGE, ("max", (2, 2)), {"mask": IMAGE[:2] > 0}, RuntimeError, r"mask has shape \(2, 6\)"),
         (IMAGE, ("max", (2, 2)), {"mask": IMAGE[None] > 0}, RuntimeError, "must broadcast"),
-        (BYTES, ("max", (2, 2)), {"mask": IMAGE < 0}, ValueError, "empty is nan.*from 0 to 255"),
+        (BYTES, ("max", (2, 2)), {"mask": IMAGE < 0}, ValueError, "has no NaN.*from 0 to 255.*empty=0"),
         (BYTES, ("min", (2, 2)), {"mask": IMAGE < 0, "empty": -1}, ValueError, "empty is -1"),
         (BYTES.long(), ("min", (2, 2)), {"empty": 2**62 + 1}, ValueError, "must hold it exactly"),
         (IMAGE, ("sum", (2, 2), 1, [(2**30, 0)]), {"padding_mode": "replicate"}, RuntimeError, "no memory"),

@@ -1,6 +1,7 @@
 """The examples, without a download."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -10,9 +11,15 @@ from PIL import Image
 from support.isolation import ROOT, run_python
 
 
+def run_without_torch(name, folder):
+    (folder / "torch.py").write_text("raise ImportError('PyTorch is not installed')")
+    paths = os.pathsep.join([str(folder), str(ROOT / "src")])
+    return run_python(str(ROOT / "examples" / name), folder=folder, PYTHONPATH=paths)
+
+
 @pytest.mark.slow
 def test_morphology_agrees_with_its_peers_and_saves_a_picture(tmp_path):
-    printed = run_python(str(ROOT / "examples" / "morphology.py"), folder=tmp_path)
+    printed = run_without_torch("morphology.py", tmp_path)
     assert printed.count(" 0 pixels differ") == 3
     before, after = np.hsplit(np.asarray(Image.open(tmp_path / "morphology.png")), 2)
     assert 0 < (before != after).mean() < 0.2
@@ -20,7 +27,7 @@ def test_morphology_agrees_with_its_peers_and_saves_a_picture(tmp_path):
 
 @pytest.mark.slow
 def test_denoise_agrees_with_its_peers_and_removes_the_noise(tmp_path):
-    printed = run_python(str(ROOT / "examples" / "denoise.py"), folder=tmp_path)
+    printed = run_without_torch("denoise.py", tmp_path)
     assert printed.count(" 0 values differ") == 3
     before, after = np.hsplit(np.asarray(Image.open(tmp_path / "denoise.png")), 2)
     assert (before == 255).all(-1).mean() > 0.1 > 0.01 > (after == 255).all(-1).mean()

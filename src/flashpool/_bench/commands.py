@@ -1,4 +1,4 @@
-"""What the `flashpool` command does, once `_cli` has read its arguments."""
+"""What `flashpool bench` does, once `_cli` has read its arguments."""
 
 import argparse
 import textwrap
@@ -6,14 +6,9 @@ from collections.abc import Mapping
 
 import torch
 
-from flashpool._bench import cases, display, machine, running
+from flashpool._bench import cases, display, running
 from flashpool._bench.results import Results, Setting
 from flashpool._bench.suites import SUITES, Suite
-
-
-def info(_: argparse.Namespace) -> None:
-    for section, facts in machine.describe().items():
-        print(section, *(f"  {name:<35} {fact}" for name, fact in facts.items()), sep="\n")
 
 
 def bench(options: argparse.Namespace) -> None:

@@ -5,9 +5,9 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-import torch
-
-from flashpool._torch.choosing import KERNEL_SETS
+from flashpool import _cpu
+from flashpool._arrays.threads import get_num_threads
+from flashpool._names import has_torch
 
 PACKAGES = (
     "flashpool",
@@ -21,14 +21,20 @@ PACKAGES = (
 
 
 def describe() -> dict[str, dict[str, str]]:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions = {"python": platform.python_version(), "torch": "not installed"}
     versions |= {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
-    machine = {
-        "system": f"{platform.system()} {platform.machine()}",
-        "processor": processor(),
-        "threads": str(torch.get_num_threads()),
-        "PyTorch's instruction set": torch.backends.cpu.get_cpu_capability(),
-    }
+    machine = {"system": f"{platform.system()} {platform.machine()}", "processor": processor()}
+    if not has_torch():
+        machine["threads"] = str(get_num_threads())
+        return {"versions": versions, "machine": machine, "back end: cpu": _cpu.describe()}
+
+    import torch
+
+    from flashpool._torch.choosing import KERNEL_SETS
+
+    versions["torch"] = str(torch.__version__)
+    machine["threads"] = str(torch.get_num_threads())
+    machine["PyTorch's instruction set"] = torch.backends.cpu.get_cpu_capability()
     if torch.cuda.is_available():
         machine["gpu"] = torch.cuda.get_device_name()
     described = {f"back end: {name}": backend.describe() for name, backend in KERNEL_SETS.items()}

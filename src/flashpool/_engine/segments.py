@@ -30,7 +30,7 @@ def segment_pool(
 ) -> Any:
     """`arrays` are the first six of `_NAMES`. `arguments` are those of `read` after the size."""
     if library.lazy is not None:
-        return library.lazy.segment_pool(library, arrays, size, arguments)
+        return library.lazy.segment_pool(library, arrays, size, arguments, function)
     input, valid = library.masked(arrays[0], None, function)
     arrays = accepted(library, function, (input, *arrays[1:], valid))
     if (order := library.order_to_keep(arrays[0])) is None:

@@ -1,7 +1,8 @@
 """What the fronts do to an array, whether it is in memory or dask's, and whether or not it is masked."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy
@@ -9,6 +10,7 @@ import numpy
 from flashpool._arrays.chunked import is_lazy as is_lazy
 from flashpool._arrays.library import ARRAYS, as_array, has_mask
 from flashpool._core.forms import Array
+from flashpool._functions.libraries import library_of
 
 
 def is_masked(array: Array) -> bool:
@@ -22,6 +24,9 @@ def held(function: str, name: str, value: object) -> Array:
         value if type(value) is numpy.ndarray or is_lazy(value) else as_array(function, name, value)
     )
     ARRAYS.check_dtype(function, name, array.dtype)
+    if type(array) is not numpy.ndarray and is_lazy(array):
+        library: Any = library_of(function, array)
+        return library.accept(function, name, array)
     return array
 
 
@@ -40,9 +45,33 @@ def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
     """The function of arrays of one shape. If one is dask's, it is applied to each chunk when asked for."""
     if not any(map(is_lazy, arrays)):
         return function(*arrays)
-    dask = sys.modules["dask.array"]
-    chunked = dask.broadcast_arrays(*arrays)
-    return dask.map_blocks(function, *chunked, meta=function(*[each._meta for each in chunked]))
+    chunked = lazily_broadcast(arrays, arrays[0].shape) if len(arrays) > 1 else arrays
+    meta = function(*[each._meta for each in chunked])
+    return sys.modules["dask.array"].map_blocks(function, *chunked, meta=meta)
+
+
+def lazily_broadcast(arrays: Sequence[Array], shape: tuple[int, ...]) -> list[Array]:
+    """dask arrays with the same chunks. One of those given must be dask's, which is imported only then."""
+    from flashpool._arrays.chunked.broadcasting import broadcast
+
+    return broadcast(arrays, shape)
+
+
+def saturated(array: Array, dtype: Any) -> Array:
+    """Ready for a cast to the dtype. Beyond a range of integers a value is that end of it, and NaN is 0."""
+    if dtype.kind not in "iu" or numpy.can_cast(array.dtype, dtype):
+        return array
+    return elementwise(partial(_saturated, dtype), array)
+
+
+def _saturated(dtype: Any, array: Array) -> Array:
+    data, limits = numpy.asarray(array), numpy.iinfo(dtype)
+    with numpy.errstate(all="ignore"):
+        result = data.astype(dtype)
+        result[data <= limits.min], result[data >= limits.max] = limits.min, limits.max
+    if data.dtype.kind == "f":
+        result[data != data] = 0
+    return numpy.ma.MaskedArray(result, array.mask) if has_mask(array) else result
 
 
 def unmasked(array: Array) -> tuple[Array, Array | None]:

@@ -27,7 +27,9 @@ def pool(input: Array, valid: Array | None, window: tuple[Any, ...], statistic: 
     return windows.pool(library, input, valid, window, statistic)
 
 
-def segment_pool(input: Array, index: Array, size: int, statistic: Statistic, mask: Any = None) -> Array:
+def segment_pool(
+    function: str, input: Array, index: Array, size: int, statistic: Statistic, mask: Any = None
+) -> Array:
     arrays, arguments = (input, None, index, None, None, mask), (0, False, "first", *statistic)
     library: Any = library_of("segment_pool", input)
-    return segments.segment_pool(library, arrays, size, arguments)
+    return segments.segment_pool(library, arrays, size, arguments, function)

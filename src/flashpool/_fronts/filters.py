@@ -46,7 +46,11 @@ class Filtering:
     def _checked(self, output: Any) -> Array:
         function, shape = self.function, self.input.shape
         if not isinstance(output, numpy.ndarray) and not is_lazy(output):
-            raise TypeError(Reader(function).complaint("output", output, "it must be an array or a dtype"))
+            rule = (
+                "it must be a NumPy array or a dtype. To fill a Zarr or HDF5 array, filter a dask array and "
+                "pass the result to dask.array.store"
+            )
+            raise TypeError(Reader(function).complaint("output", output, rule))
         if output.shape != shape:
             raise RuntimeError(f"{function}: output has shape {output.shape}, but the input has {shape}")
         if isinstance(output, numpy.ndarray) and not output.flags.writeable:
@@ -58,9 +62,16 @@ class Filtering:
         input = self.input
         if not input.ndim:
             operands = [each.reshape(1) for each in (input, *others)]
-            return computed(lambda _: compute(*operands).reshape(()), [input], list, self.dtype, self.output)
+            return computed(
+                self.function,
+                lambda _: compute(*operands).reshape(()),
+                [input],
+                list,
+                self.dtype,
+                self.output,
+            )
         halos = partial(self.near.halos, input.ndim, times)
-        return computed(compute, [input, *others], halos, self.dtype, self.output)
+        return computed(self.function, compute, [input, *others], halos, self.dtype, self.output)
 
     def once(self, compute: Callable[[Array], Array], dtype: Any) -> Array:
         """`compute` gives this dtype. Where one call of `pool` gives the result, tiles would save nothing."""

@@ -2,13 +2,14 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy
 
 from flashpool._core.forms import Array
-from flashpool._fronts.arrays import elementwise, held, is_lazy, is_masked, real, unmasked
+from flashpool._fronts.arrays import elementwise, held, is_lazy, is_masked, lazily_broadcast, real, unmasked
 from flashpool._fronts.calls import Statistic, pool, segment_pool
 
 _STATISTICS = {
@@ -41,7 +42,7 @@ def measure(function: str, input: Any, labels: Any, index: Any) -> Any:
     input, segments = _flat(unmasked(input)[0], segments)
     # One task would gather all of the last segment, which nobody wants and is often most of an image.
     counts = segments != size - 1 if statistic.reduce == "median" and is_lazy(segments) else None
-    return segment_pool(input, segments, size, statistic, counts)[places]
+    return segment_pool(function, input, segments, size, statistic, counts)[places]
 
 
 def _of_one_region(function: str, statistic: Statistic, input: Array, labels: Any, wanted: Any) -> Any:
@@ -67,8 +68,9 @@ def _of_complex(function: str, input: Array, labels: Any, index: Any) -> Any:
     return of_real + of_imaginary * (1 if function == "variance" else 1j)
 
 
-def _broadcast(function: str, input: Array, labels: Array) -> tuple[Array, Array]:
-    if input.shape == labels.shape:
+def _broadcast(function: str, input: Array, labels: Array) -> Sequence[Array]:
+    is_chunked = is_lazy(input) or is_lazy(labels)
+    if input.shape == labels.shape and not is_chunked:
         return input, labels
     try:
         shape = numpy.broadcast_shapes(input.shape, labels.shape)
@@ -76,6 +78,8 @@ def _broadcast(function: str, input: Array, labels: Array) -> tuple[Array, Array
         raise ValueError(
             f"{function}: labels has shape {labels.shape}, but it must broadcast with {input.shape}"
         ) from None
+    if is_chunked:
+        return lazily_broadcast((input, labels), shape)
     return _expanded(input, shape), _expanded(labels, shape)
 
 
@@ -83,7 +87,7 @@ def _expanded(array: Array, shape: tuple[int, ...]) -> Array:
     if not is_masked(array):
         return numpy.broadcast_to(array, shape)
     data, valid = (numpy.broadcast_to(each, shape) for each in unmasked(array))  # type: ignore[arg-type]
-    return elementwise(numpy.ma.MaskedArray, data, ~valid)
+    return numpy.ma.MaskedArray(data, ~valid)
 
 
 def _segments(input: Array, labels: Array, wanted: Any) -> tuple[Array, Any, int]:
@@ -92,9 +96,8 @@ def _segments(input: Array, labels: Array, wanted: Any) -> tuple[Array, Any, int
         # The last segment has no element, and stands for each label that is not there.
         return labels, numpy.minimum(wanted.astype(numpy.uint64), size).view(numpy.int64), size + 1
     distinct: Any = wanted if wanted is None else numpy.unique(wanted) if wanted.ndim else wanted[None]
-    segments = elementwise(partial(_numbered, distinct), labels, *[input] * is_masked(input))
-    if is_lazy(input) and not is_lazy(segments):
-        segments = numpy.asarray(segments, like=input)
+    # A chunk's numbers wait for the input's, or dask might make them all at once from labels that broadcast.
+    segments = elementwise(partial(_numbered, distinct), labels, input)
     if wanted is None or not wanted.ndim:
         return segments, 0, 2
     return segments, distinct.searchsorted(wanted), len(distinct) + 1
@@ -111,7 +114,7 @@ def _size_as_segments(input: Array, labels: Array, wanted: Any) -> int:
     return 0 if is_negative or largest > labels.size else largest + 1
 
 
-def _numbered(distinct: Any, labels: Array, *masked: Array) -> Array:
+def _numbered(distinct: Any, labels: Array, input: Array) -> Array:
     """Each label's place among the wanted ones, or their number if it is not wanted or is masked.
 
     If none are named, all the positive labels are one region.
@@ -124,7 +127,7 @@ def _numbered(distinct: Any, labels: Array, *masked: Array) -> Array:
         rest, numbers = len(distinct), distinct.searchsorted(data)
         if rest:
             numbers = numpy.where(distinct.take(numbers, mode="clip") == data, numbers, rest)
-    for each in filter(is_masked, (labels, *masked)):
+    for each in filter(is_masked, (labels, input)):
         numbers[numpy.ma.getmaskarray(each)] = rest
     return numbers
 
@@ -132,8 +135,8 @@ def _numbered(distinct: Any, labels: Array, *masked: Array) -> Array:
 def _flat(input: Array, other: Array | None) -> list[Any]:
     """Two arrays of one shape along one axis, in whichever order is cheapest."""
     if is_lazy(other):
-        chunked = numpy.broadcast_arrays(input, other)  # type: ignore[arg-type]
-        return [numpy.concatenate([block.ravel() for block in each.blocks.ravel()]) for each in chunked]  # type: ignore[attr-defined]
+        chunked: Any = input, other
+        return [numpy.concatenate([block.ravel() for block in each.blocks.ravel()]) for each in chunked]
     if input.flags.c_contiguous:
         return [input.reshape(-1), None if other is None else other.reshape(-1)]
     forwards = tuple([slice(None, None, -1 if stride < 0 else 1) for stride in input.strides])

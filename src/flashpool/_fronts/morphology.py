@@ -48,7 +48,15 @@ class Grey:
         dtype = numpy.promote_types(larger.dtype, self._call.dtype)
         if dtype == _BOOL:
             return larger != smaller
-        return larger.astype(dtype, copy=False) - smaller.astype(dtype, copy=False)
+        larger, smaller = larger.astype(dtype, copy=False), smaller.astype(dtype, copy=False)
+        # A difference of integers stops at the ends of their range. Near an edge it may be negative.
+        if dtype.kind == "u":
+            smaller = numpy.minimum(smaller, larger)
+        elif dtype.kind == "i":
+            least, most, pivot = map(dtype.type, (numpy.iinfo(dtype).min, numpy.iinfo(dtype).max, -1))
+            smaller = numpy.maximum(smaller, numpy.maximum(larger, pivot) - most)
+            smaller = numpy.minimum(smaller, numpy.minimum(larger, pivot) - least)
+        return larger - smaller
 
 
 def grey(

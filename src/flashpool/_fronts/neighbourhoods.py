@@ -67,7 +67,12 @@ class Footprint(NamedTuple):
 
     @staticmethod
     def of(function: str, name: str, value: object) -> "Footprint":
-        array = numpy.asarray(value)
+        try:
+            array = numpy.asarray(value)
+        except ValueError:
+            raise ValueError(
+                Reader(function).complaint(name, value, "its rows must be of one length")
+            ) from None
         if array.dtype.kind not in "biuf":
             raise TypeError(f"{function}: {name} has dtype {array.dtype}, but it must hold bools or numbers")
         return Footprint(array.shape, array.astype(bool, copy=False).tobytes())
@@ -114,18 +119,23 @@ class _Axes(Reader):
             raise TypeError(self.complaint(name, argument, "it takes whole numbers only"))
         return int(value)  # type: ignore[call-overload, no-any-return]
 
-    def each(self, name: str, value: Any) -> Sequence[Any]:
+    def each(self, name: str, value: Any, advice: str = "") -> Sequence[Any]:
         value = _frozen(value)
         if not isinstance(value, tuple):
             return [value] * len(self.axes)
+        rule = f"it must be a single value or have {len(self.axes)}, one for each filtered axis"
+        if any(isinstance(entry, tuple) for entry in value):
+            shape = numpy.array(value, object).shape
+            raise RuntimeError(f"{self.function}: {name} is an array of shape {shape}, but {rule}{advice}")
         if len(value) != len(self.axes):
-            rule = f"it must be a single value or have {len(self.axes)}, one for each filtered axis"
             raise RuntimeError(self.complaint(name, value, rule))
         return value
 
     def lengths(self, size: Any, least: int) -> list[int]:
         """Fractions are dropped, and 0 leaves an axis as it is."""
-        lengths = [self.real("size", size, each) for each in self.each("size", size)]
+        takes_footprint = not self.function.endswith(("uniform_filter", "1d"))
+        advice = ". To give the window a shape, pass that as footprint=" if takes_footprint else ""
+        lengths = [self.real("size", size, each) for each in self.each("size", size, advice)]
         if not all(least <= each <= LARGEST_ARGUMENT for each in lengths):
             raise RuntimeError(self.complaint("size", size, f"it must be from 1 to {LARGEST_ARGUMENT}"))
         return [max(int(each), 1) for each in lengths]
@@ -164,9 +174,12 @@ class _Axes(Reader):
     def shaped(self, name: str, footprint: Footprint, origin: Any, mode: Any) -> Neighbourhood:
         """A footprint's axes are in the input's order, whatever the order of `axes`."""
         if len(footprint.shape) != len(self.axes) or not footprint.taps:
+            rank = len(footprint.shape)
+            last = tuple(sorted(self.axes)[-rank:])
+            advice = f". Name the axes that it spans, as in axes={last}" if 0 < rank < len(self.axes) else ""
             raise RuntimeError(
                 f"{self.function}: {name} has shape {footprint.shape}, but it must have {len(self.axes)} "
-                "axes, one for each filtered axis, and none may be empty"
+                f"axes, one for each filtered axis, and none may be empty{advice}"
             )
         taps = numpy.frombuffer(footprint.taps, numpy.uint8).reshape(footprint.shape) != 0
         taps = taps.transpose([sorted(self.axes).index(axis) for axis in self.axes])

@@ -9,7 +9,7 @@ import numpy
 
 from flashpool._core.forms import Array
 from flashpool._core.geometry import ceil_divide
-from flashpool._fronts.arrays import is_lazy, is_masked
+from flashpool._fronts.arrays import is_lazy, is_masked, saturated
 
 TILE_BYTES = 4 * 2**20
 """Enough to keep many threads busy, and little enough to stay in the last cache."""
@@ -25,6 +25,7 @@ class Halo(NamedTuple):
 
 
 def computed(
+    function: str,
     compute: Callable[..., Array],
     operands: Sequence[Array],
     halos: Callable[[], Sequence[Halo]],
@@ -34,22 +35,49 @@ def computed(
     """`compute(*operands)` in this dtype, or in `output`. All these arrays have one shape."""
     input = operands[0]
     itemsize = max(input.itemsize, dtype.itemsize)
+    drops_mask = is_masked(input) and isinstance(output, numpy.ndarray) and not is_masked(output)
+
+    def fitted(result: Array) -> Array:
+        result = saturated(result, dtype)
+        return _without_mask(function, result, dtype) if drops_mask else result
+
     if input.size * itemsize <= TILE_BYTES or not _can_cut(operands, output):
-        result = compute(*operands).astype(dtype, copy=False)
+        result = fitted(compute(*operands)).astype(dtype, copy=False)
         if output is None:
             return result
         output[...] = result
         return output
     along = halos()
     lengths = _lengths(input, along, itemsize)
-    for corner in itertools.product(*map(range, [0] * input.ndim, input.shape, lengths)):
-        place, read, kept = zip(*map(_cut, corner, lengths, input.shape, along), strict=True)
-        result = compute(*[_tile(operand, read) for operand in operands])
+    corners = itertools.product(*map(range, [0] * input.ndim, input.shape, lengths))
+    cuts = [tuple(zip(*map(_cut, corner, lengths, input.shape, along), strict=True)) for corner in corners]
+
+    def tile_of(read: Sequence[Any], kept: Any) -> Array:
+        return fitted(compute(*[_tile(operand, read) for operand in operands])[kept])
+
+    if drops_mask and dtype.kind not in "fc":  # A refusal must come before anything is written.
+        for _, read, kept in cuts:
+            tile_of(read, kept)
+    for place, read, kept in cuts:
+        result = tile_of(read, kept)
         if output is None:
             output = numpy.empty_like(input, dtype, subok=False)
             output = numpy.ma.MaskedArray(output) if is_masked(result) else output
-        output[place] = result[kept]
+        output[place] = result
     return output
+
+
+def _without_mask(function: str, result: Array, dtype: Any) -> Array:
+    """For an output of this dtype that has no mask, in which only a NaN can mark a gap."""
+    result = result.compute() if is_lazy(result) else result
+    if dtype.kind in "fc":
+        return numpy.ma.filled(result.astype(dtype, copy=False), numpy.nan)
+    if numpy.ma.is_masked(result):
+        raise ValueError(
+            f"{function}: some results are masked, but output is a plain array of {dtype}, which cannot mark "
+            "them. Pass a masked array or one of floats, or leave output out and call the result's filled()"
+        )
+    return result
 
 
 def _can_cut(operands: Sequence[Array], output: Array | None) -> bool:

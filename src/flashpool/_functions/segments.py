@@ -114,6 +114,11 @@ def segment_pool(
                 [1.],
                 [0.]])
     """
+    if isinstance(index, str):
+        raise TypeError(
+            f"segment_pool: index is {index!r}, but the index comes before the reduction, as in "
+            f"segment_pool(input, index, {index!r}). With offsets, pass reduce={index!r}"
+        )
     if (library := library_of("segment_pool", input)) is None:
         return defer(  # type: ignore[return-value]
             segment_pool, input, index, reduce, dim=dim, offsets=offsets, size=size, gather=gather,

@@ -51,16 +51,17 @@ def census_of(chunks: Sequence[int], size: int | None, index: Any, offsets: Any,
 
 
 def shared(
-    rows: Array, size: int | None, census: Census | None, reduction: Reduction
+    function: str, rows: Array, size: int | None, census: Census | None, reduction: Reduction
 ) -> tuple[Array, Ranges]:
     """The rows in the chunks that the tasks should take, and the ranges."""
     room, check = task_bytes(rows), None
     if not reduction.is_associative:
         largest = ceil_divide(len(rows), size or 1) if census is None else int(census.counts.max(initial=0))
         rows = _narrowed(rows, largest, room)
-        check = partial(_check_room, reduction.name, _row_bytes(rows), room)
+        bound = len(rows) if census is None else largest
+        check = partial(_check_room, function, reduction.name, _row_bytes(rows), room, bound)
         if census is not None:
-            check([largest])
+            check(largest)
     fitting = max(room // _row_bytes(rows), 1)
     if size is None:
         edges: list[Any] = [0, None]
@@ -91,16 +92,19 @@ def _narrowed(rows: Array, most_items: int, room: int) -> Array:
     return rows.rechunk(cut, method="tasks")
 
 
-def _check_room(reduce: str, item_bytes: int, room: int, counts: Sequence[Any]) -> None:
-    """`counts` add up to the items of each task."""
-    most = int(numpy.max(sum(counts), initial=0))
-    if most * item_bytes > MOST_GATHERED * room:
-        raise ValueError(
-            f"{FUNCTION}: a {reduce} cannot be merged from parts, so one task would gather {most:,} items, "
-            f"or {most * item_bytes:,} bytes. If a worker can hold that, rechunk the input to chunks of "
-            f"{ceil_divide(most * item_bytes, MOST_GATHERED * CHUNKS_PER_TASK):,} bytes or more, or raise "
-            "dask's array.chunk-size. An index that is a NumPy array, or a size, may spread the items better"
-        )
+def _check_room(function: str, reduce: str, item_bytes: int, room: int, bound: int, counts: Any) -> None:
+    """`counts` are the items of each task that are known so far. No task will have more than `bound`."""
+    most = int(numpy.max(counts, initial=0))
+    if most * item_bytes <= MOST_GATHERED * room:
+        return
+    items = f"{most:,}" if most == bound else f"{most:,} to {bound:,}"
+    spread = ". An index that is a NumPy array, or a size, may spread the items better"
+    raise ValueError(
+        f"{function}: a {reduce} cannot be merged from parts, so one task would gather {items} items, "
+        f"or up to {bound * item_bytes:,} bytes. If a worker can hold that, rechunk the input to chunks of "
+        f"{ceil_divide(bound * item_bytes, MOST_GATHERED * CHUNKS_PER_TASK):,} bytes or more, or raise "
+        f"dask's array.chunk-size{spread if function == FUNCTION else ''}"
+    )
 
 
 def _even_edges(size: int, count: int) -> list[int]:

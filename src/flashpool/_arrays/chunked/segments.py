@@ -8,7 +8,7 @@ months of a long record stream through memory.
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,7 +49,9 @@ class _Blank(NamedTuple):
         return [values, numpy.full(shape, self.items)] if self.return_indices else [values]
 
 
-def segment_pool(library: Library, arrays: tuple[Any, ...], size: Any, arguments: tuple[Any, ...]) -> Any:
+def segment_pool(
+    library: Library, arrays: tuple[Any, ...], size: Any, arguments: tuple[Any, ...], function: str
+) -> Any:
     """Takes what `_engine.segments.segment_pool` takes. What is wrong and can be seen now is refused now."""
     arrays = segments.accepted(library, FUNCTION, (*arrays, None))
     input, weights, index, offsets, gather, mask, _ = arrays
@@ -65,7 +67,7 @@ def segment_pool(library: Library, arrays: tuple[Any, ...], size: Any, arguments
 
     items = items_of(problem, numpy.moveaxis(input, dim, 0), weights, index, offsets, gather, mask)
     census = census_of(items.rows.chunks[0], size, index, offsets, mask)
-    rows, ranges = shared(items.rows, size, census, problem.reduction)
+    rows, ranges = shared(function, items.rows, size, census, problem.reduction)
     items = items._replace(rows=rows)
     both = _pooled(f"segment_pool-{tokenize(*items, ranges.edges, arguments)}", items, ranges, merger, blank)
     results = [both.map_blocks(operator.getitem, at, meta=meta) for at, meta in enumerate(metas)]
@@ -104,15 +106,21 @@ def _pooled(name: str, items: Items, ranges: Ranges, merger: Merger, blank: _Bla
     def state(*place: int) -> Any:
         return task(("state", *place), partial(_start, merger, firsts[place[0]]), *chunks_at(place, *items))
 
-    checked = None
-    if ranges.check is not None:  # No task gathers its items until all are known to have room.
-        count = partial(_count, ranges.edges[1:-1])
-        places = numpy.ndindex(items.index.numblocks)
-        counts = [task(("count", *at), count, *chunks_at(at, items.index, items.mask)) for at in places]
-        checked = task(("check", 0), ranges.check, counts)
+    def checked(column: tuple[int, ...]) -> Any:
+        """A running count of the items, which stops the graph before they fill the memory.
 
+        It is taken from the states. One of the index would hold each chunk of that until its rows were read.
+        """
+        if ranges.check is None:
+            return None
+        count, counts = partial(_count, ranges.edges[1:-1], ranges.check), None
+        for chunk in range(rows.numblocks[0]):
+            counts = task(("count", chunk, *column), count, counts, state(chunk, *column))
+        return counts
+
+    checks = {column: checked(column) for column in numpy.ndindex(rows.numblocks[1:])}
     for number, (span, chunks) in enumerate(zip(spans, ranges.chunks, strict=True)):
-        for column in numpy.ndindex(rows.numblocks[1:]):
+        for column, check in checks.items():
             states = [state(chunk, *column) for chunk in chunks]
             if len(spans) > 1:
                 within = partial(State.within, wanted=span)
@@ -121,15 +129,17 @@ def _pooled(name: str, items: Items, ranges: Ranges, merger: Merger, blank: _Bla
                 batches = [states[at : at + FAN_IN] for at in range(0, len(states), FAN_IN)]
                 states = [task(("merge", len(graph)), merger.merge, batch) for batch in batches]
             shape = [sizes[at] for sizes, at in zip(rows.chunks[1:], column, strict=True)]
-            graph[name, number, *column] = partial(_finish, merger, blank, span, shape), states, checked
+            graph[name, number, *column] = partial(_finish, merger, blank, span, shape), states, check
     lengths = tuple([math.nan if span.stop is None else span.stop - span.start for span in spans])
     return array_of(name, graph, (lengths, *rows.chunks[1:]), object, items)
 
 
-def _count(cuts: list[int], index: Array, mask: Array | None) -> Array:
-    """A chunk's items in each range."""
-    numbers = numpy.searchsorted(cuts, index if mask is None else index[mask], "right")
-    return numpy.bincount(numbers, minlength=len(cuts) + 1)
+def _count(cuts: list[int], check: Callable[[Array], None], earlier: Array | None, state: State) -> Array:
+    """The items in each range, of this chunk and those before it."""
+    counts = numpy.bincount(numpy.searchsorted(cuts, state.segments, "right"), minlength=len(cuts) + 1)
+    counts += 0 if earlier is None else earlier
+    check(counts)
+    return counts
 
 
 def _start(merger: Merger, first: int, rows: Array, weights: Array | None, index: Array, mask: Any) -> State:
@@ -138,7 +148,7 @@ def _start(merger: Merger, first: int, rows: Array, weights: Array | None, index
 
 
 def _finish(
-    merger: Merger, blank: _Blank, span: slice, shape: list[int], states: list[State], _: None
+    merger: Merger, blank: _Blank, span: slice, shape: list[int], states: list[State], _: object
 ) -> Any:
     if not states:
         return blank([span.stop - span.start, *shape])

@@ -115,7 +115,13 @@ def lacks_empty(reduction: Reduction, dtype: DType) -> bool:
 
 def empty_error(function: str, reduction: Reduction, dtype: DType, cause: str) -> ValueError:
     dtype = reduction.result_dtype or dtype
+    advice = f"Pass an integer from {dtype.min} to {dtype.max} as empty"
+    if reduction.empty is None:  # NaN is the default, so the caller may never have heard of the argument.
+        return ValueError(
+            f"{function}: {cause}, and the result is {dtype.name}, which has no NaN to give there. "
+            f"{advice}, such as empty=0, or convert the input to floats"
+        )
     return ValueError(
         f"{function}: empty is {reduction.value_if_empty}, but {cause}, and the result is {dtype.name}. "
-        f"Pass an integer from {dtype.min} to {dtype.max} as empty, or convert the input to floats"
+        f"{advice}, or convert the input to floats"
     )

@@ -20,7 +20,7 @@ from flashpool._core.windows.families import sliding
 from flashpool._core.windows.groups import Windows
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.taps import TapArguments
-from flashpool._core.windows.validation import in_layout_of
+from flashpool._core.windows.validation import OTHER_AXES, in_layout_of
 
 
 class WindowArguments(NamedTuple):
@@ -42,7 +42,7 @@ class WindowArguments(NamedTuple):
             if not isinstance(kernel, (tuple, list)):
                 raise TypeError(reader.complaint("kernel_size", kernel, rule))
             if not 1 <= len(kernel) <= 3:
-                raise ValueError(reader.complaint("kernel_size", kernel, rule))
+                raise ValueError(reader.complaint("kernel_size", kernel, f"{rule}. {OTHER_AXES}"))
             if len(kernel) > input.ndim:
                 rule = f"the input of shape {tuple(input.shape)} has fewer axes than that"
                 raise ValueError(reader.complaint("kernel_size", kernel, rule))

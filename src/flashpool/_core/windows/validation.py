@@ -17,6 +17,8 @@ from flashpool._core.windows.problem import WindowProblem
 LARGEST_PRODUCT = 2**62 - 1
 """Bounds each product of sizes, so that no sum of two of them wraps in 64 bits."""
 
+OTHER_AXES = "To pool other axes than the last, name them in dim="
+
 
 class EmptyWindow(RuntimeError):
     """A window holds nothing but padding."""
@@ -234,7 +236,8 @@ def _sliding_axis(call: Call, axis: int) -> Axis:
     ):  # PyTorch's calls never get here.
         return windows
     if statically_true(windows.outputs < 1):
-        raise RuntimeError(complaint(f"a window spans {windows.extent} and must fit in the padded input"))
+        rule = f"a window spans {windows.extent} and must fit in the padded input"
+        raise RuntimeError(complaint(f"{rule}. {OTHER_AXES}" if call.function == "pool" else rule))
     if _has_empty_window(windows):
         raise EmptyWindow(complaint("every window must hold a real element, and one holds only padding"))
     return windows
