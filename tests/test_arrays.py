@@ -167,7 +167,7 @@ def test_indices_offsets_and_weights():
         (lambda: pool(np.ones([2] * 5), "mean", (1, 2, 2, 1)), ValueError, "name them in dim="),
         (lambda: pool(np.ones((8, 8, 3)), "mean", (4, 4)), RuntimeError, "name them in dim="),
         (lambda: pool(np.ma.masked_all(2, "u2"), "max", (2,)), ValueError, "no NaN.*such as empty=0"),
-        (lambda: flashpool.segment_pool([1.0], "mean", [0]), TypeError, "index comes before the reduction"),
+        (lambda: segment_pool([1.0], "mean", [0]), TypeError, "index comes before the reduction"),
         (lambda: segment_pool(np.ones(2), np.array([0, 5]), size=3), IndexError, r"index\[1\] is 5"),
         (lambda: segment_pool(np.ones(2), np.array([0, -1])), IndexError, r"index\[1\] is -1"),
         (lambda: segment_pool(np.ones(2), np.array([0, 2**50])), RuntimeError, r"one more than index\[1\]"),

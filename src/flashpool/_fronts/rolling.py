@@ -44,7 +44,7 @@ def move(
         return roll(a)
     # These would keep the dtype, which has no NaN for a window with too few elements.
     halos = [Halo(window - 1 if each == axis % a.ndim else 0) for each in range(a.ndim)]
-    return computed(lambda tile: roll(tile.astype(float)), [a], halos.copy, _FLOAT64)
+    return computed(function, lambda tile: roll(tile.astype(float)), [a], halos.copy, _FLOAT64)
 
 
 def _roll(statistic: Statistic, window: int, least: int, axis: int, array: Array) -> Array:
