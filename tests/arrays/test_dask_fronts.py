@@ -56,7 +56,7 @@ def test_each_function(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["uniform_filter", "grey_opening", "maximum", "move_max"])
+@pytest.mark.parametrize("name", ["uniform_filter", "grey_opening", "white_tophat", "maximum", "move_max"])
 def test_integers_and_masked_arrays(name):
     function, image = getattr(moving if name in moving.__all__ else ndimage, name), (IMAGE * 255).astype("u1")
     check(function, image, **arguments_of(name))

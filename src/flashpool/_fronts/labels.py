@@ -79,7 +79,7 @@ def _broadcast(function: str, input: Array, labels: Array) -> Sequence[Array]:
             f"{function}: labels has shape {labels.shape}, but it must broadcast with {input.shape}"
         ) from None
     if is_chunked:
-        return lazily_broadcast((input, labels), shape)
+        return lazily_broadcast((input, labels), shape or (1,))
     return _expanded(input, shape), _expanded(labels, shape)
 
 

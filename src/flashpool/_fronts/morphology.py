@@ -49,14 +49,24 @@ class Grey:
         if dtype == _BOOL:
             return larger != smaller
         larger, smaller = larger.astype(dtype, copy=False), smaller.astype(dtype, copy=False)
-        # A difference of integers stops at the ends of their range. Near an edge it may be negative.
-        if dtype.kind == "u":
-            smaller = numpy.minimum(smaller, larger)
-        elif dtype.kind == "i":
-            least, most, pivot = map(dtype.type, (numpy.iinfo(dtype).min, numpy.iinfo(dtype).max, -1))
-            smaller = numpy.maximum(smaller, numpy.maximum(larger, pivot) - most)
-            smaller = numpy.minimum(smaller, numpy.minimum(larger, pivot) - least)
-        return larger - smaller
+        return (
+            elementwise(_saturating_difference, larger, smaller) if dtype.kind in "iu" else larger - smaller
+        )
+
+
+def _saturating_difference(first: Array, second: Array) -> Array:
+    """Of integers. A top-hat may be negative near an edge, and a gradient too large for a signed type."""
+    dtype = first.dtype
+    if dtype.kind == "u":
+        return first - numpy.minimum(second, first)
+    least, most, pivot = map(dtype.type, (numpy.iinfo(dtype).min, numpy.iinfo(dtype).max, -1))
+    ends = [
+        int(end(initial=0)) for each in map(numpy.asarray, (first, second)) for end in (each.min, each.max)
+    ]
+    if max(ends) - min(ends) <= int(most):  # Looking takes a fraction of the time that clipping does.
+        return first - second
+    second = numpy.maximum(second, numpy.maximum(first, pivot) - most)
+    return first - numpy.minimum(second, numpy.minimum(first, pivot) - least)
 
 
 def grey(
