@@ -355,7 +355,7 @@ def test_threads_do_not_change_a_bit(reduce):
 def test_an_index_out_of_range_is_still_an_error(place, entry):
     inputs = graph()
     inputs[place][7] = entry
-    with pytest.raises(IndexError, match=f"holds {entry}, but there are only 12 rows"):
+    with pytest.raises(IndexError, match=f"holds {entry}, but the rows go from 0 to 11"):
         torch.compile(gine, backend="flashpool")(*inputs)
 
 

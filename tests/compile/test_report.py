@@ -259,6 +259,15 @@ def test_refusals(model, error, cause):
         flashpool.report(model, images())
 
 
+def test_a_compiled_model_is_unwrapped():
+    found = flashpool.report(torch.compile(nn.MaxPool2d(2).eval(), backend="flashpool"), images())
+    assert found.model == "MaxPool2d" and len(found.poolings) == 1
+
+
+def test_a_way_that_reaches_nothing_shows_no_gain():
+    assert "2.00x" not in str(made_up((0.5, 10**8), (0.25, 10**8), reached_by=("back end",)))
+
+
 def made_up(enabled, back_end, reached_by=EVERY_WAY):
     row = PoolingRow(
         "a.<b>", "max_pool2d(2)", (2, 3, 8, 8), 1, reached_by, (), (), "direct", 0.5, 0.0125, 0.5

@@ -192,9 +192,10 @@ def _check_agreement(
         _check_weights(function, problem, given["weights"])
     for name in [name for name in ("index", "weights", "mask") if name in given]:
         length = given[name].shape[problem.dim if name == "index" and problem.index_shape else 0]
-        check_length(
-            function, name, length, problem.items, "entry of gather" if "gather" in given else "row of input"
-        )
+        item = "entry of gather" if "gather" in given else f"row along dim {problem.dim}"
+        hint = ". To pool some rows, such as the sources of edges, pass gather"
+        is_unhinted = "gather" in given or function != "segment_pool"
+        check_length(function, name, length, problem.items, item if is_unhinted else item + hint)
     if "offsets" in given and statically_true(given["offsets"].shape[0] != problem.segments + 1):
         raise RuntimeError(
             f"{function}: offsets has {given['offsets'].shape[0]} entries, but a size of {problem.segments} "
@@ -211,9 +212,10 @@ def _check_weights(function: str, problem: SegmentProblem, weights: Form) -> Non
     own, wanted = tuple(weights.shape[1:]), problem.row_shape[: problem.weighted_axes]
     differs = any([statically_true(left != right) for left, right in zip(own, wanted, strict=False)])
     if differs or len(own) != len(wanted) or not weights.shape:
+        shapes = [(problem.items, *problem.row_shape[:axes]) for axes in range(len(problem.row_shape) + 1)]
         raise RuntimeError(
-            f"{function}: weights has shape {tuple(weights.shape)}, but it must be the number of items, "
-            f"{problem.items}, and then any leading part of a row's shape, {problem.row_shape}"
+            f"{function}: weights has shape {tuple(weights.shape)}, but it must be "
+            + " or ".join(map(str, shapes))
         )
     if weights.dtype != problem.dtype:
         raise RuntimeError(

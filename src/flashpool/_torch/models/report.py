@@ -23,7 +23,9 @@ def report(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     with lazy parameters must have run once, and one on the meta device is refused.
 
     A line is advised if it gains 5% in time, or 10% in memory at no cost in time. The back end is advised
-    over `enable()` only if it is that much better again. If Dynamo fails, the report has all else.
+    over `enable()` only if it is that much better again. If Dynamo fails, the report has all else. The
+    back end gets `torch.compile`'s default options. For what `torch.compile` returned, the model inside it is
+    timed.
 
     Returns:
         A frozen record of `poolings`, of `ways` by name, the `advice`, and the `line` to add or None. A

@@ -92,12 +92,15 @@ class Report:
         before, after = self.as_it_is.bytes_kept, self.ways[way].bytes_kept
         return before / max(after, 1) if before and after is not None else 1
 
+    def _reaches(self, way: str) -> bool:
+        """A way that reaches nothing can be ahead only by chance."""
+        return any(way in row.reached_by for row in self.poolings)
+
     def _best_way(self) -> str | None:
         """`enable()` compiles no graph, so the back end is advised only where it is clearly better."""
         best, gain, saving = None, 1.0, 1.0
         for way in LINES:
-            # A way that reaches nothing can be ahead only by chance.
-            if any(way in row.reached_by for row in self.poolings):
+            if self._reaches(way):
                 is_leaner = (
                     self._saving(way) >= LEAST_SAVING * saving and self._gain(way) * LEAST_GAIN >= gain
                 )
@@ -122,12 +125,17 @@ class Report:
         header = "module", "call", "input", "reached by", "kernel", "PyTorch, ms", "flashpool, ms", "share"
         return _Table(header, rows, 5)
 
+    def _gain_cell(self, way: str) -> str:
+        if way == ENABLE and not self._reaches(way):
+            return "reaches nothing"
+        return f"{self._gain(way):.2f}x" if self.ways[way].seconds else "-"
+
     def _ways_table(self) -> _Table:
         rows = [
             [
                 name,
                 _milliseconds(way.seconds),
-                f"{self._gain(name):.2f}x" if way.seconds else "-",
+                self._gain_cell(name),
                 *["-" if way.bytes_kept is None else f"{way.bytes_kept / 1e6:.1f}"] * self.training,
             ]
             for name, way in self.ways.items()

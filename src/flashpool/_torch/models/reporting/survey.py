@@ -161,6 +161,7 @@ def _check(model: torch.nn.Module) -> None:
 
 
 def survey(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Report:
+    model = getattr(model, "_orig_mod", model)  # `torch.compile` wraps a module, and keeps it there.
     _check(model)
     weights = list(model.parameters())
     varies = any(each.requires_grad for each in (*weights, *tensors_in((args, kwargs))))
