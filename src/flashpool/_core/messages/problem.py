@@ -72,6 +72,6 @@ def index_error(message: Message, indices: Sequence[Array], counts: Sequence[int
     for index, rows, wraps in zip(indices, counts, message.wraps, strict=False):
         if len(wrong := index[(index < -rows * wraps) | (index >= rows)]):
             return IndexError(
-                f"the index of a gather or a scatter holds {int(wrong[0])}, but the rows go from 0 to {rows - 1}"
+                f"a gather's or scatter's index holds {int(wrong[0])}, but the rows go from 0 to {rows - 1}"
             )
     return None
