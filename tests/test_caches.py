@@ -13,6 +13,7 @@ import torch
 from support.isolation import isolated
 
 import flashpool
+from flashpool._core.replay import traces
 from flashpool._engine import dispatch
 from flashpool._jit import compiler, launch
 
@@ -65,6 +66,7 @@ def test_memory_stays_flat_as_shapes_change(calls):
             if values.requires_grad:
                 values.backward(values)
 
+    traces.MOST_TRACES = 32  # Filling the trees would take many thousands of calls.
     pool(5 * dispatch.CACHE_ENTRIES)  # By then the rare shapes have compiled their kernels too.
     full = resident_megabytes()
     pool(calls)

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from support.isolation import isolated
 
 import flashpool
+from flashpool._core.replay import forget_traces
 from flashpool._engine import dispatch
 from flashpool._jit import launch
 
@@ -55,7 +56,7 @@ def is_interrupted(call, point):
     return True
 
 
-def check_interrupts_of_a_new_shape(*files):
+def check_interrupts_of_a_new_shape(*files, replays=True):
     """Each call is wider than the last, so it fills the caches of plans, and needs more scratch memory."""
     narrow, widths = torch.randn(1, 1, 12, 400), itertools.count(1000, 16)
     expected = F.max_pool2d(narrow, (9, 50), 1)
@@ -68,10 +69,15 @@ def check_interrupts_of_a_new_shape(*files):
         input = torch.randn(1, 1, 9, next(widths), requires_grad=True)
         vars(launch.scratch).clear()
         flashpool.max_pool2d(narrow, (9, 50), 1)
+        if not replays:
+            forget_traces()
         return input, lambda: pool(input)
 
-    new_call()[1]()
-    points, interrupted = points_of(new_call()[1], *files), 0
+    for _ in range(20):
+        new_call()[1]()
+    # Now and then a call also ranks the kernels, or records its plan.
+    first, *others = (points_of(new_call()[1], *files) for _ in range(8))
+    points, interrupted = [point for point in first if all(point in each for each in others)], 0
     assert any(name == "take" for _, name, _, _ in points)
     for point in points:
         input, call = new_call()
@@ -91,6 +97,7 @@ def test_while_scratch_memory_grows():
 @pytest.mark.slow
 @alone_on_our_kernels
 def test_while_a_call_is_planned_and_run():
+    check_interrupts_of_a_new_shape("", replays=False)
     check_interrupts_of_a_new_shape("")
 
 

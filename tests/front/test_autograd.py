@@ -302,6 +302,7 @@ def test_opcheck_passes_for_every_operator():
         weights = distinct(6).requires_grad_()
         pooled = flashpool.segment_pool(rows, index, "sum", weights=weights, size=3)
         (pooled + flashpool.segment_pool(rows, index, "max", size=3)).sum().backward()
+        flashpool.segment_softmax(rows, index, size=3)
         sort_items(index, index.flip(0), 3, 6)
         boxes, maps = torch.tensor([[1, 0, 0, 3, 4]], dtype=input.dtype), input.clone().requires_grad_()
         pooled = flashpool.roi_align(maps, boxes, 2) * flashpool.roi_pool(maps, boxes, 2)

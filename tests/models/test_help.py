@@ -61,7 +61,7 @@ flashpool.max_pool2d(x, 3, padding="smae")  # type: ignore[arg-type]
 flashpool.avg_pool2d(x, 3, padding="smae")  # type: ignore[arg-type]
 flashpool.nn.MaxPool2d(3, padding="smae")  # type: ignore[arg-type]
 flashpool.pool(x, "average", (3,))  # type: ignore[arg-type]
-flashpool.pool(x, "mean", 3)  # type: ignore[arg-type]
+flashpool.pool(x, "mean", 2.5)  # type: ignore[arg-type]
 """
 
 

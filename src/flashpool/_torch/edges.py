@@ -48,16 +48,20 @@ def folded(gradient: Tensor, border: Border) -> Tensor:
 def _along(tensor: Tensor, dimension: int, before: int, after: int, mode: str | None, fill: float) -> Tensor:
     size = tensor.size(dimension)
 
-    def margin(first: int, end: int) -> Tensor:
-        sources = repeated(torch.arange(first, end, device=tensor.device), size, mode, torch.where)
-        if hasattr(tensor, "device_mesh"):
-            from flashpool._torch.sharding import replicated
+    def beside(guide: Tensor) -> Tensor:
+        if not hasattr(tensor, "device_mesh"):
+            return guide
+        from flashpool._torch.sharding import replicated
 
-            sources = replicated(sources, tensor.device_mesh)
-        elements = tensor.index_select(dimension, sources)
-        return torch.full_like(elements, fill) if mode == "constant" else elements
+        return replicated(guide, tensor.device_mesh)
 
-    return torch.cat([margin(-before, 0), tensor, margin(size, size + after)], dimension)
+    # One gather of the whole axis: a margin by itself may have 0 or 1 elements, which a graph would fix.
+    positions = torch.arange(-before, size + after, device=tensor.device)
+    whole = tensor.index_select(dimension, beside(repeated(positions, size, mode, torch.where)))
+    if mode != "constant":
+        return whole
+    is_margin = ((positions < 0) | (positions >= size)).view(-1, *[1] * (tensor.dim() - 1 - dimension))
+    return whole.masked_fill(beside(is_margin), fill)
 
 
 def _takes_one_pass(tensor: Tensor, border: Border) -> bool:

@@ -19,8 +19,11 @@ LONGEST_SEQUENCE = 32
 """A longer tuple holds no sizes, and is compared whole."""
 MISSES_BEFORE_RECORDING = 4
 """A recording costs as much as about ten plain runs, which a program with few sizes should not pay."""
-MOST_TRACES = 1024
-"""Of one planner. Then its tree starts afresh."""
+MOST_TRACES = 384
+"""Of one planner, at about 75 KB each. The commonest plans come first, so a full tree stays useful."""
+MOST_MISSES_COUNTED = 4096
+MISSES_OF_A_FULL_TREE = 20_000
+"""Then it starts afresh, since the program may have moved on to other calls."""
 
 _STEP = re.compile(r"\bv[0-9a-f]{16}\b")
 _is_planning = ContextVar("is_planning", default=False)
@@ -118,12 +121,17 @@ class _Tree:
 
     def clear(self) -> None:
         self.roots: dict[Hashable, Trace] = {}
-        self._misses, self._traces = Counter[Hashable](), 0
+        self._misses, self._traces, self._misses_when_full = Counter[Hashable](), 0, 0
 
     def plan(self, arguments: tuple[Any, ...], path: list[tuple[Trace, Any]]) -> Any:
         """Runs the planner itself, after the traces of `path` have each given up at an exit."""
         _is_planning.set(True)
         result = self._planner(*arguments)
+        if self._traces >= MOST_TRACES:
+            self._misses_when_full += 1
+            if self._misses_when_full > MISSES_OF_A_FULL_TREE:
+                self.clear()
+            return result
         exits, last = (path[-1][0].exits, path[-1][1]) if path else (self.roots, None)
         self._misses[miss := (id(exits), last, _kinds(arguments))] += 1
         if self._misses[miss] == MISSES_BEFORE_RECORDING:
@@ -133,9 +141,7 @@ class _Tree:
             except Exception:
                 logging.getLogger("flashpool").debug("a plan could not be recorded", exc_info=True)
             self._traces += 1
-        if self._traces > MOST_TRACES:
-            self.clear()
-        elif len(self._misses) > MISSES_BEFORE_RECORDING * MOST_TRACES:
+        if len(self._misses) > MOST_MISSES_COUNTED:
             self._misses = Counter()
         return result
 

@@ -37,6 +37,8 @@ class TapArguments(NamedTuple):
         return sizes if given is None else [given] * len(sizes) if is_one else given
 
     def check_sizes(self, reader: Reader, kernel: Sequence[int]) -> None:
+        if self.shape is None and self.weights is None:  # The kernel may then hold traced sizes.
+            return
         needed = f"but the windows have the size {tuple(kernel)}"
         if self.shape is not None and tuple(self.shape) != tuple(kernel):
             raise ValueError(f"{reader.function}: footprint has shape {tuple(self.shape)}, {needed}")

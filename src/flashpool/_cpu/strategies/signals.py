@@ -70,7 +70,9 @@ def _piece(job: Job, lanes: int, stacked: int) -> tuple[AxisWindows, int, int]:
     """The windows of one piece, the first source of the first piece, and the distance between two."""
     width = job.axes[2]
     axis = width.axis
-    wanted = larger(PIECE_ELEMENTS // job.channels, WINDOWS_PER_PIECE * (axis.extent - axis.stride))
+    wanted = larger(
+        ceil_divide(PIECE_ELEMENTS, job.channels), WINDOWS_PER_PIECE * (axis.extent - axis.stride)
+    )
     windows = ceil_divide(smaller(wanted, ceil_divide(axis.size, stacked)), axis.stride)
     plain = width._replace(radix=Fixed(0), divisor=Fixed(1), whole=not job.backward)
     if not job.backward:
