@@ -35,7 +35,7 @@ def ranked(results):
 
 
 def kept(row, way):
-    return "→".join(f"{row.bytes_kept[who] / 1e6:.0f}" for who in (EAGER, way))
+    return "→".join(f"{row.bytes_kept[who] / 1e6:.0f}" for who in (EAGER, way) if row.bytes_kept) or "-"
 
 
 def headline(recorded):
