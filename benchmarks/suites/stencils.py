@@ -109,7 +109,10 @@ def ssim_lineup(_):
     from examples.ssim import ssim
 
     target = torch.rand(1, 3, 540, 960)
-    engines = {OURS: ssim, "pytorch-msssim": lambda *pair: pytorch_msssim.ssim(*pair, data_range=1)}
+    engines = {
+        OURS: lambda *pair: ssim(*pair).view(1),
+        "pytorch-msssim": lambda *pair: pytorch_msssim.ssim(*pair, data_range=1).view(1),
+    }
     return Lineup([target + 0.1 * torch.randn_like(target), target], engines, tolerance=1e-3)
 
 
