@@ -15,6 +15,7 @@ from flashpool._bench.results import Figure
 def on_one_thread(subject, quantity, step, baseline, limit):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    step(), baseline()  # The first calls plan and compile.
     ratio = time_over(step, baseline)
     torch.set_num_threads(threads)
     return Figure(subject, quantity, ratio, at_most(limit))
