@@ -95,7 +95,7 @@ def pool(
         - Sums and means take complex numbers.
         - Any strides are read in place, and a broadcast mask is not expanded. Padding is copied only in a
           compiled or transformed graph, and for the gradient of a quantile that interpolates or of a window
-          of over 256 elements that selects one.
+          of over 256 elements that selects one. The backward pass works at the padded size.
         - For backward, a reduction that picks an element keeps a byte for each output. A sum or a mean keeps
           the mask, and the input only with `skip_nan`. The others keep the input.
 

@@ -1,4 +1,4 @@
-"""The one autograd function, through which every operation gets its derivatives."""
+"""The autograd function through which every operation gets its derivatives. Messages have their own."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
