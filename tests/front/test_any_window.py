@@ -89,15 +89,6 @@ def test_an_exported_module_has_only_pytorchs_operators(name):
     assert_same(differentiate(program.module(), input), differentiate(call(name), input))
 
 
-@pytest.mark.parametrize(("reduce", "bytes_for_each"), [("max", 5), ("mean", 4), ("var", 4)])
-def test_a_call_that_wants_a_gradient_makes_no_padded_copy(reduce, bytes_for_each):
-    input = torch.randn(2, 200, 300, requires_grad=True)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        pool(input, reduce, (3, 3), 1, 1, padding_mode=("circular", "reflect"))
-    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
-    assert allocated == bytes_for_each * input.numel()
-
-
 def test_padding_is_not_read_from_a_storage_that_has_been_freed():
     input = torch.ones(90, 90)
     input.untyped_storage().resize_(0)

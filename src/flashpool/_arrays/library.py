@@ -14,7 +14,6 @@ from flashpool._core.call import Call, Read
 from flashpool._core.contract import AnyOperation
 from flashpool._core.dtypes import DType
 from flashpool._core.forms import CPU, Array, Form
-from flashpool._core.windows.border import Border
 from flashpool._core.windows.reading import check_mask
 from flashpool._engine import dispatch
 from flashpool._engine.launcher import new_launcher
@@ -22,7 +21,6 @@ from flashpool._engine.library import Library
 from flashpool._engine.prepared import Prepared, key_of, look_up
 
 _DTYPES = {numpy.dtype(name): dtype for name, dtype in dtypes.BY_NAME.items() if dtype is not DType.bfloat16}
-_PAD_MODES = {"reflect": "reflect", "symmetric": "symmetric", "replicate": "edge", "circular": "wrap"}
 
 
 @dispatch.cached
@@ -160,17 +158,6 @@ class ArrayLibrary(Library):
 
     def trues(self, beside: Array, shape: Sequence[int]) -> Array:
         return numpy.ones(shape, bool)
-
-    def padded(self, array: Array, border: Border, channels_last: bool) -> Array:
-        for axis, mode, (before, after) in zip(range(-len(border.modes), 0), *border[:2], strict=True):
-            if before or after:
-                size = array.shape[axis]
-                sources = numpy.pad(numpy.arange(size), (before, after), _PAD_MODES.get(mode, "edge"))  # type: ignore[call-overload, arg-type]
-                array = array.take(sources, axis)
-                if mode == "constant":
-                    along = numpy.moveaxis(array, axis, 0)
-                    along[:before] = along[before + size :] = border.fill
-        return array
 
     def as_pairs(self, array: Array) -> Array:
         return numpy.ascontiguousarray(array)[..., None].view(array.real.dtype)

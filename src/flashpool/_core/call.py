@@ -34,7 +34,6 @@ class Reading(NamedTuple):
     operation: Any  # the `AnyOperation` that gives its result
     with_indices: bool = False  # the operation's second result is to be turned into indices
     converts: bool = False  # the input must be turned into another array first
-    border: Any = None  # the `Border` of a `padding_mode`. The call is then on the padded input
     arrangement: Any = None  # the `Arrangement` of the view that the call is on, unless it is on the array
 
 

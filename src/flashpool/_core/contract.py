@@ -117,16 +117,11 @@ class Plan(NamedTuple):
 
     `restride` is asked before a first operand with other strides is copied. It returns a `run` that reads
     such an operand where it lies, or None.
-
-    `unpadded` is asked before the input and its mask are made by padding others. It is given the `Border`,
-    the strides of the real input unless that is dense, and those of the real mask. It returns a `run` that
-    takes the real arrays, or None.
     """
 
     kernel: str
     run: Run
     restride: Callable[[tuple[int, ...]], Run | None] | None = None
-    unpadded: Callable[..., Run | None] | None = None
 
 
 class Declined(Exception):

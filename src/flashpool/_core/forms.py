@@ -1,6 +1,5 @@
 """The form of an array: all that reading a call needs to know of it."""
 
-import math
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
@@ -47,14 +46,6 @@ def dense_strides(shape: Sequence[int], layout: Layout = Layout.DEFAULT, rank: i
         strides[dimension] = stride
         stride = stride * larger(shape[dimension], 1)
     return tuple(strides)
-
-
-def dense_like(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The strides of an array without gaps, whose dimensions lie in the order of these."""
-    order = sorted(range(len(shape)), key=strides.__getitem__)
-    return tuple(
-        [math.prod([shape[inner] for inner in order[: order.index(axis)]]) for axis in range(len(shape))]
-    )
 
 
 def same_places(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:

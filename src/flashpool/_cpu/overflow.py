@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy
 
 from flashpool._core.contract import AnyOperation, AnyProblem, Purpose
-from flashpool._core.dtypes import WIDE_RANGED, DType, shrinkage
-from flashpool._core.forms import Array, dense_like
-from flashpool._core.windows.border import Border
+from flashpool._core.dtypes import WIDE_RANGED, shrinkage
+from flashpool._core.forms import Array
+from flashpool._core.windows.problem import WindowProblem
 from flashpool._cpu.host import Host
 from flashpool._cpu.recipes import Runner
 
@@ -18,8 +18,13 @@ def is_possible(problem: AnyProblem) -> bool:
     return problem.reduction.degree is not None and problem.dtype in WIDE_RANGED
 
 
-def shrunken_border(border: Border | None, dtype: DType) -> Border | None:
-    return border and border._replace(fill=border.fill / shrinkage(dtype))
+def shrunken(problem: AnyProblem) -> AnyProblem:
+    """Constant padding shrinks as the input does."""
+    if not isinstance(problem, WindowProblem) or problem.border is None:
+        return problem
+    return problem._replace(
+        border=problem.border._replace(fill=problem.border.fill / shrinkage(problem.dtype))
+    )
 
 
 # Both steps are meant to leave the range of floats, of which NumPy would warn.
@@ -38,10 +43,8 @@ def recover(
     if operation.purpose is Purpose.BACKWARD and not problem.reduction.is_linear:
         place, degree = 1, degree - 1  # The saved input follows the gradient.
     operands, (result_slot,) = operation.slots(problem)
-    shape = tuple(given[place].shape)  # Without its border it is smaller than its slot.
-    shrunken = host.allocator(shape, dense_like(shape, operands[place].strides), problem.dtype)()
-    again = host.allocator(*result_slot[:3])()
-    shrunken[...], given[place] = given[place] / factor, shrunken
+    operand, again = host.allocator(*operands[place][:3])(), host.allocator(*result_slot[:3])()
+    operand[...], given[place] = given[place] / factor, operand
     dense(*map(host.address, (*given, again)))
     for _ in range(degree):
         again *= factor

@@ -1,7 +1,7 @@
 """Turns any operation into a plan. Each kind of problem has a module of its name, which picks the kernels.
 
-That module's `recipe(operation, problem, variant)` returns a `Recipe`, or None if the variant has strides or
-a border that no kernel reads. Compiling, running again and all that touches an array are here.
+That module's `recipe(operation, problem, variant)` returns a `Recipe`, or None if the variant has strides
+that no kernel reads. Compiling, running again and all that touches an array are here.
 
 If its kernels read their counts as they run, the module also has `size_class(problem)`. That returns a
 problem that stands for all those of about this size, and this one's counts, whose address comes last.
@@ -46,7 +46,7 @@ def plan(operation: AnyOperation, problem: AnyProblem, host: Host) -> Plan:
     dense = _Order(operation, problem, Variant(chosen_set(), observed(host.threads.size)), host)
     compiled = _compile(dense)
     assert compiled is not None
-    return Plan(compiled.name, _on_arrays(dense, compiled), dense.restrided, dense.unpadded)
+    return Plan(compiled.name, _on_arrays(dense, compiled), dense.restrided)
 
 
 class _Order(NamedTuple):
@@ -62,11 +62,6 @@ class _Order(NamedTuple):
 
     def restrided(self, strides: tuple[int, ...]) -> Run | None:
         return _run_of(self.varied(strides=strides))
-
-    def unpadded(
-        self, border: Any, strides: tuple[int, ...] | None, valid_strides: tuple[int, ...] | None
-    ) -> Run | None:
-        return _run_of(self.varied(border=border, strides=strides, valid_strides=valid_strides))
 
 
 class _Compiled(NamedTuple):
@@ -136,8 +131,7 @@ def _on_arrays(order: _Order, compiled: _Compiled) -> Run:
     """
     address, huge = order.host.address, _huge_results(order.operation, order.problem)
     _, has_exact_variant, run = compiled
-    is_dense = order.variant.strides is None and order.variant.border is None
-    others = {"dense": run} if is_dense else {}  # The rest are compiled if they are ever needed.
+    others: dict[str, Runner] = {}  # These are compiled if they are ever needed.
 
     def run_on_arrays(*arrays: Array) -> bool:
         for number, size in huge:
@@ -150,10 +144,10 @@ def _on_arrays(order: _Order, compiled: _Compiled) -> Run:
                 others["exact"] = _runner_of(order.varied(exact=True))
             outcome = others["exact"](*map(address, arrays))
         if outcome == OVERFLOWED and overflow.is_possible(order.problem):
-            if "dense" not in others:
-                border = overflow.shrunken_border(order.variant.border, order.problem.dtype)
-                others["dense"] = _runner_of(order.varied(strides=None, border=border))
-            overflow.recover(order.operation, order.problem, others["dense"], order.host, arrays)
+            if "shrunken" not in others:
+                shrunken = order._replace(problem=overflow.shrunken(order.problem))
+                others["shrunken"] = _runner_of(shrunken.varied(strides=None))
+            overflow.recover(order.operation, order.problem, others["shrunken"], order.host, arrays)
         return bool(outcome & REPORTED)
 
     return run_on_arrays

@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeAlias
 
 from flashpool._core.dtypes import DType
 from flashpool._core.forms import Array
-from flashpool._core.windows.border import Border
 from flashpool._cpu.host import Host
 from flashpool._jit import launch
 from flashpool._jit.instruction_sets import InstructionSet
@@ -22,8 +21,6 @@ class Variant(NamedTuple):
     threads: int = 1  # that will share the work. A result never depends on it
     exact: bool = False  # kernels that handle NaN, in place of those that report it
     strides: tuple[int, ...] | None = None  # of the first operand, if they are not its slot's
-    border: Border | None = None  # the first operand comes without this padding
-    valid_strides: tuple[int, ...] | None = None  # of a mask that comes without it too
 
 
 class Step(NamedTuple):

@@ -46,6 +46,7 @@ class Cut(NamedTuple):
     size: Operand  # the real elements
     end: Operand  # of the margin after them. What ceil mode adds beyond it is absent
     mode: Operand  # its number among `PADDING_MODES`, or ABSENT
+    margin: Operand  # before the real elements
 
     @staticmethod
     def of(axis: Axis, part: Axis, mode: str | None, before: int, after: int) -> "Cut":
@@ -53,7 +54,8 @@ class Cut(NamedTuple):
         tiles = Blocks(axis.outputs, part.outputs, ceil_divide(axis.outputs, part.outputs))
         start, advance = part.before - axis.before - before, part.outputs * axis.stride
         number = ABSENT if mode is None else PADDING_MODES.index(mode)
-        return Cut(tiles, part.size, start, advance, axis.size - before - after, axis.size - before, number)
+        end = axis.size - before
+        return Cut(tiles, part.size, start, advance, end - after, end, number, before)
 
     def element_at(self, position: Value) -> Value:
         found = Variable(position)
@@ -89,23 +91,30 @@ class Source(NamedTuple):
         return Source(dtype, fill, tuple(strides), tuple(merged(images)), lowest, sum(map(abs, reaches)) + 1)
 
 
+class Result(NamedTuple):
+    dtype: DType
+    staged: DType  # as a tile's kernel writes it
+    # If it holds positions in the plane, which a tile counts from its own corner: `WinnerFormat.weights`.
+    weights: tuple[Operand, ...] | None = None
+
+
 class Tiling(NamedTuple):
     recipe: Nested
     cuts: tuple[Cut, ...]  # of the images, depth, height, width and channels
     sources: tuple[Source, ...]
-    results: tuple[DType, ...]
+    results: tuple[Result, ...]
     has_channels: bool
     is_run: Operand  # 1 if the results of a whole tile follow each other in memory
 
 
 def launch(
-    recipe: Recipe, cuts: tuple[Cut, ...], sources: Sequence[Source], results: Sequence[DType]
+    recipe: Recipe, cuts: tuple[Cut, ...], sources: Sequence[Source], results: Sequence[Result]
 ) -> Launch:
     nested, inner_scratch = Nested.of(recipe)
     read, written = math.prod(cut.length for cut in cuts), math.prod(cut.outputs.size for cut in cuts)
     # Copies write whole vectors, and so may pass the end of a tile.
     scratch = [read * source.dtype.itemsize + CACHE_LINE for source in sources]
-    scratch += [written * dtype.itemsize + CACHE_LINE for dtype in results]
+    scratch += [written * result.staged.itemsize + CACHE_LINE for result in results]
     width = cuts[3]
     margins = larger(-width.start, 0) + larger(
         width.start + (width.outputs.number - 1) * width.advance + width.length - width.size, 0
@@ -263,6 +272,11 @@ class _Tile:
         """The offset of the tile's first result."""
         return self._result_offset([0] * 5)
 
+    def origin(self, weights: Sequence[Operand]) -> Any:
+        """The position of the tile's first element in the plane, with its margins."""
+        along = zip(self.firsts[1:4], self.cuts[1:4], weights, strict=True)
+        return sum((first + cut.margin) * weight for first, cut, weight in along)
+
     def _result_offset(self, place: Sequence[Operand]) -> Any:
         offset: Any = 0
         for cut, number, at in zip(self.cuts, self.numbers, place, strict=True):
@@ -288,36 +302,41 @@ class _Tile:
                         yield slot, self._result_offset([image, level, row, column, 0]), length
 
 
-def _give_out(tile: Buffer, result: Buffer, length: Value) -> None:
-    vector = Width(current().isa.lanes(tile.dtype))
+def _give_out(tile: Buffer, result: Buffer, length: Value, origin: Value | None) -> None:
+    vector = Width(current().isa.lanes(result.dtype))
+
+    def load(number: Value) -> Value:
+        own = tile.load(number, vector).to(result.dtype)
+        # A negative entry is `WinnerFormat.nothing`.
+        return own if origin is None else where(own < 0, own, own + origin.to(result.dtype))
+
     whole = length // vector.lanes * vector.lanes
     for number in loop(0, whole, vector.lanes):
-        result.store(number, tile.load(number, vector))
+        result.store(number, load(number))
     with when(whole < length):
-        result.store(whole, tile.load(whole, vector), Part(vector, length - whole))
+        result.store(whole, load(whole), Part(vector, length - whole))
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value:
     sources, count, reported = tiling.sources, len(tiling.results), Variable(constant(0, DType.bool))
     staging, (*held, margins) = worker.scratch[: len(sources)], worker.scratch[len(sources) :][: count + 1]
     copiers = list(map(_Copier, sources, worker.tensors, staging))
-    pairs = list(
-        zip(
-            map(Buffer, held, tiling.results),
-            map(Buffer, worker.tensors[-count:], tiling.results),
-            strict=True,
-        )
-    )
+    owns = [Buffer(pointer, result.staged) for pointer, result in zip(held, tiling.results, strict=True)]
+    places = list(map(Buffer, worker.tensors[-count:], (result.dtype for result in tiling.results)))
+    has_positions = tiling.results[-1].weights is not None
     for task in loop(worker.first, worker.end):
         tile = _Tile(tiling, Buffer(margins, DType.int64), task)
         tile.stage(copiers)
-        is_direct = (tiling.is_run == 1) & (
-            math.prod(tile.counts) == math.prod(cut.outputs.size for cut in tiling.cuts)
-        )
-        results = [own.unless(is_direct, result.at(tile.corner())).pointer for own, result in pairs]
+        is_whole = math.prod(tile.counts) == math.prod(cut.outputs.size for cut in tiling.cuts)
+        is_direct = (tiling.is_run == 1) & is_whole & (not has_positions)
+        results = [
+            own.unless(is_direct, place.at(tile.corner())).pointer
+            for own, place in zip(owns, places, strict=True)
+        ]
         tiling.recipe.run(staging + results, worker.scratch[len(sources) + count + 1 :], reported)
         with when(~is_direct):
             for slot, offset, length in tile.result_runs():
-                for own, result in pairs:
-                    _give_out(own.at(slot), result.at(offset), length)
+                for own, place, result in zip(owns, places, tiling.results, strict=True):
+                    origin = None if result.weights is None else tile.origin(result.weights)
+                    _give_out(own.at(slot), place.at(offset), length, origin)
     return reported.value

@@ -9,16 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from flashpool._core.dtypes import DType
-from flashpool._core.forms import Layout, dense_strides
+from flashpool._core.forms import Layout
 from flashpool._core.geometry import UNIT, Axis, Kind, ceil_divide, sliding
-from flashpool._core.reductions import Mean
 from flashpool._core.reductions.reading import lacks_empty
-from flashpool._core.windows.operands import VALID
+from flashpool._core.windows.border import Border
+from flashpool._core.windows.operands import INPUT, VALID
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
+from flashpool._core.windows.validation import has_habits_of_pytorch
+from flashpool._core.windows.winners import MOST_TAPS_IN_A_BYTE
 from flashpool._cpu import staging
 from flashpool._cpu.recipes import Recipe, Step, Variant
-from flashpool._cpu.staging import Cut, Source
+from flashpool._cpu.staging import Cut, Result, Source
 from flashpool._jit.launch import Fixed
 
 TILE_BYTES, SMALLEST_TILE_BYTES, LARGEST_TILE_BYTES = 256 * 1024, 32 * 1024, 4 * 2**20
@@ -33,14 +35,14 @@ def recipe(
 ) -> Recipe | None:
     """None for the habits of PyTorch's functions that depend on where a window lies in its plane."""
     reduction, has_winners = problem.reduction, operation is Operation.POOL_WITH_WINNERS
-    is_own_mean = isinstance(reduction, Mean) and (reduction.count_padding or reduction.divisor is not None)
-    slides = all(axis.kind is Kind.SLIDING for axis in problem.axes) and reduction.is_statistic
-    if not slides or is_own_mean or problem.result_layout is not problem.layout:
+    slides = all(axis.kind is Kind.SLIDING for axis in problem.axes)
+    if not slides or has_habits_of_pytorch(reduction) or problem.result_layout is not problem.layout:
         return None
     channels = problem.channels if problem.layout is Layout.CHANNELS_LAST else 1
     images = problem.batch * problem.channels // channels
     axes = [_untouched(images), *problem.axes, _untouched(channels)]
-    counts = _tile_outputs(axes, problem.dtype.itemsize + (problem.valid is not None))
+    may_cut = _cuts_that_keep_winners(problem, axes) if has_winners else [True] * len(axes)
+    counts = _tile_outputs(axes, may_cut, problem.dtype.itemsize + (problem.valid is not None))
     parts = [_part(axis, count) for axis, count in zip(axes, counts, strict=True)]
     # Padding that does not count lies differently in each tile, so there a mask stands for it.
     is_masked = problem.valid is not None or any(map(_loses_padding, axes, counts))
@@ -49,16 +51,30 @@ def recipe(
         reduction=replace(reduction, masked=is_masked),
         axes=(depth, height, width),
         planes=planes,
+        border=None,
         valid=(*planes, *(axis.size for axis in parts[4 - problem.rank : 4])) if is_masked else None,
     )
     if is_masked and lacks_empty(reduction, problem.dtype):  # Then no window is empty.
         tile = tile._replace(reduction=replace(tile.reduction, empty=0.0))
-    if has_winners and not tile.winners.by_tap:
-        return None
-    inner, cuts = on_tile(tile.in_simplest_layout()), _cuts(axes, parts, variant)
-    results = [problem.pooled_dtype, *[DType.uint8] * has_winners]
-    launch = staging.launch(inner, cuts, _sources(problem, variant, cuts, is_masked), results)
+    inner, cuts = on_tile(tile.in_simplest_layout()), _cuts(axes, parts, problem.border)
+    results = [Result(problem.pooled_dtype, problem.pooled_dtype)]
+    results += [_winners(problem, tile)] if has_winners else []
+    launch = staging.launch(inner, cuts, _sources(problem, variant, is_masked), results)
     return Recipe((Step(inner.name, launch),), has_exact_variant=inner.has_exact_variant)
+
+
+def _cuts_that_keep_winners(problem: WindowProblem, axes: Sequence[Axis]) -> list[bool]:
+    """Along which axes a tile's winners are the problem's, but for a number that is added to them all."""
+    if problem.winners.by_tap:  # The mask that stands for padding takes up an entry.
+        has_room = problem.may_be_empty or problem.taps < MOST_TAPS_IN_A_BYTE
+        return [has_room or not axis.is_padded for axis in axes]
+    outermost = next((number for number in (1, 2) if axes[number].size > 1), 3)
+    return [number in (0, outermost, 4) for number in range(len(axes))]
+
+
+def _winners(problem: WindowProblem, tile: WindowProblem) -> Result:
+    whole = problem.winners
+    return Result(whole.dtype, tile.winners.dtype, None if whole.by_tap else whole.weights)
 
 
 def _untouched(size: int) -> Axis:
@@ -78,7 +94,7 @@ def _part(axis: Axis, count: int) -> Axis:
     )
 
 
-def _tile_outputs(axes: Sequence[Axis], itemsize: int) -> list[int]:
+def _tile_outputs(axes: Sequence[Axis], may_cut: Sequence[bool], itemsize: int) -> list[int]:
     """Halves the axis that costs least to halve, for as long as the tile is too large."""
 
     def measure(counts: Sequence[int]) -> tuple[int, float]:
@@ -100,7 +116,7 @@ def _tile_outputs(axes: Sequence[Axis], itemsize: int) -> list[int]:
         halves = [
             [*counts[:number], ceil_divide(count, 2), *counts[number + 1 :]]
             for number, count in enumerate(counts)
-            if count > 1
+            if count > 1 and may_cut[number]
         ]
         best = min(halves, key=lambda half: measure(half)[1], default=None)
         if best is None:
@@ -112,8 +128,8 @@ def _tile_outputs(axes: Sequence[Axis], itemsize: int) -> list[int]:
     return counts
 
 
-def _cuts(axes: Sequence[Axis], parts: Sequence[Axis], variant: Variant) -> tuple[Cut, ...]:
-    modes, margins = ((), ()) if variant.border is None else variant.border[:2]
+def _cuts(axes: Sequence[Axis], parts: Sequence[Axis], border: Border | None) -> tuple[Cut, ...]:
+    modes, margins = ((), ()) if border is None else border[:2]
     missing = 4 - len(modes)
     borders = zip([*[None] * missing, *modes, None], [*[(0, 0)] * missing, *margins, (0, 0)], strict=True)
     return tuple(
@@ -121,13 +137,13 @@ def _cuts(axes: Sequence[Axis], parts: Sequence[Axis], variant: Variant) -> tupl
     )
 
 
-def _sources(problem: WindowProblem, variant: Variant, cuts: Sequence[Cut], is_masked: bool) -> list[Source]:
-    shape = (*problem.planes, *(cut.size for cut in cuts[4 - problem.rank : 4]))
-    strides = [variant.strides or dense_strides(shape, problem.layout, problem.rank)]
+def _sources(problem: WindowProblem, variant: Variant, is_masked: bool) -> list[Source]:
+    shape, dense, *_ = problem.form(INPUT)
+    strides = [variant.strides or dense]
     if problem.valid is not None:
-        own = variant.valid_strides or problem.form(VALID).strides
+        own = problem.form(VALID).strides
         strides.append(tuple(0 if size == 1 else each for size, each in zip(problem.valid, own, strict=True)))
-    fill = 0 if variant.border is None else variant.border.fill
+    fill = 0 if problem.border is None else problem.border.fill
     kinds = (DType.uint8 if problem.dtype is DType.bool else problem.dtype, fill), (DType.uint8, Fixed(1))
     sources = [_source(problem, shape, each, *kind) for each, kind in zip(strides, kinds, strict=False)]
     return sources + [Source(DType.uint8, Fixed(1))] * (is_masked and problem.valid is None)

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
+from flashpool._core.contract import Declined
 from flashpool._core.dtypes import DType
 from flashpool._core.forms import Layout
 from flashpool._core.geometry import Kind, ceil_divide, larger, sliding
 from flashpool._core.replay import pinned
-from flashpool._core.windows.border import Border
 from flashpool._core.windows.operands import INPUT, VALID
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
@@ -84,13 +84,13 @@ def _reduction(job: Job, isa: InstructionSet) -> Recipe:
     return Recipe((first.on(*sources, *states), second.on(*states, *results)), sizes)
 
 
-def _step(problem: WindowProblem, job: Job, isa: InstructionSet, border: Border | None = None) -> Step:
+def _step(problem: WindowProblem, job: Job, isa: InstructionSet) -> Step:
     if problem.is_box:
         return choose(job, isa)
     stencil = Stencil.of(problem, job.backward)
-    if border is not None and (real := without_border(problem, border)):
+    if problem.border is not None and (real := without_border(problem)):
         job = make_job(real, job.reducer)
-        stencil = stencil._replace(modes=(None, None, *border.modes)[-3:])
+        stencil = stencil._replace(modes=(None, None, *problem.border.modes)[-3:])
     return choose_with_stencil(job, stencil, isa)
 
 
@@ -179,7 +179,7 @@ def whole_batch(
         if backward:
             return _gradient(problem, reducers, isa)
         job = make_job(problem, reducers[0], planar=planar)._replace(view=view)
-        return _reduction(job, isa) if problem.is_box else Recipe((_step(problem, job, isa, variant.border),))
+        return _reduction(job, isa) if problem.is_box else Recipe((_step(problem, job, isa),))
 
     # Arm's own maximum keeps NaN, so there it is never worth a second run.
     keeps_nan = isa.is_arm and operation is Operation.POOL and problem.reduction.selects
@@ -220,17 +220,14 @@ def _in_place(operation: Operation, problem: WindowProblem, variant: Variant) ->
     return _in_tiles(operation, problem, variant)
 
 
-def _unpadded(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
-    assert variant.border is not None
+def _with_border(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
+    """Makes up the margins as the input is read."""
+    if operation not in _FORWARD:
+        raise Declined("the gradient of padding is added up outside the kernels")
     if not problem.reduction.is_associative:
-        return ranks.unpadded(operation, problem, variant) or _in_tiles(operation, problem, variant)
-    is_plain = variant.strides is None and problem.valid is None and problem.result_layout is problem.layout
-    if (
-        is_plain
-        and operation is Operation.POOL
-        and not problem.is_box
-        and without_border(problem, variant.border)
-    ):
+        return ranks.with_border(operation, problem, variant) or _in_tiles(operation, problem, variant)
+    is_plain = variant.strides is None and problem.valid is None and operation is Operation.POOL
+    if is_plain and not problem.is_box and without_border(problem):
         return whole_batch(operation, problem, variant)
     return _in_tiles(operation, problem, variant)
 
@@ -262,8 +259,8 @@ def recipe(operation: Operation, problem: WindowProblem, variant: Variant) -> Re
     problem = problem.in_simplest_layout()
     if problem.dtype is DType.bool and problem.reduction.selects:  # It only moves the bytes.
         problem = problem._replace(dtype=DType.uint8)
-    if variant.border is not None:
-        return _unpadded(operation, problem, variant)
+    if problem.border is not None:
+        return _with_border(operation, problem, variant)
     if variant.strides is not None:
         return _in_place(operation, problem, variant)
     return _in_slices(operation, problem, variant)

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from operator import call as make
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from flashpool._core.call import Call
 from flashpool._core.contract import AnyOperation, Plan, Role, Run, Slot
@@ -108,19 +108,11 @@ class Launcher(ABC):
         def copy_and_run(first: Array, *others: Array) -> bool | None:
             return self.run(self.copy(first, slot), *others)
 
-        return self._running((self.plan.restride and self.plan.restride(strides)) or copy_and_run)
+        other = copy.copy(self)
+        other.run = (self.plan.restride and self.plan.restride(strides)) or copy_and_run
+        return other
 
     _reading_again = dispatch.cached(reading)
-
-    def unpadded(self, border: Any, *strides: tuple[int, ...] | None) -> Self | None:
-        """A launcher whose `one` takes the operands without their `Border`, if a kernel can."""
-        run = self.plan.unpadded and self.plan.unpadded(border, *strides)
-        return self._running(run) if run else None
-
-    def _running(self, run: Run) -> Self:
-        other = copy.copy(self)
-        other.run = run
-        return other
 
     def _conform(self, operands: Sequence[Array]) -> tuple[Run, list[Array]]:
         """Copies the operands that do not fit their slots, except a first one that is read where it lies."""

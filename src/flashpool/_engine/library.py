@@ -10,7 +10,6 @@ from flashpool._core.call import Call, Read, Reading
 from flashpool._core.contract import AnyOperation
 from flashpool._core.dtypes import DType
 from flashpool._core.forms import Array, Form
-from flashpool._core.windows.border import Border
 from flashpool._engine.prepared import Prepared
 
 
@@ -91,9 +90,6 @@ class Library(ABC):
     @abstractmethod
     def trues(self, beside: Array, shape: Sequence[int]) -> Array:
         """On the device of another array."""
-
-    @abstractmethod
-    def padded(self, array: Array, border: Border, channels_last: bool) -> Array: ...
 
     @abstractmethod
     def as_pairs(self, array: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from flashpool._core.call import Call, Reading
 from flashpool._core.contract import AnyOperation
-from flashpool._core.forms import Array, Form, Layout, dense_strides, same_places
+from flashpool._core.forms import Array, Form
 from flashpool._core.replay import replayed
 from flashpool._engine import dispatch
 from flashpool._engine.launcher import Launcher
@@ -86,23 +86,6 @@ class Prepared:
     @planned
     def forward(self) -> Launcher:
         return self.for_input(self.reading.operation)
-
-    @planned
-    def _unpadded(self) -> Launcher | None:
-        return self.unpadded(self.reading.operation)
-
-    def unpadded(self, operation: AnyOperation) -> Launcher | None:
-        """A launcher that makes up the border as it reads the input, if a kernel can."""
-        windows, (shape, _, _, strides) = self.call.groups, self.input
-        layout = Layout.CHANNELS_LAST if windows.channels_last else Layout.DEFAULT
-        is_dense = same_places(shape, strides, dense_strides(shape, layout, windows.rank))
-        valid = self.call.forms[2]
-        real = None if is_dense else tuple(strides), valid and tuple(valid.strides)
-        return self.launcher(operation).unpadded(self.reading.border, *real)
-
-    def run_unpadded(self, input: Array, others: tuple[Array, ...], pad: Callable[..., Any]) -> Array | None:
-        """None if no kernel can. `pad` gives an input and a mask their border, should a gradient need it."""
-        return self._unpadded and self._unpadded.one(input, *others)
 
     def run(self, input: Array, others: tuple[Array, ...] = ()) -> Any:
         """`others` are the further operands that the call has, in order."""

@@ -1,7 +1,6 @@
 """Takes a call of `pool` to its result."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from flashpool._core.call import Call, Reading
@@ -9,9 +8,9 @@ from flashpool._core.dtypes import DType
 from flashpool._core.forms import Array
 from flashpool._core.reductions import Sum
 from flashpool._core.reductions.reading import empty_error
-from flashpool._core.windows.border import Border
+from flashpool._core.windows.border import is_counted
 from flashpool._core.windows.operations import Operation
-from flashpool._core.windows.reading import check_mask, padded_mask, read
+from flashpool._core.windows.reading import check_mask, read
 from flashpool._core.windows.validation import in_layout_of
 from flashpool._engine.library import Library, pool_complex
 from flashpool._engine.prepared import Prepared
@@ -51,14 +50,9 @@ def pool(
 
 
 def _run(library: Library, reading: Reading, prepared: Prepared | None, input: Array, valid: Any) -> Array:
-    call, others = reading.call, () if valid is None else (valid,)
-    if reading.border is not None:
-        pad = partial(_padded, library, call, reading.border)
-        if prepared is not None and (pooled := prepared.run_unpadded(input, others, pad)) is not None:
-            return pooled
-        input, valid = pad(input, valid)
-    elif prepared is not None:
-        return prepared.run(input, others)
+    if prepared is not None:
+        return prepared.run(input, () if valid is None else (valid,))
+    call = reading.call
     if not reading.converts:
         return _compute(library, call, input, valid)
     if library.form(input).dtype.is_complex:
@@ -68,7 +62,7 @@ def _run(library: Library, reading: Reading, prepared: Prepared | None, input: A
 
 def counts(library: Library, call: Call, valid: Array) -> Array:
     """How many valid elements each window has, in a shape that broadcasts against the result."""
-    counting = call.of(Sum(result_dtype=DType.int64)).over(channels_last=False, weights=None)
+    counting = call.of(Sum(result_dtype=DType.int64)).over(channels_last=False, weights=None, fill=1)
     planes = library.broadcast(valid, (*valid.shape[: -call.groups.rank], *call.groups.sizes))
     return library.compute(Operation.POOL, counting, planes, None, None)
 
@@ -86,30 +80,21 @@ def fitted_mask(library: Library, mask: Array, input: Array) -> Array:
     return mask if mask.ndim == input.ndim else mask[(None,) * (input.ndim - mask.ndim)]
 
 
-def _padded(library: Library, call: Call, border: Border, input: Any, valid: Any) -> tuple[Any, Any]:
-    """Copies with the border, through which a library differentiates and traces by itself."""
-    windows = call.groups
-    if valid is not None:
-        sizes = padded_mask(library.form(valid), windows, border).shape[-windows.rank :]
-        along = list(zip(sizes, border.margins, border.modes, windows.sizes, strict=True))
-        margins = [(0, 0) if mode != "constant" and size == 1 else pair for size, pair, mode, _ in along]
-        real = [
-            1 if mode != "constant" and size == 1 else whole - sum(pair) for size, pair, mode, whole in along
-        ]
-        valid = library.broadcast(valid, (*valid.shape[: -windows.rank], *real))
-        valid = library.padded(valid, Border(border.modes, tuple(margins), True), windows.channels_last)
-    return None if input is None else library.padded(input, border, windows.channels_last), valid
-
-
 def _pool_complex(library: Library, call: Call, input: Array, valid: Array | None) -> Array:
     """The two parts of a number lie in memory as two channels do in the channels-last layout."""
-    rank = call.groups.rank
+    rank, fill = call.groups.rank, call.groups.fill
     valid = None if valid is None else library.moved(valid[..., None], -1, -rank - 1)
 
-    def pool_pairs(call: Call, pairs: Array) -> Array:
+    def as_channels(call: Call, pairs: Array) -> Array:
         return library.moved(
             _compute(library, call, library.moved(pairs, -1, -rank - 1), valid), -rank - 1, -1
         )
+
+    def pool_pairs(call: Call, pairs: Array) -> Array:
+        pooled = as_channels(call, pairs)
+        if fill != 0 and is_counted(fill, call.reduction):  # It is the real part alone.
+            pooled[..., 1:] = as_channels(call.over(fill=0), pairs[..., 1:])
+        return pooled
 
     return pool_complex(library, call, input, pool_pairs)
 

@@ -33,8 +33,6 @@ class Step(NamedTuple):
     present: Sequence[bool] | None = None
     # Given a plain gradient and what was kept, it returns the first operand's gradient without a look-up.
     shortcut: Callable[..., Tensor] | None = None
-    # In the place of `Rules.transpose`, if the operands are not the call's own.
-    transpose: Callable[..., Sequence[Tensor | None]] | None = None
 
 
 class Differentiable(private.SingleLevelFunction):
@@ -65,7 +63,7 @@ class Differentiable(private.SingleLevelFunction):
         if step.present is not None:
             remaining = iter(saved)
             saved = [next(remaining) if is_present else None for is_present in step.present]
-        transpose = step.transpose or RULES[step.operation].transpose
+        transpose = RULES[step.operation].transpose
         found = transpose(step.operation, step.call, saved, gradient, ctx.needs_input_grad[1:])
         return None, *found, *_NO_GRADIENTS
 

@@ -10,11 +10,10 @@ from flashpool._core.call import Call, Read, Reading
 from flashpool._core.contract import AnyOperation
 from flashpool._core.dtypes import DType
 from flashpool._core.forms import Form
-from flashpool._core.windows.border import Border
 from flashpool._engine.dispatch import backend_setting, isa_setting
 from flashpool._engine.library import LIBRARIES, Library
 from flashpool._engine.prepared import key_of, look_up
-from flashpool._torch import choosing, decompositions, edges, private
+from flashpool._torch import choosing, decompositions, private
 from flashpool._torch.operators import apply, on_operands
 from flashpool._torch.prepared import PreparedTensors, Signature, form_from, place
 from flashpool._torch.private import is_plain
@@ -136,9 +135,6 @@ class TensorLibrary(Library):
 
     def trues(self, beside: Tensor, shape: Sequence[int]) -> Tensor:
         return torch.ones(shape, dtype=torch.bool, device=beside.device)
-
-    def padded(self, array: Tensor, border: Border, channels_last: bool) -> Tensor:
-        return edges.padded(array, border, channels_last)
 
     def as_pairs(self, array: Tensor) -> Tensor:
         return torch.view_as_real(array.resolve_conj())

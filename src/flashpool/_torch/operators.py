@@ -54,6 +54,8 @@ def launcher_for(operation: AnyOperation, call: Call, operands: Operands) -> Ten
 
 
 def _launch(operation: AnyOperation, call: Call, operands: Operands) -> Any:
+    if (assembled := RULES[operation].in_pieces(operation, call, operands)) is not None:
+        return assembled
     results = launcher_for(operation, call, operands)(*[each for each in operands if each is not None])
     # An operation that only checks its operand returns it, since graphs drop a call without a result.
     return operands[0] if not results else results[0] if len(results) == 1 else tuple(results)

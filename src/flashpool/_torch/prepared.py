@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashpool._core.call import Call, Reading
+from flashpool._core.call import Reading
 from flashpool._core.contract import Role
 from flashpool._core.forms import Form
 from flashpool._core.windows.operations import Operation
 from flashpool._engine.launcher import Launcher
 from flashpool._engine.prepared import Prepared, planned
 from flashpool._torch.autograd import Step, recorder, records_gradients
-from flashpool._torch.edges import folded
 from flashpool._torch.launcher import TensorLauncher
 from flashpool._torch.operators import apply
 from flashpool._torch.rules import RULES
@@ -62,22 +61,6 @@ class PreparedTensors(Prepared):
             return self.forward(input, *others)[0] if others else self.forward.one(input)
         return self._both(self.forward(input, *others) if others else self.forward.two(input), others)
 
-    def run_unpadded(self, input: Tensor, others: tuple[Tensor, ...], pad: Callable[..., Any]) -> Any:
-        for name, tensor in zip(("input", "mask"), (input, *others), strict=False):
-            check_storage(self.call.function, name, tensor)
-        if not (input.requires_grad and records_gradients()):
-            return super().run_unpadded(input, others, pad)
-        if self._unpadded_step is None:
-            return None
-
-        def transpose(operation: Operation, call: Call, saved: Any, *given: Any) -> list[Tensor]:
-            if not call.reduction.selects:  # Its winners are already those of the padded input.
-                kept, valid = pad(saved[0], saved[2])
-                saved = kept, None, valid
-            return [folded(self.rules.transpose(operation, call, saved, *given)[0], self.reading.border)]
-
-        return self._record(self._unpadded_step._replace(transpose=transpose), input, *others)
-
     def uses_own_kernels(self, training: bool) -> bool:
         """Whether flashpool's kernels take every operation of the call. Asking compiles them."""
         needed = [self._recorded, self._backward] if training else [self.forward]
@@ -112,23 +95,10 @@ class PreparedTensors(Prepared):
         )
 
     @planned
-    def _unpadded_step(self) -> Step | None:
-        operation = self.rules.recorded(self.reading.operation, self.call)
-        launcher = None if self._is_composed else self.unpadded(operation)
-        if launcher is None:
-            return None
-        launch = launcher.two if len(operation.results) == 2 else lambda *operands: [launcher.one(*operands)]
-        return self._step_of(launcher, launch)._replace(shortcut=None)
-
-    @planned
     def _step(self) -> Step:
         launcher = self._recorded
-        is_pair = len(launcher.operand_slots) == 1 and len(launcher.operation.results) == 2
-        return self._step_of(launcher, launcher.two if is_pair else launcher)
-
-    def _step_of(self, launcher: Launcher, launch: Callable[..., Any]) -> Step:
-        operation = launcher.operation
-        count, is_single = len(launcher.operand_slots), self._is_single
+        operation, count, is_single = launcher.operation, len(launcher.operand_slots), self._is_single
+        launch: Callable[..., Any] = launcher.two if count == 1 and len(operation.results) == 2 else launcher
         # `saves` only picks among its arguments, so given their numbers it says once which ones to keep.
         places = self.rules.saves(
             operation, self.call, self._in_places(operation, range(count)), (count, count + 1)

@@ -22,6 +22,10 @@ class Rules(ABC):
         """If an operation has no derivatives of its own for this call, its result from others that have."""
         return None
 
+    def in_pieces(self, operation: Any, call: Call, operands: Operands) -> Any:
+        """If no kernel takes this call whole, its result on plain tensors from calls that one does take."""
+        return None
+
     def recorded(self, operation: Any, call: Call) -> AnyOperation:
         """What runs in an operation's place when a derivative is wanted. Its first result is the same."""
         return operation  # type: ignore[no-any-return]

@@ -4,6 +4,7 @@ Saved graphs hold these by position, so none may change. A new one goes last, an
 """
 
 import ast
+import math
 from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
@@ -37,7 +38,7 @@ _FIELDS: dict[type[AnyOperation], tuple[Any, str]] = {
         "SymInt[] sizes, bool channels_last, ScalarType index_dtype, ScalarType? result_dtype=None, "
         "float correction=0.0, float? empty=None, bool masked=False, bool skip_nan=False, "
         f"bool as_pytorch=True, Tensor? valid=None, {_OPTIONS}, Tensor? footprint=None, "
-        "Tensor? weights=None",
+        "Tensor? weights=None, str padding_modes='', Scalar fill=0",
     ),
     SegmentOperation: (
         Segments,
@@ -91,7 +92,7 @@ class Schema:
         return [
             operands[self._operands.index(name)]
             if name in self._operands
-            else _stored(self._field(call, name))
+            else _stored(name, self._field(call, name))
             for name in self._names
         ]
 
@@ -157,7 +158,11 @@ def _name(parameter: str) -> str:
     return parameter.split()[1].partition("=")[0]
 
 
-def _stored(value: Any) -> Any:
+def _stored(name: str, value: Any) -> Any:
+    if name == "padding_modes":
+        return ",".join([mode or "none" for mode in value])
+    if name == "fill":  # A Scalar has 64 bits and a sign.
+        return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
     if isinstance(value, DType):
         return TORCH_DTYPES[value]
     if isinstance(value, tuple) and torch.jit.is_tracing():  # type: ignore[attr-defined]
@@ -169,6 +174,10 @@ def _stored(value: Any) -> Any:
 def _restored(function: str, name: str, value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return dtype_of(function, value)
+    if name == "padding_modes":
+        return tuple([None if mode == "none" else mode for mode in value.split(",") if mode])
+    if name == "fill" and value != value:
+        return math.nan  # As part of a key, a NaN equals only its own self.
     if name in _ENUMERATIONS:
         return _ENUMERATIONS[name](value)
     return tuple(value) if isinstance(value, list) else value

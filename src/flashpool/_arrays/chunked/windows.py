@@ -45,7 +45,7 @@ def pool(
     modes = given.modes(Reader("pool", asked.sizes))
     axes = [geometry.sliding(size, 1, 1, 0, 0, 1, False) for size in input.shape]
     for number, dim in enumerate(dims):
-        axes[dim] = reading.axis_of(asked, number) if input.shape[dim] else axes[dim]
+        axes[dim] = asked.sliding_axis(number) if input.shape[dim] else axes[dim]
     chunks = tuple(map(result_chunks, axes, input.chunks))
     if not input.size:
         return dask.array.empty(tuple(map(sum, chunks)), dtype=dtype, chunks=chunks)

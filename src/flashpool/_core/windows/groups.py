@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from flashpool._core import geometry
 from flashpool._core.dtypes import DType
-from flashpool._core.geometry import Kind
+from flashpool._core.geometry import Axis, Kind
 
 
 class Windows(NamedTuple):
@@ -26,7 +27,15 @@ class Windows(NamedTuple):
     as_pytorch: bool = True
     footprint: Any = None  # whether each tap counts, in row-major order: see `taps`
     weights: Any = None  # for the taps along the first axis, then the second...
+    # For each axis, what its padding holds, or None if that never counts. Empty if no axis has a mode.
+    padding_modes: Sequence[str | None] = ()
+    fill: float = 0  # what constant padding holds
 
     @property
     def rank(self) -> int:
         return len(self.sizes)
+
+    def sliding_axis(self, axis: int) -> Axis:
+        before, after = self.padding[2 * axis], self.padding[2 * axis + 1]
+        steps = self.kernel[axis], self.stride[axis], before, after, self.dilation[axis]
+        return geometry.sliding(self.sizes[axis], *steps, self.ceil_mode)

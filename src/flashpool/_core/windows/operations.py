@@ -41,6 +41,8 @@ class Operation(AnyOperation):
         has_valid = len(call.forms) == len(self.operands) and self.operands[-1] is VALID
         first, valid = call.forms[0], call.forms[-1] if has_valid else None
         assert first is not None
+        if call.groups.padding_modes and VALID not in self.operands:
+            raise ValueError(f"{call.function}: {self.value} takes no padding_mode")
         if self.operands[0].role is not Role.DATA:
             # A record of winners has one more dimension, for the bytes of an entry.
             shape = first.shape[:-1] if self.operands[0] is WINNERS else first.shape

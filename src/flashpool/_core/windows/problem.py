@@ -10,6 +10,7 @@ from flashpool._core.forms import Device, Layout, dense_strides
 from flashpool._core.geometry import Axis, Kind
 from flashpool._core.reductions import Reduction, Saves
 from flashpool._core.windows import operands
+from flashpool._core.windows.border import Border
 from flashpool._core.windows.winners import WinnerFormat
 
 
@@ -36,6 +37,7 @@ class WindowProblem(NamedTuple):
     valid: tuple[int, ...] | None = None  # the shape of the operand VALID, which is broadcast to the input's
     footprint: Any = None  # as in `Windows`. Kernels are given tuples
     weights: Any = None
+    border: Border | None = None  # the axes include its margins, which the arrays lack
 
     @property
     def kind(self) -> str:
@@ -103,6 +105,8 @@ class WindowProblem(NamedTuple):
         """The slot of a tensor that the problem is known to have."""
         axes = self.axes[3 - self.rank :]
         large, small = [axis.size for axis in axes], [axis.outputs for axis in axes]
+        if self.border is not None:
+            large = [size - sum(pair) for size, pair in zip(large, self.border.margins, strict=True)]
         match operand:
             case operands.INPUT | operands.INPUT_GRADIENT:
                 return self._dense(operand, large, self.layout, self.dtype)

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from flashpool._core import dtypes, geometry
+from flashpool._core import dtypes
 from flashpool._core.arguments import Reader, listed
 from flashpool._core.call import Call, Reading
 from flashpool._core.dtypes import INTEGERS, DType
 from flashpool._core.forms import Form
-from flashpool._core.geometry import Axis, Kind, statically_true
+from flashpool._core.geometry import Kind, statically_true
 from flashpool._core.reductions import Extreme, Reduction
 from flashpool._core.reductions.reading import STATISTICS, ReductionArguments, lacks_empty
 from flashpool._core.windows import taps
 from flashpool._core.windows.arrangement import arrange
-from flashpool._core.windows.border import PADDING_MODES, Border
+from flashpool._core.windows.border import PADDING_MODES, with_margins
 from flashpool._core.windows.families import sliding
 from flashpool._core.windows.groups import Windows
 from flashpool._core.windows.operations import Operation
@@ -72,7 +72,7 @@ class WindowArguments(NamedTuple):
         if dtype not in INTEGERS:
             if dtype.max * (1 + dtype.eps / 4) < abs(fill) < math.inf:
                 raise ValueError(reader.complaint("fill", self.fill, f"it is too large for {dtype.name}"))
-            return fill
+            return fill if fill == fill else math.nan  # As part of a key, a NaN equals only its own self.
         if not dtypes.holds(dtype, fill) or not dtype.min <= int(self.fill) <= dtype.max:
             raise ValueError(
                 reader.complaint("fill", self.fill, f"the input is {dtype.name}, which lacks it")
@@ -106,16 +106,13 @@ def read(arguments: tuple[Any, ...], input: Form, valid: Form | None) -> Reading
     modes = [None if axis is None else modes[axis] for axis in axes]
     if isinstance(reduction, Extreme) and not (may_derive or reduction.min_count):
         modes = [_if_it_matters(mode, windows, axis) for axis, mode in enumerate(modes)]
-    windows, border = _with_border(reader, windows, modes, fill)
 
-    valid = None if valid is None else padded_mask(valid, windows, border)
-    call = in_layout_of(Call("pool", windows, reduction), input, None, valid)
+    call = in_layout_of(Call("pool", _with_modes(windows, modes, fill), reduction), input, None, valid)
     converts = input.dtype.is_complex or (lacks_empty(reduction, input.dtype) and _may_be_empty(call))
     return Reading(
         call,
         Operation.POOL,
         converts=converts,
-        border=border,
         arrangement=None if arrangement.changes_nothing else arrangement,
     )
 
@@ -141,12 +138,6 @@ def _reduction(
     if is_weighted and dtype in INTEGERS and statistic.result is None:
         return replace(reduction, result_dtype=dtypes.BY_NAME[statistic.default_float])
     return reduction
-
-
-def axis_of(windows: Windows, axis: int) -> Axis:
-    before, after = windows.padding[2 * axis], windows.padding[2 * axis + 1]
-    steps = windows.kernel[axis], windows.stride[axis], before, after, windows.dilation[axis]
-    return geometry.sliding(windows.sizes[axis], *steps, windows.ceil_mode)
 
 
 def _is_pooled(windows: Windows, axis: int, input: Form, padding: Any) -> bool:
@@ -201,49 +192,18 @@ def _if_it_matters(mode: str | None, windows: Windows, axis: int) -> str | None:
     return None if stays_inside and statically_true(windows.dilation[axis] == 1) else mode
 
 
-def _with_border(
-    reader: Reader, windows: Windows, modes: Sequence[str | None], fill: float
-) -> tuple[Windows, Border | None]:
-    """With a border, the windows are those of the padded input."""
-    margins, sizes, padding = [], [], list(windows.padding)
-    for axis, mode in enumerate(modes):
-        before, after = (0, 0) if mode is None else (padding[2 * axis], padding[2 * axis + 1])
-        if mode is not None:
-            padding[2 * axis] = padding[2 * axis + 1] = 0
-            if windows.ceil_mode:  # It would otherwise add a window that starts in the margin.
-                along = axis_of(windows, axis)
-                reach = along.start(along.outputs - 1) + along.extent
-                after = geometry.smaller(after, geometry.larger(reach - along.size, 0))
-        margins.append((before, after))
-        sizes.append(windows.sizes[axis] + before + after)
-    modes = [
-        None if statically_true(pair[0] + pair[1] == 0) else mode
-        for mode, pair in zip(modes, margins, strict=True)
-    ]
-    border = None if all(mode is None for mode in modes) else Border(tuple(modes), tuple(margins), fill)
-    if border is not None and statically_true(math.prod(sizes) >= 2**48):
-        raise RuntimeError(reader.complaint("padding", border.margins, "no memory holds a copy with so much"))
-    return windows._replace(sizes=tuple(sizes), padding=tuple(padding)), border
-
-
-def padded_mask(valid: Form, windows: Windows, border: Border | None) -> Form:
-    """Along an axis where a mask is broadcast, it serves as it is for a margin that repeats elements."""
-    if border is None:
-        return valid
-    along = zip(valid.shape[-windows.rank :], windows.sizes, border.modes, strict=True)
-    sizes = [own if mode != "constant" and statically_true(own == 1) else size for own, size, mode in along]
-    strides = [
-        0 if statically_true(size == 1) else each
-        for size, each in zip(valid.shape, valid.strides, strict=False)
-    ]
-    return valid._replace(shape=(*valid.shape[: -windows.rank], *sizes), strides=tuple(strides))
+def _with_modes(windows: Windows, modes: Sequence[str | None], fill: float) -> Windows:
+    """Modes that pad nothing are dropped."""
+    moded = windows._replace(padding_modes=tuple(modes), fill=fill)
+    padded, border = with_margins(moded)
+    return padded if border is None else moded
 
 
 def _may_be_empty(call: Call) -> bool:
-    windows = call.groups
+    windows, _ = with_margins(call.groups)
     if call.reduction.omits or not taps.is_known(windows.footprint):
         return call.reduction.omits
-    return taps.may_miss([axis_of(windows, axis) for axis in range(windows.rank)], windows.footprint)
+    return taps.may_miss([windows.sliding_axis(axis) for axis in range(windows.rank)], windows.footprint)
 
 
 def check_mask(mask: Form, input: Form) -> None:

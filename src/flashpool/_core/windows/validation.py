@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from flashpool._core import forms, geometry
 from flashpool._core.arguments import LARGEST_ARGUMENT, axis_name
 from flashpool._core.call import Call
-from flashpool._core.dtypes import COMPLEX, FLOATS, INTEGERS, WIDE_UNSIGNED, DType
+from flashpool._core.dtypes import COMPLEX, FLOATS, INTEGERS, WIDE_UNSIGNED, DType, holds, in_dtype
 from flashpool._core.forms import Device, Form, Layout
 from flashpool._core.geometry import UNIT, Axis, Kind, statically_true
-from flashpool._core.reductions import Mean, Norm
+from flashpool._core.reductions import Mean, Norm, Reduction
 from flashpool._core.reductions.reading import empty_error, lacks_empty
 from flashpool._core.windows import taps
+from flashpool._core.windows.border import PADDING_MODES, Border, with_margins
 from flashpool._core.windows.problem import WindowProblem
 
 LARGEST_PRODUCT = 2**62 - 1
 """Bounds each product of sizes, so that no sum of two of them wraps in 64 bits."""
+LARGEST_PADDED_PLANE = 2**48
 
 OTHER_AXES = "To pool other axes than the last, name them in dim="
 
@@ -70,6 +72,7 @@ def resolve(
         _check_emptiness(call, planes, backward)
     if valid is not None:
         _check_broadcast(call, tuple(valid.shape), (*planes, *windows.sizes))
+    call, border = _bordered(call, first.dtype) if windows.padding_modes else (call, None)
     axes = [_axis(call, axis) for axis in range(rank)]
     _check_limits(call, axes, planes)
     if windows.footprint is not None or windows.weights is not None:
@@ -91,7 +94,35 @@ def resolve(
         None if valid is None else tuple(valid.shape),
         windows.footprint,
         windows.weights,
+        border,
     )
+
+
+def _bordered(call: Call, dtype: DType) -> tuple[Call, Border | None]:
+    """The call on the padded input, and its border. The operator may be called without `pool`'s checks."""
+    function, windows, reduction = call.function, call.groups, call.reduction
+    modes, fill = windows.padding_modes, windows.fill
+    if windows.as_pytorch or windows.kind is not Kind.SLIDING or has_habits_of_pytorch(reduction):
+        raise ValueError(f"{function}: only the windows and reductions of pool take a padding_mode")
+    if len(modes) != windows.rank or any(mode is not None and mode not in PADDING_MODES for mode in modes):
+        raise ValueError(f"{function}: {modes} does not give a padding_mode for each axis")
+    if any(statically_true(amount < 0) for amount in windows.padding):
+        raise ValueError(f"{function}: padding is {tuple(windows.padding)}, but none may be negative")
+    if dtype in INTEGERS:
+        # A graph holds no integer from 2^63 on, so there it has wrapped around.
+        fill = fill + 2**64 if dtype is DType.uint64 and fill < 0 else fill
+        if not holds(dtype, fill):
+            raise ValueError(f"{function}: fill is {fill}, but the input is {dtype.name}, which lacks it")
+    padded, border = with_margins(windows._replace(fill=in_dtype(fill, dtype) if dtype in INTEGERS else fill))
+    if statically_true(math.prod(padded.sizes) >= LARGEST_PADDED_PLANE):
+        raise RuntimeError(f"{function}: padding is {tuple(windows.padding)}, but no memory holds so much")
+    return Call(function, padded, reduction, call.forms), border
+
+
+def has_habits_of_pytorch(reduction: Reduction) -> bool:
+    """Whether a result may depend on more than the elements that count in its window."""
+    is_own_mean = isinstance(reduction, Mean) and (reduction.count_padding or reduction.divisor is not None)
+    return is_own_mean or not reduction.is_statistic
 
 
 def _check_taps(call: Call, axes: Sequence[Axis], dtype: DType) -> None:
@@ -218,9 +249,7 @@ def _axis(call: Call, axis: int) -> Axis:
 def _sliding_axis(call: Call, axis: int) -> Axis:
     before, after = call.groups.padding[2 * axis], call.groups.padding[2 * axis + 1]
     size, kernel, stride = call.groups.sizes[axis], call.groups.kernel[axis], call.groups.stride[axis]
-    windows = geometry.sliding(
-        size, kernel, stride, before, after, call.groups.dilation[axis], call.groups.ceil_mode
-    )
+    windows: Axis = call.groups.sliding_axis(axis)
 
     def complaint(rule: str) -> str:
         return (

@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import Any
 
 from flashpool._core.replay import opaque, pinned
-from flashpool._core.windows.border import Border
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
 from flashpool._cpu import choosing
@@ -60,24 +59,18 @@ STRATEGIES = (
 )
 
 
-def _step(
-    operation: Operation,
-    problem: WindowProblem,
-    isa: InstructionSet,
-    view: View | None,
-    border: Border | None,
-) -> Step:
-    request = request_for(operation, problem, view, border)
+def _step(operation: Operation, problem: WindowProblem, isa: InstructionSet, view: View | None) -> Step:
+    request = request_for(operation, problem, view)
     return choosing.cheapest(STRATEGIES, request, request.rounded(), isa)
 
 
 def recipe(operation: Operation, problem: WindowProblem, isa: InstructionSet, view: View | None) -> Recipe:
-    return Recipe((_step(operation, problem, isa, view, None),))
+    return Recipe((_step(operation, problem, isa, view),))
 
 
-def unpadded(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
+def with_border(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe | None:
     """All but `histograms` copy the input into scratch memory anyway, and so can pad it on the way."""
-    border, view = variant.border, None
+    border, view = problem.border, None
     if border is None or problem.valid is not None:
         return None
     if variant.strides is not None:
@@ -87,5 +80,5 @@ def unpadded(operation: Operation, problem: WindowProblem, variant: Variant) -> 
         strides = *planes, *[0] * (3 - problem.rank), *spatial
         if (view := View.of(problem._replace(axes=(depth, height, width)), strides)) is None:
             return None
-    step = _step(operation, problem, variant.isa, view, border)
+    step = _step(operation, problem, variant.isa, view)
     return None if step.strategy == "rank_histograms" else Recipe((step,))

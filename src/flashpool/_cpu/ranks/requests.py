@@ -71,10 +71,8 @@ def _dense_view(work: RankJob) -> View:
     return View(images, 0, image, height * row, row, channels, images * image)
 
 
-def request_for(
-    operation: Operation, problem: WindowProblem, view: View | None, border: Border | None
-) -> Request:
-    reduction, result = problem.reduction, problem.pooled_dtype
+def request_for(operation: Operation, problem: WindowProblem, view: View | None) -> Request:
+    reduction, result, border = problem.reduction, problem.pooled_dtype, problem.border
     slides = all(axis.kind is Kind.SLIDING for axis in problem.axes)
     if not slides or problem.result_layout is not problem.layout:
         raise Declined(f"the {reduction.name}'s kernels take sliding windows, and keep the input's layout")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import ceil_divide, larger, smaller
-from flashpool._core.windows.border import Border, repeated
+from flashpool._core.windows.border import repeated
 from flashpool._core.windows.problem import WindowProblem
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.axes import AxisWindows
@@ -52,9 +52,10 @@ def first_position(windows: AxisWindows, target: Operand) -> Any:
     return target * _step(windows) - windows.lead
 
 
-def without_border(problem: WindowProblem, border: Border) -> WindowProblem | None:
+def without_border(problem: WindowProblem) -> WindowProblem | None:
     """The problem on the real array, with its margins as padding, if a walk can fill those in."""
-    axes = list(problem.axes)
+    axes, border = list(problem.axes), problem.border
+    assert border is not None
     for number, mode, (before, after) in zip(range(-problem.rank, 0), *border[:2], strict=True):
         axis = axes[number]
         if mode is None:
@@ -64,7 +65,7 @@ def without_border(problem: WindowProblem, border: Border) -> WindowProblem | No
         if not is_near or axis.is_padded or (mode == "reflect" and 2 * larger(before, after) == axis.extent):
             return None
         axes[number] = axis._replace(size=axis.size - before - after, before=before, after=after)
-    return problem._replace(axes=tuple(axes))  # type: ignore[arg-type]
+    return problem._replace(axes=tuple(axes), border=None)  # type: ignore[arg-type]
 
 
 def _source_at(windows: AxisWindows, position: Value, mode: str | None = None) -> tuple[Value, Any]:

@@ -18,6 +18,7 @@ from flashpool._core.windows.operands import VALID
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
 from flashpool._core.windows.winners import WinnerFormat, plane_indices
+from flashpool._torch import edges
 from flashpool._torch.decompositions import geometry, pools
 from flashpool._torch.decompositions.geometry import Window
 from flashpool._torch.decompositions.pairs import PAIRWISE
@@ -27,6 +28,8 @@ from flashpool._torch.tensors import TORCH_DTYPES
 
 
 def plan(operation: Operation, problem: WindowProblem) -> Plan:
+    if problem.border is not None:
+        return edges.plan_on_padded(plan, operation, problem)
     if type(problem.reduction) not in COMPOSITIONS | PAIRWISE:
         raise Declined(f"there is no composition for the reduction {problem.reduction.name}")
     if _is_adaptive(problem) and not isinstance(problem.reduction, (Max, Mean)):
@@ -51,6 +54,7 @@ def record(operation: Operation, call: Call, input: Tensor, _: None, valid: Tens
     """A call of `pool`, which may have any number of dimensions before its planes."""
     if not torch.jit.is_tracing():  # type: ignore[attr-defined]
         Operation.resolve(operation, call)  # As a bound method, Dynamo could not call it in torch 2.11.
+    call, input, valid = edges.on_padded(call, input, valid)
     rank, result_dtype = call.groups.rank, call.reduction.result_dtype
     shape = [-1, 1, *geometry.sizes_of(input, rank)]
     valid = None if valid is None else valid.expand_as(input).reshape(shape)

@@ -16,8 +16,10 @@ from flashpool._core.contract import Role
 from flashpool._core.dtypes import DType
 from flashpool._core.geometry import Kind
 from flashpool._core.reductions import Reduction, Saves, Sum
+from flashpool._core.windows.border import is_counted, with_margins
 from flashpool._core.windows.operands import VALID
 from flashpool._core.windows.operations import Operation
+from flashpool._torch import bands, edges
 from flashpool._torch.decompositions.geometry import window_of
 from flashpool._torch.decompositions.pairs import WindowPairs
 from flashpool._torch.decompositions.ranks import interpolated
@@ -61,6 +63,7 @@ class WindowLinearization(Linearization):
         valid = self.like.new_ones([1] * len(sizes), dtype=torch.bool) if self.valid is None else self.valid
         dtype = DType.int64 if call.groups.weights is None else DTYPES[self.dtype]
         counting = call.of(Sum(result_dtype=dtype)).over(channels_last=False)
+        counting = counting.over(fill=int(is_counted(call.groups.fill, call.reduction)))
         return apply(Operation.POOL, counting, valid.expand(*valid.shape[: -len(sizes)], *sizes)).to(
             self.dtype
         )
@@ -102,8 +105,16 @@ class WindowRules(Rules):
         is_plain_sum = reduction.is_linear and not reduction.omits
         if operation is Operation.BACKWARD and not (reduction.selects or is_plain_sum):
             gradient, input, _, valid = operands
-            return WindowLinearization(call, input, valid, gradient).pull_back(gradient)
+            on_padded = WindowLinearization(*edges.on_padded(call, input, valid), gradient)
+            return edges.folded(on_padded.pull_back(gradient), with_margins(call.groups)[1])
         return None
+
+    def in_pieces(self, operation: Operation, call: Call, operands: Operands) -> Any:
+        has_border = operation is Operation.BACKWARD and call.groups.padding_modes
+        return bands.backward(call, operands) if has_border else None
+
+    def is_one_launch(self, operation: Operation, call: Call) -> bool:
+        return super().is_one_launch(operation, call) and not call.groups.padding_modes
 
     def recorded(self, operation: Operation, call: Call) -> Operation:
         return (
@@ -136,7 +147,7 @@ class WindowRules(Rules):
             case Operation.BACKWARD if call.reduction.selects:
                 return [_at_winners(call, gradient, *saved[:2])]
             case Operation.BACKWARD:
-                return [apply(Operation.POOL, call, gradient)]
+                return [apply(Operation.POOL, call.over(fill=0), gradient)]
             case Operation.UNPOOL:
                 return [apply(Operation.TAKE, call, gradient, *saved)]
         return [_added_at(call, gradient, *saved)]
@@ -148,12 +159,14 @@ class WindowRules(Rules):
         if call.reduction.selects:
             return _at_winners(call, tangents[0], kept, starts)
         if call.reduction.is_linear and not call.reduction.omits:
-            return apply(operation, call, tangents[0])
-        return WindowLinearization(call, kept, valid, tangents[0]).push_forward(tangents[0])
+            return apply(operation, call.over(fill=0), tangents[0])
+        _, tangent, _ = edges.on_padded(call.over(fill=0), tangents[0], None)
+        return WindowLinearization(*edges.on_padded(call, kept, valid), tangent).push_forward(tangent)
 
 
 def _at_winners(call: Call, large: Tensor, winners: Tensor, starts: Tensor | None) -> Any:
     """Zero for a window that has no winner."""
+    call, large, _ = edges.on_padded(call.over(fill=0), large, None)
     indices, nothing = apply(Operation.LOCATE, call, winners, starts), None
     if not indices.numel():
         return indices.to(large.dtype)

@@ -13,6 +13,7 @@ from flashpool._core.dtypes import COMPLEX, WIDE_UNSIGNED, DType
 from flashpool._core.reductions import Max, Mean, Min, Norm
 from flashpool._core.windows.operations import Operation
 from flashpool._core.windows.problem import WindowProblem
+from flashpool._torch import edges
 
 # AMD's GPUs are "cuda" devices to PyTorch.
 DEVICE_TYPES = ("cuda", "npu")
@@ -55,6 +56,8 @@ def plan(operation: AnyOperation, problem: AnyProblem) -> Plan:
     if (capability := _capability(problem.device)) and capability < OLDEST_CAPABILITY:
         needed, found = (".".join(map(str, each)) for each in (OLDEST_CAPABILITY, capability))
         raise Declined(f"the kernels need compute capability {needed} or later, and this GPU has {found}")
+    if problem.border is not None:
+        return edges.plan_on_padded(plan, operation, problem)
     _import_triton()
     from flashpool._torch.gpu import planner
 
