@@ -1,6 +1,7 @@
 """The recipe of an operation on windows: which reducer, under which strategy, in how many steps."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 from flashpool._core.contract import Declined
@@ -36,7 +37,7 @@ FEWEST_PIECES = 16
 CHANNELS_PER_PIECE = 256
 PART_ELEMENTS = 32 * 1024
 MOST_PARTS = 128
-TEMPORARY_BYTES = 8 * 2**20
+HELD_BYTES = 8 * 2**20
 
 _FORWARD = Operation.POOL, Operation.POOL_WITH_WINNERS
 _INDEX_KERNELS = {
@@ -233,15 +234,20 @@ def _with_border(operation: Operation, problem: WindowProblem, variant: Variant)
 
 
 def _in_slices(operation: Operation, problem: WindowProblem, variant: Variant) -> Recipe:
-    """A few samples at a time, if the temporaries of all of them would be large."""
+    """A few samples at a time, if what one step leaves in the cache for the next would be large."""
     whole = whole_batch(operation, problem, variant)
-    if sum(whole.temporaries) <= TEMPORARY_BYTES:
+    if not whole.temporaries:
+        return whole
+    slots = [slot for slots in operation.slots(problem) for slot in slots]
+    uses = Counter(number for step in whole.steps for number in step.tensors or ())
+    held = sum(whole.temporaries) + sum(slot.nbytes for number, slot in enumerate(slots) if uses[number] > 1)
+    if held <= HELD_BYTES:
         return whole
     # In the default layout each plane is as good as a sample.
     inner = problem.planes[-1:] if problem.layout is Layout.CHANNELS_LAST else ()
     outer = len(problem.planes) - len(inner)
     batch, masks = math.prod(problem.planes[:outer]), math.prod((problem.valid or ())[:outer])
-    length = larger(batch * TEMPORARY_BYTES // sum(whole.temporaries), 1)
+    length = larger(batch * HELD_BYTES // held, 1)
     if length >= batch or masks not in (1, batch):
         return whole
 
@@ -250,7 +256,6 @@ def _in_slices(operation: Operation, problem: WindowProblem, variant: Variant) -
         return whole_batch(operation, problem._replace(planes=(samples, *inner), valid=valid), variant)
 
     recipes = {samples: of(samples) for samples in set(pinned((length, batch % length))) - {0}}
-    slots = [slot for slots in operation.slots(problem) for slot in slots]
     sample_bytes = [0 if slot.operand is VALID and masks == 1 else slot.nbytes // batch for slot in slots]
     return whole._replace(slices=Slices(batch, length, sample_bytes, recipes))
 

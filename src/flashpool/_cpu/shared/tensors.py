@@ -60,8 +60,9 @@ class Tensors:
             source.prefetch(offset, count, self._level)
 
     def prefetch_results(self, offset: Operand, count: int) -> None:
-        for result in self.results:
-            result.prefetch(offset, count, self._level)
+        """And the companions, which are read at the same offsets."""
+        for buffer in *self.companions, *self.results:
+            buffer.prefetch(offset, count, self._level)
 
     def watch(self, *states: State) -> None:
         """Looks for NaN, two registers at a time. Every source must pass through here at least once."""
