@@ -2,6 +2,7 @@
 
 It adds up the shares of every box that reaches the stretch in a stage, in the box table's order, and then
 writes the stretch once. So no two threads add to one element, and no sum depends on how the map was cut.
+A maximum's shares are single elements, so unless they must be rounded they go straight into the planes.
 """
 
 import math
@@ -90,11 +91,16 @@ def kernel(layout: BackwardLayout, worker: Worker) -> None:
         # The last block steps back, and writes a few channels' results a second time.
         image, channel = by_pixels[0], smaller(block * width.total, job.channels - width.total)
         owned = Stretch(*layout.stretches.bounds(number))
-        staged = writer.reached(image, owned)
-        writer.stage.fill((staged.length + 1) * width.total, constant(0.0, job.lane))
-        for place, box in writer.boxes_over(image, owned):
-            writer.add(box, writer.box_table.order.load(smaller(place + 1, job.boxes - 1)), channel, staged)
-        writer.write(image, channel, owned, staged)
+        for in_place in both(job.selects and job.dtype is job.lane and layout.channels_last == 0):
+            if in_place:
+                first = block * width.total
+                writer.route(image, first, smaller(job.channels - first, width.total), owned)
+                continue
+            staged = writer.reached(image, owned)
+            writer.stage.fill((staged.length + 1) * width.total, constant(0.0, job.lane))
+            for place, box in writer.boxes_over(image, owned):
+                writer.add(box, writer.row_after(place), channel, staged)
+            writer.write(image, channel, owned, staged)
 
 
 class BackwardWriter:
@@ -121,6 +127,32 @@ class BackwardWriter:
             with when(box.footprint.meets(hull) & self.extent(box).meets(stretch)):
                 yield place, box
 
+    def row_after(self, place: Value) -> Value:
+        """Sorted boxes lie anywhere in the gradient, so the processor cannot foresee the next one's."""
+        return self.box_table.order.load(smaller(place + 1, self.job.boxes - 1))
+
+    def route(self, image: Value, channel: Value, count: Value, owned: Stretch) -> None:
+        """Writes a stretch of some planes of a maximum's gradient, with no stage."""
+        job = self.job
+        planes = self.result.at((image * job.channels + channel) * job.plane + owned.first)
+        for plane in loop(0, count):
+            planes.at(plane * job.plane).clear(owned.length, self.layout.memset)
+        for place, box in self.boxes_over(image, owned):
+            self.bins.tabulate(box, [0] * len(job.sizes), self.pitches)
+            start, following = (
+                (row * job.channels + channel) * job.grid for row in (box.row, self.row_after(place))
+            )
+            for bin in loop(*self._bins_that_reach(owned)):
+                for tensor in (self.gradient, self.winners):
+                    tensor.prefetch(following + bin * self.width.total, self.width.total)
+                for plane in loop(0, count):
+                    at = start + plane * job.grid + bin
+                    pixel = self.winners.load(at).to(DType.int64) - owned.first
+                    total = self.stage.unless(
+                        pixel.within(owned.length), planes.at(plane * job.plane + pixel)
+                    )
+                    total.store(0, total.load(0) + self.gradient.load(at))
+
     def reached(self, image: Value, owned: Stretch) -> Stretch:
         """The part of a stretch outside which the gradient is zero."""
         found = Variable(Stretch(owned.end, owned.first))
@@ -134,7 +166,6 @@ class BackwardWriter:
         job, width, bins = self.job, self.width, self.bins
         bins.tabulate(box, [0] * len(job.sizes), self.pitches)
         start, (first, end) = (box.row * job.channels + channel) * job.grid, self._bins_that_reach(staged)
-        # Sorted boxes lie anywhere in the gradient, so the processor cannot foresee the next one's.
         following = (next_row * job.channels + channel) * job.grid
 
         def total_at(pixel: Value) -> Buffer:
