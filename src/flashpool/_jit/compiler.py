@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import pkgutil
+import re
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 from flashpool._jit import disk_cache
 from flashpool._jit.compile_thread import locks, on_compile_thread
+from flashpool._jit.function import VEIL
 from flashpool._jit.instruction_sets import InstructionSet, Unsupported
 
 # Another user of llvmlite, such as Numba, may be holding its lock when the process forks.
@@ -73,7 +75,13 @@ def _optimised(text: str, isa: InstructionSet) -> Iterator[llvm.ModuleRef]:
                 with suppress(AttributeError):
                     NewPassManager._dispose(passes)
                     passes.detach()
-        yield module
+        if VEIL not in text:
+            yield module
+            return
+        # LLVM declares an intrinsic by itself.
+        undeclared = re.sub(f"^declare .*{VEIL}.*$", "", str(module), flags=re.MULTILINE)
+        with llvm.parse_assembly(undeclared.replace(VEIL, "@llvm."), context) as unveiled:
+            yield unveiled
 
 
 @on_compile_thread

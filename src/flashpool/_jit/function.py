@@ -13,6 +13,9 @@ from flashpool._jit.instruction_sets import InstructionSet
 LARGEST_STACK_ARRAY = 2048
 """In bytes. A kernel runs on its caller's stack, which may be as small as 64 KB."""
 
+VEIL = "@veiled."
+"""Stands for `@llvm.` in an intrinsic's name until the kernel has been optimised."""
+
 
 class KernelText:
     def __init__(self, isa: InstructionSet) -> None:

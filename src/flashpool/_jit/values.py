@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from flashpool._core.dtypes import DType
-from flashpool._jit.function import current
+from flashpool._jit.function import VEIL, current
 
 Operand: TypeAlias = Any
 """A `Value` or a Python number."""
@@ -308,11 +308,16 @@ def suffix(dtype: DType, lanes: int) -> str:
     )
 
 
-def intrinsic(name: str, *operands: Operand) -> Value:
+def intrinsic(name: str, *operands: Operand, is_veiled: bool = False) -> Value:
+    """LLVM's optimiser takes one that `is_veiled` for an unknown function without effects.
+
+    It would otherwise look several levels deep behind each step of a long network, and find nothing.
+    """
     values = align(*operands)
     first = values[0]
-    callee = f"{first.type} @llvm.{name}.{suffix(first.dtype, first.lanes)}"
-    current().declarations.add(f"declare {callee}({', '.join([first.type] * len(values))})")
+    callee = f"{first.type} {VEIL if is_veiled else '@llvm.'}{name}.{suffix(first.dtype, first.lanes)}"
+    attributes = " memory(none) nounwind willreturn" * is_veiled
+    current().declarations.add(f"declare {callee}({', '.join([first.type] * len(values))}){attributes}")
     arguments = ", ".join(f"{{type}} {{{number}}}" for number in range(len(values)))
     return _emit(f"call {callee}({arguments})", values, first.dtype)
 

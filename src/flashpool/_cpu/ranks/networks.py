@@ -29,6 +29,10 @@ Wires: TypeAlias = tuple[int, ...]
 """In ascending order of their values. Step `n` has the wire `2 * n`, and if it merges, `2 * n + 1` too."""
 
 
+def extreme(kind: str, left: Value, right: Value) -> Value:
+    return intrinsic(kind, left, right, is_veiled=True)
+
+
 class Step(NamedTuple):
     """Merges two wires, or else sorts some elements into a block, which it fills up with the highest key."""
 
@@ -55,9 +59,7 @@ class Network(NamedTuple):
         """The minima and maxima, if a block is one element."""
         return sum(self.steps[wire // 2].merges for wire in self.needed)
 
-    def run(
-        self, read: Callable[[int], Value], compare: Callable[..., Value] = intrinsic
-    ) -> list[list[Value]]:
+    def run(self, read: Callable[[int], Value], compare: Callable[..., Value] = extreme) -> list[list[Value]]:
         """The wanted ranks of each window, if a block is one element."""
         values: dict[int, Value] = {}
         for number, (merges, operands) in self.steps.items():
@@ -68,7 +70,7 @@ class Network(NamedTuple):
 
 
 def exchange(left: Value, right: Value) -> tuple[Value, Value]:
-    return intrinsic("smin", left, right), intrinsic("smax", left, right)
+    return extreme("smin", left, right), extreme("smax", left, right)
 
 
 def merged(left: Sequence, right: Sequence, order: Callable[..., tuple]) -> tuple:  # type: ignore[type-arg]
