@@ -248,5 +248,7 @@ def vary(rng, call):
         shapes = call.shape[-call.rank :], (1, 1, 1, 1, *call.shape[-call.rank :]), (*call.shape[:-1], 0)
         # A mean over all of nothing is NaN in PyTorch, which also takes any rank for it.
         if name != "shape" or family != "adaptive_avg":
-            return call._replace(route="function", fault=(name, rng.choice(FAULTS.get(name, shapes))))
+            fault = name, rng.choice(FAULTS.get(name, shapes))
+            if family != "lp" or fault != ("dtype", "uint32"):  # A power makes a float of any integer.
+                return call._replace(route="function", fault=fault)
     return call

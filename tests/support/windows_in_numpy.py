@@ -60,9 +60,12 @@ def reduce_one(reduce, elements, weights, q, interpolation, correction, empty):
         )
     if weights.sum() <= correction:
         return empty
-    mean = (elements * weights).sum() / weights.sum()
-    variance = (weights * (elements - mean) ** 2).sum() / (weights.sum() - correction)
-    return {"mean": mean, "var": variance, "std": np.sqrt(variance)}[reduce]
+    if reduce == "mean":
+        return (elements * weights).sum() / weights.sum()
+    distances = elements - elements[0]  # So equal elements have no spread, however their mean would round.
+    distances -= (distances * weights).sum() / weights.sum()
+    variance = (weights * distances**2).sum() / (weights.sum() - correction)
+    return variance if reduce == "var" else np.sqrt(variance)
 
 
 @np.errstate(all="ignore")
