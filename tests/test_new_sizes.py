@@ -1,6 +1,7 @@
 """A plan that is replayed for a new size is the one that the planner itself would give."""
 
 import functools
+import gc
 import logging
 import math
 import operator
@@ -14,11 +15,13 @@ from support.marks import quick_first
 from torch.nn import functional
 
 import flashpool
+from flashpool._arrays.launcher import ArrayLauncher
 from flashpool._core.geometry import larger, smaller
 from flashpool._core.replay import observed, opaque, replayed, traces
 from flashpool._cpu import planner, recipes
 from flashpool._engine import dispatch
 from flashpool._jit import launch
+from flashpool._torch.launcher import TensorLauncher
 
 
 @pytest.fixture(autouse=True)
@@ -216,3 +219,23 @@ def test_new_sizes_give_right_results_without_the_planner(monkeypatch):
         expected = torch.zeros(size, 16).index_add(0, index, rows)
         torch.testing.assert_close(flashpool.segment_pool(rows, index, "sum", size=size), expected)
     assert len(plans) <= 12
+
+
+@pytest.mark.parametrize("name", ["max", "mean of segments", "array"])
+def test_a_plan_that_leaves_the_cache_needs_no_garbage_collector(name, launches, monkeypatch):
+    monkeypatch.setattr(traces, "MISSES_BEFORE_RECORDING", 99)
+
+    def plans():
+        return sum(type(each) in (TensorLauncher, ArrayLauncher) for each in gc.get_objects())
+
+    dispatch.forget()
+    gc.collect()
+    gc.disable()
+    try:
+        before = plans()
+        CALLS[name](random.Random(0))
+        assert plans() > before
+        dispatch.forget()
+        assert plans() == before
+    finally:
+        gc.enable()

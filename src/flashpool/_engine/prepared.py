@@ -49,16 +49,19 @@ class planned(Generic[Found]):
     def __init__(self, method: Callable[[Any], Found]) -> None:
         self._method = method
 
-    def __get__(self, prepared: "Prepared", owner: type) -> Found:
-        vars(prepared)[self._method.__name__] = found = self._method(prepared)
+    def __get__(self, instance: object, owner: type) -> Found:
+        vars(instance)[self._method.__name__] = found = self._method(instance)
         return found
 
 
 @replayed
-def _launcher(
+def plan_part(
     kind: type[Launcher], operation: AnyOperation, asked: AnyOperation, call: Call, in_place: bool
 ) -> Launcher:
-    """For one of the operations that a call of the `asked` one needs."""
+    """The launcher of one of the operations that a call of the `asked` one needs.
+
+    `in_place`, and if the input is its only operand, its shortcuts take that as it lies.
+    """
     problem, input = asked.resolve(call), call.forms[0]
     slots = map(problem.slot, operation.operands)
     forms = [slot and Form(slot.shape, slot.dtype, problem.device) for slot in slots]
@@ -76,16 +79,9 @@ class Prepared:
         self.problem = reading.operation.resolve(reading.call)
         self.input: Form = reading.call.forms[0]  # type: ignore[assignment]
 
-    def launcher(self, operation: AnyOperation) -> Launcher:
-        return _launcher(self._launcher_type, operation, self.reading.operation, self.call, False)
-
-    def for_input(self, operation: AnyOperation) -> Launcher:
-        """If the input is its only operand, the launcher's shortcuts take that as it lies."""
-        return _launcher(self._launcher_type, operation, self.reading.operation, self.call, True)
-
     @planned
     def forward(self) -> Launcher:
-        return self.for_input(self.reading.operation)
+        return plan_part(self._launcher_type, self.reading.operation, self.reading.operation, self.call, True)
 
     def run(self, input: Array, others: tuple[Array, ...] = ()) -> Any:
         """`others` are the further operands that the call has, in order."""

@@ -21,6 +21,12 @@ def records_gradients() -> bool:
     return is_grad_enabled() and not is_inference_mode_enabled()
 
 
+def in_places(present: Sequence[bool], entries: Iterable[Any]) -> list[Any]:
+    """The entries in the places that are present, with None in the others."""
+    remaining = iter(entries)
+    return [next(remaining) if is_present else None for is_present in present]
+
+
 class Step(NamedTuple):
     """An operation as autograd records it."""
 
@@ -61,8 +67,7 @@ class Differentiable(private.SingleLevelFunction):
         ):
             return None, step.shortcut(gradient, *saved), *_NO_GRADIENTS
         if step.present is not None:
-            remaining = iter(saved)
-            saved = [next(remaining) if is_present else None for is_present in step.present]
+            saved = in_places(step.present, saved)
         transpose = RULES[step.operation].transpose
         found = transpose(step.operation, step.call, saved, gradient, ctx.needs_input_grad[1:])
         return None, *found, *_NO_GRADIENTS

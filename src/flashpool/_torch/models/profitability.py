@@ -65,6 +65,6 @@ def _reads_in_a_step(prepared: PreparedTensors, training: bool) -> float:
             return 2
         is_long = problem.layout is not Layout.CHANNELS_LAST and problem.input_plane > LONGEST_SLOW_PLANE
         return math.inf if is_long and problem.dtype.itemsize > 2 else 6 * READS_IN_A_VECTOR_STEP
-    if prepared.call.function == "max_pool1d" and not (training or prepared.with_indices):
+    if prepared.call.function == "max_pool1d" and not (training or prepared.reading.with_indices):
         return 3 * READS_IN_A_VECTOR_STEP
     return min(problem.channels, READS_IN_A_VECTOR_STEP) if problem.layout is Layout.CHANNELS_LAST else 1
