@@ -93,9 +93,9 @@ def pool(
         - An integer cannot be NaN, so where a window of integers may be empty, `empty` must be an integer.
           In a compiled graph that is so for any mask.
         - Sums and means take complex numbers.
-        - Any strides are read in place, and a broadcast mask is not expanded. Padding is copied only in a
-          compiled or transformed graph, and for the gradient of a quantile that interpolates or of a window
-          of over 256 elements that selects one. The backward pass works at the padded size.
+        - Any strides are read in place, and a broadcast mask is not expanded. On the CPU no padded copy is
+          made, and backward pads a few MB at a time. Exported graphs, other devices, tangents and
+          derivatives that are differentiated again may make one.
         - For backward, a reduction that picks an element keeps a byte for each output. A sum or a mean keeps
           the mask, and the input only with `skip_nan`. The others keep the input.
 
