@@ -119,6 +119,9 @@ LARGE = [
     ("columns", Case((220, 200), (210, 190), "int8", {"q": 0.95, "padding": 2}, distinct=3)),
     ("columns", Case((150, 30), (127, 3), "uint8", {"reduce": "mode", "padding": 1}, distinct=3)),
     ("pivots", Case((190, 200), (185, 190), "int32", {"interpolation": "midpoint", "padding": 1})),
+    ("pivots", Case((2000,), (300,), "float32", {"q": 0.2})),
+    ("pivots", Case((140, 90), (25, 1), "float32", {"q": 0.97, "stride": (1, 2)}, mask=(1, 90))),
+    ("pivots", Case((12, 20, 30), (5, 7, 9), "int16", {"padding_mode": "reflect"}, distinct=5000)),
     ("tallies", Case((4100, 1), (17,), keywords={"reduce": "mode"})),
     ("tallies", Case((60, 90), (13, 13), "uint32", {"reduce": "mode", "padding_mode": "circular"})),
 ]

@@ -9,6 +9,8 @@ near. For windows of 3, where the median has one element below it:
     window 0    30 10 50                    x . x . x      the pivot is 2
     window 1       10 50 20                 x x . . x      two lie below it, so it walks down to 1
 
+If the window is a box, the walk takes a block of ranks at each step, and pivots lie where blocks start.
+
 The idea is from Ben Weiss, "Fast isotropic median filtering", 2025.
 """
 
@@ -17,7 +19,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from flashpool._cpu.ranks import members
 from flashpool._cpu.ranks.job import DECLINED, Estimate, Footprint, RankJob
+from flashpool._cpu.ranks.members import BLOCK, Members, count_of, nth_bit
 from flashpool._cpu.ranks.sorted_boxes import Sliding, SortedBox
 from flashpool._cpu.shared.axes import Span
 from flashpool._cpu.shared.prices import Prices
@@ -27,9 +31,6 @@ from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch, Worker
 from flashpool._jit.memory import Table
 from flashpool._jit.values import SCALAR, Operand, Value, typed, where
-
-SHORT_WALK = 64
-"""The first pivots of a line are found by bisection, as far as this many ranks."""
 
 
 class Counts(NamedTuple):
@@ -46,25 +47,29 @@ def _lanes(sliding: Sliding) -> int:
     return sliding.vector.lanes if sliding.axis != 2 and width.windows > 1 and width.advance <= 4 else 1
 
 
-def _steps(sliding: Sliding) -> float:
+def _steps(footprint: Footprint, sliding: Sliding) -> float:
     """For one window."""
     work, boxes, lanes = sliding.work, sliding.boxes, _lanes(sliding)
     density = boxes.elements / work.taps
-    start = work.taps * math.log2(boxes.elements / SHORT_WALK + 2) / boxes.cuts[sliding.axis].windows
+    start = work.taps * math.log2(boxes.elements / BLOCK + 2) / boxes.cuts[sliding.axis].windows
     counting = (3 * sliding.entering + start) * min(boxes.cuts[2].advance / lanes, 1)
     # Noise moves a quantile by the root of the elements that enter, and a slope by all of them.
-    return counting + 40 + density * sliding.entering**0.6
+    walk = density * sliding.entering**0.6
+    return counting + (50 + walk / 6 if members.regions(boxes, footprint) else 40 + walk)
 
 
 def estimate(work: RankJob, footprint: Footprint, isa: InstructionSet, prices: Prices) -> Estimate:
-    return DECLINED if work.is_mode else Sliding.estimate(work, footprint, isa, prices, _steps)
+    steps = functools.partial(_steps, footprint)
+    return DECLINED if work.is_mode else Sliding.estimate(work, footprint, isa, prices, steps)
 
 
 def launch(work: RankJob, footprint: Footprint, isa: InstructionSet, windows: Sequence[int]) -> Launch:
     sliding = Sliding.of(work, footprint, isa, windows)
     row = (sliding.boxes.cuts[2].length + sliding.vector.lanes) * sliding.numbering.itemsize
     sliding = sliding if _lanes(sliding) > 1 else sliding._replace(vector=SCALAR)
-    return sliding.launch(kernel, footprint, *[row] * (1 + len(Counts._fields)))
+    return sliding.launch(
+        kernel, footprint, *[row] * (1 + len(Counts._fields)), *members.regions(sliding.boxes, footprint)
+    )
 
 
 class _Pivots:
@@ -76,7 +81,9 @@ class _Pivots:
             box.sliding.numbering,
         )
         self.ranks, self.ties = box.of_element, box.of_rank
-        self.pivots, self.counts = box.scratch[0], Table(box.scratch[1:])
+        self.pivots, *others = box.scratch
+        self.counts, positions = Table(others[: len(Counts._fields)]), others[len(Counts._fields) :]
+        self.members = Members(box, positions) if positions else None
         self.nans = self._rank()
 
     def _rank(self) -> Value:
@@ -122,13 +129,15 @@ class _Pivots:
         return counts.value
 
     def _start(self, corner: Operand) -> tuple[Value, Counts]:
-        """The first pivots of a line."""
-        pivot, step = Variable(typed(0, self.numbering, self.vector)), Variable(self.box.count)
+        """The first pivots of a line, by bisection as far as a block."""
+        pivot, step = Variable(typed(0, self.numbering, self.vector)), Variable(BLOCK)
+        for _ in as_long_as(lambda: step.value < self.box.count):
+            step.value <<= 1
         counts = Variable(self._count(corner, pivot.value))
         wanted = self.work.ranks(
             counts.value.present if self.work.may_lack else typed(self.work.taps, self.numbering)
         )[0]
-        for _ in as_long_as(lambda: step.value > SHORT_WALK):
+        for _ in as_long_as(lambda: step.value > BLOCK):
             step.value >>= 1
             trial = pivot.value + step.value
             below = self._count(corner, trial).below
@@ -146,18 +155,42 @@ class _Pivots:
             counts.value = self._counted(with_new, corner + typed(left), pivot, -1)
         return counts.value
 
-    def _walk(self, corner: Operand, column: Operand, count: Value) -> tuple[list[Value], Value, Value]:
-        box, holds = self.box, functools.partial(self.box.holds, corner)
+    def _by_ranks(
+        self, window: list[Operand], pivot: Variable, below: Variable, wanted: Value, may_fall: bool
+    ) -> Value:
+        """Moves the pivot to the rank with `wanted` of the window's elements below it, and returns that."""
+        holds = functools.partial(self.box.holds, self.box.boxes.corner(window))
+        for _ in as_long_as(lambda: below.value > wanted) if may_fall else ():
+            pivot.value -= 1
+            below.value -= holds(pivot.value)
+        for _ in as_long_as(lambda: below.value + holds(pivot.value) <= wanted):
+            below.value += holds(pivot.value)
+            pivot.value += 1
+        return pivot.value
+
+    def _by_blocks(
+        self, window: list[Operand], pivot: Variable, below: Variable, wanted: Value, may_fall: bool
+    ) -> Value:
+        """Likewise, but the pivot stops at the start of that rank's block."""
+        assert self.members is not None
+        bits_from = functools.partial(self.members.bits, window)
+        for _ in as_long_as(lambda: below.value > wanted) if may_fall else ():
+            pivot.value -= BLOCK
+            below.value -= count_of(bits_from(pivot.value))
+        bits = Variable(bits_from(pivot.value))
+        for _ in as_long_as(lambda: below.value + count_of(bits.value) <= wanted):
+            pivot.value, below.value = pivot.value + BLOCK, below.value + count_of(bits.value)
+            bits.value = bits_from(pivot.value)
+        return pivot.value + nth_bit(bits.value, wanted - below.value)
+
+    def _walk(self, window: list[Operand], column: Operand, count: Value) -> tuple[list[Value], Value, Value]:
+        box, move = self.box, self._by_ranks if self.members is None else self._by_blocks
         below, _, nans = (Variable(typed(each)) for each in self.counts.load(column, SCALAR))
-        pivot, ranks = Variable(typed(self.pivots.load(column))), list[Value]()
-        for wanted in self.work.ranks(count):
-            for _ in as_long_as(lambda wanted=wanted: below.value > wanted) if not ranks else ():  # type: ignore[misc]
-                pivot.value -= 1
-                below.value -= holds(pivot.value)
-            for _ in as_long_as(lambda wanted=wanted: below.value + holds(pivot.value) <= wanted):  # type: ignore[misc]
-                below.value += holds(pivot.value)
-                pivot.value += 1
-            ranks.append(pivot.value)
+        pivot = Variable(typed(self.pivots.load(column)))
+        ranks = [
+            move(window, pivot, below, wanted, not number)
+            for number, wanted in enumerate(self.work.ranks(count))
+        ]
         self.pivots.store(column, pivot.value.to(self.numbering))
         self.counts.buffers[0].store(column, below.value.to(self.numbering))
         has_nan = self.work.spreads_nan and nans.value > 0
@@ -189,8 +222,9 @@ class _Pivots:
                     count = typed(
                         self.counts.buffers[1].load(column) if self.work.may_lack else self.work.taps
                     )
-                    walk = functools.partial(self._walk, corner + column, column, count)
-                    box.record([*window[:2], window[2] + number], count, walk)
+                    own_window = [*window[:2], window[2] + number]
+                    walk = functools.partial(self._walk, own_window, column, count)
+                    box.record(own_window, count, walk)
 
 
 def kernel(sliding: Sliding, worker: Worker) -> None:
