@@ -71,6 +71,8 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     rows, strips = scatter.visited(tiles) / pitch, ceil_divide(pitch, lanes * registers)
     walks = job.images * max(job.axes[0].targets, tiles.parts.number)
     vector = rates.read + 12 * prices.operation + prices.select + 4 * prices.shuffle + 2 * prices.scratch
+    # Without AVX-512, the order that compresses the lanes is looked up and widened.
+    vector += (not rates.isa.has_masks) * (prices.load + 2 * prices.shuffle)
     walking = rows * (rates.step + 3 * rates.jump * (strips > 1) + registers * vector)
     walking += walks * (rates.loop + registers * 4 * prices.span)
     # In random data, this share of the windows have another winner than the one above them.
