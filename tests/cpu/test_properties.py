@@ -184,7 +184,7 @@ def test_long_sums_stay_accurate(window, layout):
 
 def test_temporaries_do_not_grow_with_the_batch(monkeypatch):
     sizes = []
-    monkeypatch.setattr(windows, "HELD_BYTES", 4000)
+    monkeypatch.setattr(windows, "HELD_BYTES", 11_500)
     usual = recipes._temporary
     monkeypatch.setattr(recipes, "_temporary", lambda host, size: sizes.append(size) or usual(host, size))
     check_operations(make_problem("norm", (8, 3, 16, 16), 2), 0, [Operation.BACKWARD])

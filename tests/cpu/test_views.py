@@ -16,6 +16,7 @@ import flashpool
 from flashpool._core.forms import Layout
 from flashpool._core.windows.operands import INPUT
 from flashpool._core.windows.operations import Operation
+from flashpool._cpu import tiles
 from flashpool._torch import cpu
 
 FORWARD = Operation.POOL, Operation.POOL_WITH_WINNERS
@@ -101,7 +102,9 @@ def test_a_global_pool_skips_the_gaps_between_pixels(reduction, operation, layou
         check_view(operation, problem.in_simplest_layout(), (9 * 61 * pixel + 5, 1, 61 * pixel, pixel), seed)
 
 
-def test_transposed_planes_are_copied_for_a_mask():
-    problem, strides = make_problem("max", (2, 8, 20, 21), outputs=1), (3360, 420, 1, 20)
-    assert cpu.plan(Operation.POOL, problem).restride(strides) is not None
-    assert cpu.plan(Operation.POOL_WITH_WINNERS, problem).restride(strides) is None
+@pytest.mark.parametrize("windows", [{"outputs": 1}, {"kernel": 17, "stride": 1, "padding": 8}], ids=str)
+def test_winners_of_transposed_planes_count_along_the_rows(windows, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_BYTES", 2048)
+    problem = make_problem("max", (2, 3, 200, 21), **windows)
+    for seed in range(3):
+        check_view(Operation.POOL_WITH_WINNERS, problem, (12600, 4200, 1, 200), seed)
