@@ -83,7 +83,8 @@ def _compressing_orders(lanes: int) -> str:
 def as_bits(flags: Value) -> Value:
     """An integer with a bit for each lane of one register of conditions."""
     bits = current().compute(f"bitcast {flags} to i{flags.lanes}")
-    return Value([current().compute(f"zext i{flags.lanes} {bits} to i64")], DType.int64)
+    wide = bits if flags.lanes == 64 else current().compute(f"zext i{flags.lanes} {bits} to i64")
+    return Value([wide], DType.int64)
 
 
 def compress(number: Value, *values: Value) -> list[Value]:
