@@ -157,3 +157,25 @@ def test_the_result_lies_in_memory_as_the_input_does():
 def test_a_bad_argument_is_named(reduce, arguments, error, message):
     with pytest.raises(error, match=f"^pool: {message}"):
         pool(torch.ones(4, 6), reduce, **arguments)
+
+
+@pytest.mark.parametrize("reduce", quick_first(2, ["std", "prod", "var", "logsumexp"]))
+@pytest.mark.parametrize("way", ["cpu", "torch", "traced"])
+def test_no_nan_flows_back_from_a_group_with_too_few_elements(reduce, way, monkeypatch):
+    monkeypatch.setenv("FLASHPOOL_BACKEND", way.replace("traced", "torch"))
+    signal = torch.tensor([2.0, math.nan, 3.0, 5.0, 4.0, 7.0], dtype=torch.float64)
+    index, gather = torch.tensor([0, 0, 1, 1, 1, 2, 2, 2]), torch.tensor([0, 1, 1, 2, 3, 3, 4, 5])
+    functions = (
+        lambda x: pool(x, reduce, (3,), 2, [(1, 0)], min_count=3, empty=0),
+        lambda x: flashpool.segment_pool(x, index, reduce, gather=gather, size=3, min_count=3),
+    )
+    for function in functions:
+        function = torch.jit.trace(function, signal, check_trace=False) if way == "traced" else function
+        values, gradient = differentiate(function, signal)
+        assert values.isnan().tolist() == [False, True, False]
+        assert gradient[0] == 0 and gradient[2:].isnan().tolist() == [True, True, False, False]
+
+
+def test_a_nan_beside_zeros_reaches_the_gradient_of_a_product():
+    _, gradient = differentiate(lambda x: pool(x, "prod", (4,)), torch.tensor([0.0, 0.0, 2.0, math.nan]))
+    assert gradient[:3].isnan().all()

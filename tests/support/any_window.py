@@ -138,4 +138,6 @@ def check_gradient(input, reduce, arguments):
             )
         assert {choice.backend for choice in ran} == {backend}
         assert_same(values.detach().numpy(), expected, 1)
+    if reduce == "prod":  # PyTorch gives a NaN factor either NaN or the product of the others, by its method.
+        found = {name: each.masked_fill(as_tensor(input).isnan(), 0) for name, each in found.items()}
     torch.testing.assert_close(found["cpu"], found["torch"], equal_nan=True)

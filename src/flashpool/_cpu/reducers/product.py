@@ -52,7 +52,8 @@ class WeighFactors(Reducer):
 
     def finalize(self, state: State, target: Place, *companions: Value) -> tuple[Value, ...]:
         weight, zeros = state[0] * convert(companions[0], self.lane), state[1]
-        return where(zeros == 0.0, weight, 0.0), where(zeros == 1.0, weight, 0.0)
+        is_nan = weight != weight  # No number of zeros undoes that.
+        return where((zeros == 0.0) | is_nan, weight, 0.0), where((zeros == 1.0) | is_nan, weight, 0.0)
 
 
 @dataclass(frozen=True)

@@ -46,11 +46,18 @@ def decomposes(reduction: type[Reduction]) -> Callable[[Decomposition], Decompos
     return lambda decomposition: PAIRWISE.setdefault(reduction, decomposition)
 
 
-def reduce_pairs(reduction: Any, pairs: Pairs, input: Tensor, valid: Tensor | None) -> Tensor:
+def reduce_pairs(
+    reduction: Any, pairs: Pairs, input: Tensor, valid: Tensor | None, too_few: Tensor | None
+) -> Tensor:
+    """Groups with `too_few` elements lose them, or their gradient of 0 would become NaN beside a NaN."""
     if input.is_floating_point() or not reduction.keeps_integers:
         input = input.to(widest_float(input.device))
     input = input if valid is None else input.masked_fill(~valid, reduction.neutral)
-    return PAIRWISE[type(reduction)](pairs, pairs.of_elements(input, reduction.neutral))
+    elements = pairs.of_elements(input, reduction.neutral)
+    elements = (
+        elements if too_few is None else elements.masked_fill(pairs.of_groups(too_few), reduction.neutral)
+    )
+    return PAIRWISE[type(reduction)](pairs, elements)
 
 
 class WindowPairs:

@@ -142,6 +142,24 @@ def _stages(input: Tensor, task: Task) -> list[tuple[Callable[[Tensor], Tensor],
 
 
 def _variance(input: Tensor, task: Task) -> Found:
+    """Windows share their stages, through which one that gives `empty` would pass a NaN to the gradient.
+
+    So the stages see finite numbers only, and a last term gives NaN to the other windows that hold any else.
+    """
+    reduction = task.reduction
+    if not (input.is_floating_point() and (reduction.min_count or reduction.correction)):
+        return _spread(input, task), None
+    input, elements = _zeroed(input, task), _elements(input, task)
+    spread = _spread(torch.where(input.abs() < torch.inf, input, 0), task)
+    zero_or_nan = _sums(input - input.detach(), task._replace(weights=None))
+    weight = elements if task.weights is None else _sums(_ones(input, task), task)
+    is_empty = (elements < reduction.min_count) | (weight <= reduction.correction)
+    return torch.where(
+        is_empty, spread, spread + zero_or_nan * zero_or_nan.detach().masked_fill(is_empty, 0)
+    ), None
+
+
+def _spread(input: Tensor, task: Task) -> Tensor:
     """Merges counts, means and sums of squared distances an axis at a time, as Chan and others showed."""
     input = _zeroed(input, task)
     bases, means = halves(input, torch.float64) if input.dtype == torch.int64 else (None, input.double())
@@ -164,7 +182,7 @@ def _variance(input: Tensor, task: Task) -> Found:
     spread = scatters / freedom.masked_fill(freedom <= 0, 1)
     if task.reduction.is_root:  # No gradient flows where the deviation is 0.
         spread = spread.masked_fill(spread == 0, 1).sqrt().masked_fill(spread == 0, 0)
-    return spread.masked_fill(freedom <= 0, _empty(task, spread.dtype)), None
+    return torch.masked_fill(spread, freedom <= 0, _empty(task, spread.dtype))
 
 
 def _select(input: Tensor, task: Task, smallest: bool) -> Found:
@@ -211,7 +229,9 @@ def _integer_limits(dtype: torch.dtype) -> tuple[int, int]:
 
 
 def _pairwise(input: Tensor, task: Task) -> Found:
-    return reduce_pairs(task.reduction, task.pairs(input), input, task.valid), None
+    least = task.reduction.min_count
+    too_few = _elements(input, task) < least if least else None
+    return reduce_pairs(task.reduction, task.pairs(input), input, task.valid, too_few), None
 
 
 COMPOSITIONS: dict[type[Reduction], Callable[[Tensor, Task], Found]] = {

@@ -82,15 +82,16 @@ class _Centred(NamedTuple):
             return _only(valid, values - pairs.of_groups(pairs.largest(candidates)))
 
         counts = pairs.count(valid).to(dtype)
+        flows = (counts > reduction.correction) & (counts >= reduction.min_count)
         if items.is_floating_point():
-            items = items.to(dtype)
+            may_lose_items = reduction.correction or reduction.min_count  # Their gradient is 0, NaN or not.
+            items = _only(pairs.of_groups(flows) if may_lose_items else None, items).to(dtype)
         else:
             high, low = halves(items, dtype)
             items = less_largest(high) + low
         # Measured from one of them, equal items are exactly 0, which a rounded mean would not make them.
         items = less_largest(items)
         distances = _only(valid, items - pairs.of_groups(pairs.total(items) / counts.clamp(min=1)))
-        flows = (counts > reduction.correction) & (counts >= reduction.min_count)
         freedom = torch.where(flows, counts - reduction.correction, 1)
         spread = pairs.total(distances * distances) / freedom
         if reduction.is_root:
@@ -141,11 +142,8 @@ def compose(problem: Any, pairs: SegmentPairs, input: Tensor, weights: Tensor | 
         lower, higher = [_selected(each, pairs, wide)[0] for each in reduction.neighbours]
         pooled = interpolated(reduction, lower, higher, pairs.count(valid))
     elif type(reduction) in PAIRWISE:
-        counts = _valid(reduction, wide)
-        if reduction.min_count and pairs.gather is None:  # Their gradient is 0, even beside an infinity.
-            enough = pairs.of_groups(pairs.count(valid) >= reduction.min_count)
-            counts = enough if counts is None else counts & enough
-        pooled = reduce_pairs(reduction, pairs, wide, counts)
+        too_few = pairs.count(valid) < reduction.min_count if reduction.min_count else None
+        pooled = reduce_pairs(reduction, pairs, wide, _valid(reduction, wide), too_few)
     else:
         statistic = partial(_statistic, reduction, pairs, weights, valid)
         pooled = without_overflow(reduction, _only(valid, items), statistic)
