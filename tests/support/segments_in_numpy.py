@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import flashpool
-from support.windows_in_numpy import NEUTRAL, reduce_one
+from support.windows_in_numpy import NEUTRAL, reduce_rows
 
 REDUCTIONS = ("sum", "mean", "max", "min", "var", "std", "prod", "logsumexp", "median", "quantile", "mode")
 INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
@@ -39,9 +39,8 @@ def segment_pool(
             elements = elements[counts]
             if weights is not None:
                 elements = elements.astype(float) * weights[(items[counts], *place[: weights.ndim - 1])]
-            results[(segment, *place)] = result = reduce_one(
-                reduce, elements, None, q, interpolation, correction, empty
-            )
+            (result,) = reduce_rows(reduce, elements[None], None, q, interpolation, correction, empty)
+            results[(segment, *place)] = result
             equal = np.flatnonzero((elements == result) | (elements != elements))
             if len(equal):
                 is_last = result != result and reduce in ("max", "min")

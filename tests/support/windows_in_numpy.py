@@ -1,6 +1,5 @@
 """`pool` with all its arguments by its definition, in NumPy: each window is listed and reduced by itself."""
 
-import itertools
 import math
 
 import numpy as np
@@ -39,33 +38,35 @@ def _windows_along(size, kernel, stride, padding, dilation, ceil_mode, mode):
     return [source[start : start + extent : dilation] for start in starts]
 
 
-def reduce_one(reduce, elements, weights, q, interpolation, correction, empty):
-    if reduce in ("max", "min", "median", "quantile", "mode"):
-        if (elements != elements).any():
-            return math.nan
-        if reduce == "mode":
-            values, counts = np.unique(elements, return_counts=True)
-            return values[counts.argmax()]
-        if reduce in ("max", "min"):
-            return getattr(elements, reduce)()
+def _mode(elements):
+    values, counts = np.unique(elements, return_counts=True)
+    return math.nan if (elements != elements).any() else values[counts.argmax()]
+
+
+def reduce_rows(reduce, rows, weights, q, interpolation, correction, empty):
+    """Each row has the elements that count in one group."""
+    if reduce == "mode":
+        return np.array([*map(_mode, rows)], rows.dtype)
+    if reduce in ("max", "min"):
+        return getattr(rows, reduce)(1)
+    if reduce in ("median", "quantile"):
         method = interpolation or ("lower" if reduce == "median" else "linear")
-        wide = elements.astype(float) if method in ("linear", "midpoint") else elements
-        return np.quantile(wide, 0.5 if q is None else q, method=method)
-    if reduce in ("sum", "prod") and elements.dtype.kind != "f" and weights is None:
-        return getattr(elements, reduce)(dtype=np.uint64 if elements.dtype == np.uint64 else np.int64)
-    elements, weights = elements.astype(np.longdouble), np.ones(len(elements)) if weights is None else weights
+        wide = rows.astype(float) if method in ("linear", "midpoint") else rows
+        return np.quantile(wide, 0.5 if q is None else q, 1, method=method)
+    if reduce in ("sum", "prod") and rows.dtype.kind != "f" and weights is None:
+        return getattr(rows, reduce)(1, dtype=np.uint64 if rows.dtype == np.uint64 else np.int64)
+    rows, weights = rows.astype(np.longdouble), np.ones(rows.shape) if weights is None else weights
+    if reduce == "sum":
+        return (rows * weights).sum(1)
     if reduce in NEUTRAL:
-        return {"sum": (elements * weights).sum(), "prod": elements.prod()}.get(
-            reduce, np.log(np.exp(elements).sum())
-        )
-    if weights.sum() <= correction:
-        return empty
+        return rows.prod(1) if reduce == "prod" else np.log(np.exp(rows).sum(1))
+    total = weights.sum(1)
     if reduce == "mean":
-        return (elements * weights).sum() / weights.sum()
-    distances = elements - elements[0]  # So equal elements have no spread, however their mean would round.
-    distances -= (distances * weights).sum() / weights.sum()
-    variance = (weights * distances**2).sum() / (weights.sum() - correction)
-    return variance if reduce == "var" else np.sqrt(variance)
+        return np.where(total <= correction, empty, (rows * weights).sum(1) / total)
+    distances = rows - rows[:, :1]  # So equal elements have no spread, however their mean would round.
+    distances -= ((distances * weights).sum(1) / total)[:, None]
+    variance = (weights * distances**2).sum(1) / (total - correction)
+    return np.where(total <= correction, empty, variance if reduce == "var" else np.sqrt(variance))
 
 
 @np.errstate(all="ignore")
@@ -93,22 +94,23 @@ def pool(
         for size, w in zip(kernel_size, weights or [None] * rank, strict=True)
     ]
     factors = math.prod(np.ix_(*map(np.asarray, vectors)))
-    results = np.empty((*input.shape[:-rank], *map(len, axes)), object)
-    for place in itertools.product(*map(range, results.shape[-rank:])):
-        taps = np.ix_(*(axis[at] for axis, at in zip(axes, place, strict=True)))
-        marks = np.minimum.reduce(np.broadcast_arrays(*taps))
-        present = (marks != ABSENT) & (True if footprint is None else np.asarray(footprint, bool))
-        for plane in np.ndindex(input.shape[:-rank]):
-            at = tuple(np.maximum(tap, 0) for tap in taps)
-            elements = np.where(marks == FILLED, input.dtype.type(fill), input[plane][at])
-            counts = (
-                present & (valid[plane][at] | (marks == FILLED)) & ((elements == elements) | (not skip_nan))
-            )
-            if counts.sum() < (min_count or 0) or not (counts.any() or reduce in NEUTRAL):
-                results[(*plane, *place)] = empty
-                continue
-            own = None if weights is None else factors[counts]
-            results[(*plane, *place)] = reduce_one(
-                reduce, elements[counts], own, q, interpolation, correction, empty
-            )
+    # The axes that count windows come first, and then those that count their taps.
+    taps = [
+        np.expand_dims(windows, [other for other in range(2 * rank) if other % rank != axis])
+        for axis, windows in enumerate(axes)
+    ]
+    marks, at = np.minimum.reduce(np.broadcast_arrays(*taps)), (..., *(np.maximum(tap, 0) for tap in taps))
+    elements = np.where(marks == FILLED, input.dtype.type(fill), input[at])
+    counts = (marks != ABSENT) & (True if footprint is None else np.asarray(footprint, bool))
+    counts = counts & (valid[at] | (marks == FILLED)) & ((elements == elements) | (not skip_nan))
+    lengths = counts.sum(tuple(range(-rank, 0)))
+    results = np.full(lengths.shape, empty, object)
+    for length in np.unique(lengths[lengths >= (min_count or reduce not in NEUTRAL)]):
+        alike = lengths == length
+        rows, own = (
+            np.broadcast_to(each, counts.shape)[alike][counts[alike]].reshape(alike.sum(), length)
+            for each in (elements, factors)
+        )
+        own = None if weights is None else own
+        results[alike] = reduce_rows(reduce, rows, own, q, interpolation, correction, empty)
     return np.moveaxis(results, range(-rank, 0), dims)
