@@ -176,6 +176,7 @@ def test_no_nan_flows_back_from_a_group_with_too_few_elements(reduce, way, monke
         assert gradient[0] == 0 and gradient[2:].isnan().tolist() == [True, True, False, False]
 
 
-def test_a_nan_beside_zeros_reaches_the_gradient_of_a_product():
+def test_a_nan_beside_zeros_reaches_the_gradient_of_a_product(monkeypatch):
+    monkeypatch.setenv("FLASHPOOL_BACKEND", "cpu")
     _, gradient = differentiate(lambda x: pool(x, "prod", (4,)), torch.tensor([0.0, 0.0, 2.0, math.nan]))
     assert gradient[:3].isnan().all()

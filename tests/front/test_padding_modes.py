@@ -18,6 +18,11 @@ MODES = "circular", "reflect"
 NUMPYS_MODES = {"replicate": "edge", "circular": "wrap"}
 
 
+@pytest.fixture(autouse=True)
+def without_fallback(monkeypatch):
+    monkeypatch.setenv("FLASHPOOL_BACKEND", "cpu")
+
+
 def allocations(function):
     with torch.profiler.profile(profile_memory=True) as profile:
         function()
