@@ -1,6 +1,7 @@
 """Fits an image to a photograph under an SSIM loss that is made from `pool`, and saves a picture.
 
 The structural similarity is that of Wang, Bovik, Sheikh and Simoncelli (2004), under their 11-tap Gaussian.
+`ssim` leaves its gradient to autograd. `fast_ssim` works it out by hand, in half as many passes over memory.
 """
 
 import argparse
@@ -16,11 +17,14 @@ import flashpool
 
 SIGMA = 1.5
 GAUSSIAN = np.exp(-(np.arange(-5, 6) ** 2) / (2 * SIGMA**2))
+GAUSSIAN /= GAUSSIAN.sum()
 C1, C2 = 0.01**2, 0.03**2
 
 
-def blurred(image):
-    return flashpool.pool(image, "mean", stride=1, weights=(GAUSSIAN, GAUSSIAN))
+def blurred(image, padding=0):
+    return flashpool.pool(
+        image, "sum", stride=1, padding=[(padding, padding)] * 2, weights=(GAUSSIAN, GAUSSIAN)
+    )
 
 
 def products(first, second, constant):
@@ -39,6 +43,41 @@ def ssim(image, target):
     planes = image, target, *products(image, target, C1 + C2)
     # A blur keeps nothing for backward. The formula would keep six tensors more, so it is worked out again.
     return checkpoint(from_moments, *map(blurred, planes), use_reentrant=False)
+
+
+class FastSSIM(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, image, target):
+        mixed, squares = map(blurred, products(image, target, C1 + C2))
+        mean, target_mean = blurred(image), blurred(target)
+        alike, total = products(mean, target_mean, C1)
+        covariance, variances = mixed.sub_(alike), squares.sub_(total)
+        luminance, structure = alike.div_(total), covariance.div_(variances)  # half of each
+        ctx.scale = 4 / mean.numel()
+        similarity = ctx.scale * luminance.flatten().dot(structure.flatten())
+
+        # The derivatives of `luminance * structure`, in memory that is done with. "Against" is negated.
+        by_mixed = torch.div(luminance, variances, out=variances)
+        by_alike = torch.div(structure, total, out=total)  # so far only through the luminance
+        against_squares = structure.mul_(by_mixed)
+        by_total = torch.addcmul(against_squares, by_alike, luminance, value=-1, out=luminance)
+        by_mean = by_alike.sub_(by_mixed).mul_(target_mean).addcmul_(by_total, mean, value=2)
+        ctx.save_for_backward(image, target, by_mean, by_mixed, against_squares)
+        return similarity
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        image, target, *derivatives = ctx.saved_tensors
+        # The gradient of a symmetric blur is the same blur, with all the padding that it can take.
+        by_mean, by_mixed, against_squares = (blurred(each, len(GAUSSIAN) - 1) for each in derivatives)
+        by_image = by_mean.addcmul_(by_mixed, target).addcmul_(against_squares, image, value=-2)
+        return by_image.mul_(gradient * ctx.scale), None
+
+
+def fast_ssim(image, target):
+    """As `ssim`, but it has a first derivative only."""
+    return ssim(image, target) if target.requires_grad else FastSSIM.apply(image, target)
 
 
 def with_scikit_image(image, target):
@@ -64,7 +103,7 @@ def main():
     image = torch.rand_like(target).requires_grad_()
     optimizer, stages = torch.optim.Adam([image], lr=0.02), []
     for step in range(arguments.steps + 1):
-        similarity = ssim(image, target)
+        similarity = fast_ssim(image, target)
         if step in (0, arguments.steps // 8, arguments.steps):
             stages.append(image.detach().clone())
             theirs = with_scikit_image(stages[-1], target)

@@ -103,20 +103,22 @@ def gaussian(sigma, *shape):
     return on_arrays(name, call, "float32", lambda rng: rng.random(shape, np.float32), ours, "OpenCV", peer)
 
 
-def ssim_lineup(_):
-    import pytorch_msssim
+def ssim(name, function):
+    def lineup(_):
+        import pytorch_msssim
 
-    from examples.ssim import ssim
+        from examples import ssim as example
 
-    target = torch.rand(1, 3, 540, 960)
-    engines = {
-        OURS: lambda *pair: ssim(*pair).view(1),
-        "pytorch-msssim": lambda *pair: pytorch_msssim.ssim(*pair, data_range=1).view(1),
-    }
-    return Lineup([target + 0.1 * torch.randn_like(target), target], engines, tolerance=1e-3)
+        target = torch.rand(1, 3, 540, 960)
+        engines = {
+            OURS: lambda *pair: getattr(example, function)(*pair).view(1),
+            "pytorch-msssim": lambda *pair: pytorch_msssim.ssim(*pair, data_range=1).view(1),
+        }
+        return Lineup([target + 0.1 * torch.randn_like(target), target], engines, tolerance=1e-3)
 
+    call = f"SSIM under an 11-tap Gaussian, 3x540x960, by the example's {function}"
+    return grid([contest(name, call, lineup)], ONE_THREAD._replace(mode="training"))
 
-SSIM = contest("ssim", "SSIM under an 11-tap Gaussian, 3x540x960", ssim_lineup)
 
 BENCHMARK = Benchmark(
     "footprints and weights on one thread, beside OpenCV, DIPlib and pytorch-msssim",
@@ -125,6 +127,7 @@ BENCHMARK = Benchmark(
         *top_hat(7, "float32"),
         *gaussian(1, 2048, 2048),
         *gaussian(8, 2048, 2048),
+        *ssim("ssim-by-autograd", "ssim"),
     ],
     targets=[
         Target("top-hat", top_hat(15, "uint16"), each={against("OpenCV"): at_least(4)}),
@@ -136,7 +139,7 @@ BENCHMARK = Benchmark(
         ),
         Target(
             "SSIM",
-            grid([SSIM], ONE_THREAD._replace(mode="training")),
+            ssim("ssim", "fast_ssim"),
             each={against("pytorch-msssim"): at_least(5), KEPT: at_most(0.5)},
         ),
     ],

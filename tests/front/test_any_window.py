@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import any_window
 from support.comparing import assert_same, differentiate
+from support.kernels import forced
 from support.marks import quick_first
 
 import flashpool
@@ -50,6 +51,29 @@ def test_arrays_equal_numpy_window_by_window(seed):
 @pytest.mark.parametrize("seed", quick_first(3, range(24)))
 def test_gradients_of_kernels_and_decompositions_agree(seed):
     any_window.check_gradient(*any_window.draw(seed, dtypes=["float64"], elements=(30, 200)))
+
+
+SLABS = {
+    "mirrored": ("sum", {"padding_mode": "symmetric"}),
+    "strided depth": ("mean", {"stride": [2, 1, 1], "skip_nan": True}),
+    "strided": ("sum", {"stride": [3, 2, 2]}),
+    "dilated": ("var", {"dilation": [2, 1, 1]}),
+    "apart": ("mean", {"stride": [6, 1, 1], "padding_mode": "reflect"}),
+}
+
+
+@pytest.mark.parametrize("name", quick_first(2, SLABS))
+def test_a_weighted_volume_of_several_slabs(name):
+    reduce, arguments = SLABS[name]
+    rng = np.random.default_rng(0)
+    input, kernel = rng.random((2, 37, 5, 70)), [5, 3, 2]
+    arguments = {"stride": [1] * 3, "dilation": [1] * 3, "padding": [(3, 2), (1, 1), (0, 1)]} | arguments
+    arguments |= {"kernel_size": kernel, "dim": [1, 2, 3], "weights": [rng.random(taps) for taps in kernel]}
+    arguments |= {"padding_mode": [arguments.get("padding_mode")] * 3, "empty": 1}
+    with forced("weighted"), dispatch.recording() as ran:
+        any_window.check(input, reduce, arguments)
+        assert {choice.kernel for choice in ran} == {"weighted"}
+        any_window.check_gradient(input, reduce, arguments)
 
 
 @pytest.mark.parametrize("name", quick_first(2, CALLS))

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import runpy
 
 import numpy as np
 import pytest
 import skimage
+import torch
 from PIL import Image
 from support.isolation import ROOT, run_python
 
@@ -32,6 +34,15 @@ def test_denoise_agrees_with_its_peers_and_removes_the_noise(tmp_path):
     before, after = np.hsplit(np.asarray(Image.open(tmp_path / "denoise.png")), 2)
     assert (before == 255).all(-1).mean() > 0.1 > 0.01 > (after == 255).all(-1).mean()
     assert float(re.search(r"(\S+) dB after", printed)[1]) > 25
+
+
+def test_the_gradient_of_ssim_by_hand_is_that_of_autograd():
+    example = runpy.run_path(str(ROOT / "examples" / "ssim.py"))
+    image, target = torch.rand(2, 3, 20, 31, dtype=torch.float64)
+    image.requires_grad_()
+    results = [example[name](image, target) for name in ("fast_ssim", "ssim")]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(3 * result, image) for result in results))
 
 
 @pytest.mark.slow

@@ -43,13 +43,13 @@ MOST_CHANNELS = 512
 Read = Callable[[Operand, Operand], State]
 
 
-def _step(windows: AxisWindows) -> Operand:
+def step_of(windows: AxisWindows) -> Operand:
     """From one target's first position to the next one's."""
     return 1 if windows.backward else windows.axis.stride
 
 
 def first_position(windows: AxisWindows, target: Operand) -> Any:
-    return target * _step(windows) - windows.lead
+    return target * step_of(windows) - windows.lead
 
 
 def without_border(problem: WindowProblem) -> WindowProblem | None:
@@ -105,6 +105,7 @@ class Ring(NamedTuple):
     lines: Operand  # that the ring holds for each row
     extent: Operand  # the rows that it holds
     modes: tuple[str | None, ...]
+    levels: Operand = Fixed(1)  # of targets, that a task walks down together
 
     @staticmethod
     def of(job: Job, stencil: Stencil, isa: InstructionSet, lines: int, registers: int) -> "Ring":
@@ -117,21 +118,25 @@ class Ring(NamedTuple):
             larger(RING_BYTES // (height.axis.extent * lines), SHORTEST_ROW_BYTES), LONGEST_ROW_BYTES
         )
         fitting = row_bytes // state_bytes // job.channels
-        wanted = larger(fitting, WINDOWS_PER_TILE * (width.axis.extent - 1)) // _step(width)
+        wanted = larger(fitting, WINDOWS_PER_TILE * (width.axis.extent - 1)) // step_of(width)
         columns = Blocks.of(width.targets, wanted, vector.total if job.channels == 1 else 1)
         tall = TASK_BYTES // (columns.size * job.channels * state_bytes)
         rows = Blocks.of(
-            height.targets, larger(tall, 2 * WINDOWS_PER_TILE * height.axis.extent // _step(height))
+            height.targets, larger(tall, 2 * WINDOWS_PER_TILE * height.axis.extent // step_of(height))
         )
-        staged = ((columns.size - 1) * _step(width) + width.axis.extent) * job.channels
+        staged = ((columns.size - 1) * step_of(width) + width.axis.extent) * job.channels
         # An odd number of cache lines keeps the rows of a column in different sets of the cache.
         line = CACHE_LINE // reducer.lane.itemsize
         pitch = (ceil_divide(round_up(staged, vector.total) + vector.total, line) | 1) * line
         return Ring(job, rows, columns, vector, pitch, lines, height.axis.extent, stencil.modes)
 
     @property
+    def slabs(self) -> Any:
+        return ceil_divide(self.job.axes[0].targets, self.levels)
+
+    @property
     def tasks(self) -> int:
-        return self.job.images * self.job.axes[0].targets * self.rows.number * self.columns.number
+        return self.job.images * self.slabs * self.rows.number * self.columns.number
 
     @property
     def length(self) -> int:
@@ -141,12 +146,14 @@ class Ring(NamedTuple):
         """Of the walk, given what one register costs in a row of sources, reduced across, and of targets."""
         job, (_, height, width), total = self.job, self.job.axes, self.vector.total
         band, run = self.rows.total / self.rows.number, ceil_divide(self.columns.total, self.columns.number)
-        rows = (band - 1) * min(_step(height), self.extent) + self.extent
-        staged = ceil_divide(((run - 1) * _step(width) + width.axis.extent) * job.channels, self.vector.lanes)
+        rows = (band - 1) * min(step_of(height), self.extent) + self.extent
+        staged = ceil_divide(
+            ((run - 1) * step_of(width) + width.axis.extent) * job.channels, self.vector.lanes
+        )
         written = ceil_divide(run * job.channels, total) * self.vector.registers
         taking = 4 * rates.loop + rates.jump + staged * source + written * across
         finishing = 2 * rates.loop + written * (down + rates.write + rates.place(width))
-        return self.tasks * (rows * taking + band * finishing)
+        return self.tasks / self.slabs * job.axes[0].targets * (rows * taking + band * finishing)
 
     def loading(self, rates: Rates) -> float:
         """What it costs to load one register of targets from a line."""
@@ -160,15 +167,14 @@ class Tile:
 
     def __init__(self, ring: Ring, tensors: Tensors, task: Value) -> None:
         self.ring, self.job, self.tensors, self.vector = ring, ring.job, tensors, ring.vector
-        depth, _, width = self.job.axes
-        # The next level reads most of what this one does, while that is still in the cache.
-        self.image, band, run, self.level = unravel(
-            task, ring.rows.number, ring.columns.number, depth.targets
-        )
+        width = self.job.axes[2]
+        # The next slab reads most of what this one does, while that is still in the cache.
+        self.image, band, run, slab = unravel(task, ring.rows.number, ring.columns.number, ring.slabs)
+        self.level = slab * ring.levels
         self.rows, (self.first, end) = ring.rows.bounds(band), ring.columns.bounds(run)
         self._top = first_position(self.job.axes[1], self.rows[0])
         self.left = typed(first_position(width, self.first))
-        self.staged = ((end - self.first - 1) * _step(width) + width.axis.extent) * self.job.channels
+        self.staged = ((end - self.first - 1) * step_of(width) + width.axis.extent) * self.job.channels
         self.written = (end - self.first) * self.job.channels
         self.is_strided = not isinstance(width.axis.stride, int)
 
@@ -242,12 +248,12 @@ class Tile:
             offsets = column * (job.axes[2].axis.stride * job.channels) + channel
             yield slot, lambda line, offsets=offsets: tuple(each.gather(offsets) for each in line.buffers)  # type: ignore[misc]
 
-    def write(self, row: Value, slot: Value, state: State) -> None:
+    def write(self, level: Operand, row: Value, slot: Value, state: State) -> None:
         job, vector, (depth, height, width) = self.job, self.vector, self.job.axes
         column = (lane_numbers(vector, job.position) + slot) // job.channels + self.first
         column_place = width.target_place(column.clamp(max=width.targets - 1))
-        place = join(depth.target_place(self.level), height.target_place(row), column_place)
-        offset = job.target_offset(self.image, self.level, row, self.first) + slot
+        place = join(depth.target_place(level), height.target_place(row), column_place)
+        offset = job.target_offset(self.image, level, row, self.first) + slot
         self.tensors.prefetch_results(offset + job.target_offset(0, 0, 1, 0), vector.total)
         for whole in both(slot + vector.total <= self.written):
             self.tensors.write(offset, state, place, None if whole else Part(vector, self.written - slot))

@@ -173,7 +173,7 @@ class _Tile(Tile):
                     total.value = reducer.add_weighted(
                         total.value, state, Buffer(tiling.weights, reducer.lane).load(chord)
                     )
-            self.write(row, slot, total.value)
+            self.write(self.level, row, slot, total.value)
 
 
 def kernel(tiling: Tiling, worker: Worker) -> Value | None:
