@@ -23,8 +23,10 @@ from flashpool._jit.launch import Launch, Worker
 from flashpool._jit.memory import MEMSET, Buffer
 from flashpool._jit.values import SCALAR, Operand, Value, Width, constant, intrinsic, where
 
-REGISTERS = 2
-STAGE_BYTES = 768 * 1024
+PIXEL_BYTES, MOST_REGISTERS = 128, 4
+STAGE_BYTES, LARGEST_STAGE_BYTES = 768 * 1024, 4 * 2**20
+FEWEST_ROWS = 16
+"""A box is tabulated for each stretch that it reaches, so a wide map takes a larger stage."""
 BINS_PER_TILE = 64
 FEWEST_TASKS = 8
 
@@ -65,11 +67,13 @@ class Stretch(NamedTuple):
 
 def launch(job: RegionJob, channels_last: bool, isa: InstructionSet) -> Launch:
     """Its tensors are the bins' gradient, the box table, the winners if there are any, and the result."""
-    width = width_for(job.channels, job.lane, isa, REGISTERS)
+    width = width_for(job.channels, job.lane, isa, min(PIXEL_BYTES // isa.vector_bytes, MOST_REGISTERS))
     width = SCALAR if width.lanes == 1 else width
     blocks, pixel_bytes = ceil_divide(job.channels, width.total), width.total * job.lane.itemsize
     fewest = ceil_divide(FEWEST_TASKS, job.images * blocks)
-    stretches = Blocks.of(job.plane, min(STAGE_BYTES // pixel_bytes, ceil_divide(job.plane, fewest)))
+    rows_bytes = FEWEST_ROWS * math.prod(job.sizes[1:]) * pixel_bytes
+    stage_bytes = min(max(rows_bytes, STAGE_BYTES), LARGEST_STAGE_BYTES)
+    stretches = Blocks.of(job.plane, min(stage_bytes // pixel_bytes, ceil_divide(job.plane, fewest)))
     elements = job.channels * (job.images * job.plane + job.boxes * job.grid * 2 ** (len(job.bins) + 1))
     return Launch(
         kernel,
@@ -129,7 +133,7 @@ class BackwardWriter:
 
     def row_after(self, place: Value) -> Value:
         """Sorted boxes lie anywhere in the gradient, so the processor cannot foresee the next one's."""
-        return self.box_table.order.load(smaller(place + 1, self.job.boxes - 1))
+        return self.box_table.box(smaller(place + 1, self.job.boxes - 1)).row
 
     def route(self, image: Value, channel: Value, count: Value, owned: Stretch) -> None:
         """Writes a stretch of some planes of a maximum's gradient, with no stage."""

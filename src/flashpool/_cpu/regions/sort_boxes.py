@@ -17,6 +17,7 @@ from flashpool._jit.memory import Buffer
 from flashpool._jit.values import Operand, Value, constant, typed, where
 
 WORDS_PER_AXIS = 5
+ROWS_AHEAD = 8
 
 
 def _words_per_box(job: RegionJob) -> int:
@@ -28,29 +29,28 @@ def box_table_bytes(job: RegionJob) -> int:
 
 
 class BoxTable:
-    """A record for each box, the boxes' sorted order, and where each band starts in that order."""
+    """A record for each box in their sorted order, each row's band, and where each band starts."""
 
     def __init__(self, job: RegionJob, pointer: str) -> None:
         self._job, self._records = job, Buffer(pointer, DType.int64)
-        self.order = self._records.at(job.boxes * _words_per_box(job))
-        self.starts = self.order.at(job.boxes)
+        self.bands = self._records.at(job.boxes * _words_per_box(job))
+        self.starts = self.bands.at(job.boxes)
 
-    def write(self, box: Box, band: Value) -> None:
-        words = [band, box.image]
+    def write(self, place: Value, box: Box) -> None:
+        words = [box.row, box.image]
         for side, low, high in zip(box.sides, *box.footprint, strict=True):
             reals = (real.to(DType.float64).view(DType.int64) for real in (side.start, side.bin_length))
             words += [*reals, side.samples, low, high]
         for number, word in enumerate(words):
-            self._records.store(box.row * len(words) + number, word)
+            self._records.store(place * len(words) + number, word)
 
-    def band_of(self, row: Value) -> Value:
-        return self._records.load(row * _words_per_box(self._job))
+    def prefetch(self, place: Value) -> None:
+        self._records.prefetch(place * _words_per_box(self._job), _words_per_box(self._job), level=1)
 
     def box(self, place: Value) -> Box:
-        """The box at a place in the sorted order."""
-        job, row = self._job, self.order.load(place)
-        record = self._records.at(row * _words_per_box(job))
-        image, *words = (record.load(number) for number in range(1, _words_per_box(job)))
+        job = self._job
+        record = self._records.at(place * _words_per_box(job))
+        row, image, *words = (record.load(number) for number in range(_words_per_box(job)))
         starts, lengths, samples, low, high = (words[at::WORDS_PER_AXIS] for at in range(WORDS_PER_AXIS))
         starts, lengths = ([word.view(DType.float64).to(job.lane) for word in it] for it in (starts, lengths))
         return Box(row, image, tuple(map(Side, starts, lengths, samples)), Footprint(tuple(low), tuple(high)))
@@ -83,39 +83,46 @@ def launch(job: RegionJob) -> Launch:
     return Launch(kernel, job, 2, 1, 0)
 
 
+def _measured(job: RegionJob, boxes: Buffer, row: Value) -> tuple[Box, Value]:
+    """A box, and whether its image is in the batch. If not, it is an empty box of the first image."""
+    rank, bins = len(job.sizes), bins_for(job)
+    given = boxes.at(row * (1 + 2 * rank))
+    number = given.load(0).to(DType.float64)
+    exists = (number >= 0.0) & (number < job.images.to(DType.float64))
+    # A row has its last axis first.
+    sides = [bins.side(axis, given.load(rank - axis), given.load(2 * rank - axis)) for axis in range(rank)]
+    footprint = Footprint(*zip(*map(bins.reach, range(rank), sides), strict=True))
+    covers = exists & (footprint.area > 0)
+    box = Box(
+        row,
+        where(exists, number, 0.0).to(DType.int64),
+        tuple(side._replace(samples=where(covers, side.samples, 0)) for side in sides),
+        footprint.unless(~covers, Footprint(*[(typed(0),) * rank] * 2)),
+    )
+    return box, exists
+
+
 def kernel(job: RegionJob, worker: Worker) -> Value:
-    """Reports a box whose image is not in the batch, and enters it as an empty box of the first image."""
-    rank, bins, box_table = len(job.sizes), bins_for(job), BoxTable(job, worker.tensors[1])
+    """A counting sort. It reports a box whose image is not in the batch."""
+    boxes, box_table = Buffer(worker.tensors[0], job.lane), BoxTable(job, worker.tensors[1])
     bands, objects = job.images * job.heights * job.bands, Variable(constant(0, DType.bool))
     box_table.starts.fill(bands + 1, typed(0))
     for row in loop(0, job.boxes):
-        given = Buffer(worker.tensors[0], job.lane).at(row * (1 + 2 * rank))
-        number = given.load(0).to(DType.float64)
-        exists = (number >= 0.0) & (number < job.images.to(DType.float64))
+        box, exists = _measured(job, boxes, row)
         objects.value |= ~exists
-        # A row has its last axis first.
-        sides = [
-            bins.side(axis, given.load(rank - axis), given.load(2 * rank - axis)) for axis in range(rank)
-        ]
-        footprint = Footprint(*zip(*map(bins.reach, range(rank), sides), strict=True))
-        covers = exists & (footprint.area > 0)
-        box = Box(
-            row,
-            where(exists, number, 0.0).to(DType.int64),
-            tuple(side._replace(samples=where(covers, side.samples, 0)) for side in sides),
-            footprint.unless(~covers, Footprint(*[(typed(0),) * rank] * 2)),
-        )
         band = box_table.band(
             box.image, _class_of_height(job, box.footprint.lengths[0]), box.footprint.low[0]
         )
-        box_table.write(box, band)
+        box_table.bands.store(row, band)
         box_table.starts.store(band, box_table.starts.load(band) + 1)
-    # A counting sort. Each band's count becomes its end, which steps back to its start as the band is filled.
+    # Each band's count becomes its end, which steps back to its start as the band is filled.
     for band in loop(0, bands):
         box_table.starts.store(band + 1, box_table.starts.load(band + 1) + box_table.starts.load(band))
+    # To measure a box again costs less than a record that is out of order, which misses the cache.
     for row in loop(job.boxes - 1, -1, -1):
-        band = box_table.band_of(row)
+        box_table.prefetch(box_table.starts.load(box_table.bands.load(larger(row - ROWS_AHEAD, 0))) - 1)
+        band = box_table.bands.load(row)
         place = box_table.starts.load(band) - 1
         box_table.starts.store(band, place)
-        box_table.order.store(place, row)
+        box_table.write(place, _measured(job, boxes, row)[0])
     return typed(objects.value, DType.bool)
