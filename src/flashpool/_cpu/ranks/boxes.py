@@ -21,7 +21,7 @@ from flashpool._cpu.shared.walks import Blocks, positions
 from flashpool._jit.control import loop, unravel
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Fixed, unfixed
-from flashpool._jit.memory import Buffer, Part, Table
+from flashpool._jit.memory import Buffer, Flag, Part, Table
 from flashpool._jit.values import SCALAR, Operand, Width, lane_numbers, typed
 
 ROW_STEPS = 14
@@ -191,7 +191,7 @@ class Box:
         self._channel = group * boxes.channels
         self.sides = list(map(_Side, work.job.geometry, boxes.cuts, numbers))
 
-    def read(self, keys: Keys, table: Table, vector: Width) -> None:
+    def read(self, keys: Keys, table: Table, vector: Width, saw_nan: Flag | None = None) -> None:
         """The table needs room for a vector more."""
         boxes, (levels, rows, columns) = self.boxes, (side.elements for side in self.sides)
         channels = None if boxes.has_whole_pixels else Span(self._channel, boxes.channels)
@@ -202,7 +202,7 @@ class Box:
                 line.store(number, tuple(member.to(table.buffers[0].dtype) for member in state))
 
             position = levels.first + level * levels.step, rows.first + row * rows.step
-            keys.stage(self._image, *position, columns, channels, vector, store)
+            keys.stage(self._image, *position, columns, channels, vector, store, saw_nan)
 
     def _runs(self) -> Iterator[tuple[list[Operand], Operand]]:
         """Loops over the box's own results that follow each other in memory: the first, and their number."""

@@ -50,7 +50,7 @@ def _halvings(work: RankJob, footprint: Footprint) -> list[tuple[int, int]]:
         growing = [axis for axis, cut in enumerate(cuts) if 2 * tile[axis] <= cut.boxes]
         added, axis = min(((tile[axis] * entering[axis], axis) for axis in growing), default=(work.taps, 0))
         # A larger tile would share too little to repay its longer program.
-        if own + added > 0.65 * work.taps:
+        if own + added > 0.95 * work.taps:
             break
         tile[axis], own = 2 * tile[axis], own + added
         halvings.append((axis, added))
@@ -158,14 +158,14 @@ class _Machine:
                 sources = (keys.at(offset).unless(offset < 0, self.highest) for offset in operands)
                 self._store(first, in_order([source.load(0, self.vector) for source in sources]))
 
-    def _irregularities(self, tile: Table) -> tuple[Operand, Operand]:
+    def _irregularities(self, tile: Table, saw_nan: Value) -> tuple[Operand, Operand]:
         """Whether some lane of a tile lacks an element, and whether one has a NaN that counts."""
         work, keys, elements = self.work, self.lanes.keys, Buffer(self.tiling.elements, DType.int32)
         if not (work.may_lack or work.spreads_nan):
             return False, False
         first = tile.load(elements.load(0), self.vector)
         lowest, highest = Variable(first[-1]), Variable(first[0])
-        for number in loop(1, self.tiling.count):
+        for number in loop(1, self.tiling.count if work.may_lack else where(saw_nan, self.tiling.count, 1)):
             state = tile.load(elements.load(number), self.vector)
             lowest.value, highest.value = state[-1].clamp(max=lowest.value), state[0].clamp(min=highest.value)
         lacks = work.may_lack and (~keys.present((highest.value, lowest.value)[: work.members])).any()
@@ -203,8 +203,8 @@ class _Machine:
             for number in numbers
         ]
 
-    def run(self, tile: Table, slot: Operand) -> None:
-        lanes, work, (lacks, has_nan) = self.lanes, self.work, self._irregularities(tile)
+    def run(self, tile: Table, slot: Operand, saw_nan: Value) -> None:
+        lanes, work, (lacks, has_nan) = self.lanes, self.work, self._irregularities(tile, saw_nan)
         code = Buffer(self.tiling.whole, DType.int32)
         code = code.unless(lacks, Buffer(self.tiling.lacking, DType.int32)) if work.may_lack else code
         start = Variable(0)
@@ -234,6 +234,6 @@ def kernel(arguments: tuple[Layout, Tiling], worker: Worker) -> None:
     layout, tiling = arguments
     lanes = Lanes(layout, worker)
     machine = _Machine(lanes, tiling)
-    for _ in lanes.tasks():
+    for saw_nan in lanes.tasks():
         for tile, slot in lanes.tiles(tiling.tile):
-            machine.run(tile, slot)
+            machine.run(tile, slot, saw_nan)

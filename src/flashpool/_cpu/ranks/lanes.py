@@ -26,7 +26,7 @@ from flashpool._cpu.shared.prices import Prices
 from flashpool._jit.control import Variable, loop
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch, Worker
-from flashpool._jit.memory import CACHE_LINE, Buffer, Table
+from flashpool._jit.memory import CACHE_LINE, Buffer, Flag, Table
 from flashpool._jit.values import Operand, Value, Width, typed, where
 
 CACHED_VECTORS = 4096
@@ -136,23 +136,24 @@ class Lanes:
             [memory.at(member * plane)._replace(dtype=dtype) for member, dtype in enumerate(dtypes)],
         )
 
-    def tasks(self) -> Iterator[None]:
-        """Loops over the worker's tasks. The body goes from `states` to `findings`."""
+    def tasks(self) -> Iterator[Value]:
+        """Yields whether each task may hold NaN. The loop's body goes from `states` to `findings`."""
         layout, work, boxes, lanes = self.layout, self.work, self.layout.boxes, self.vector.lanes
         for task in loop(self._worker.first, self._worker.end):
+            saw_nan = Flag(lanes, work.key)
             if not layout.transposes:
                 box = Box(work, boxes, task)
-                box.read(self.keys, self.states, self.vector)
-                yield
+                box.read(self.keys, self.states, self.vector, saw_nan)
+                yield saw_nan.raised
                 box.write(self._results, self.findings, self.vector)
                 continue
             first, pitch = task * lanes, layout.planes[0] * work.members
             for lane in loop(0, lanes):
                 box = Box(work, boxes, smaller(first + lane, boxes.number - 1))
-                box.read(self.keys, self._states_in(self._matrix.at(lane * pitch), 1), self.vector)
+                box.read(self.keys, self._states_in(self._matrix.at(lane * pitch), 1), self.vector, saw_nan)
             for element, _, vector in self._matrix.columns(pitch, lanes, pitch, lanes):
                 self._staged.store(element * lanes, vector)
-            yield
+            yield saw_nan.raised
             pitch = layout.planes[1] * sum(Findings.kept(work))
             for lane, slot, vector in self._found.columns(lanes, pitch, lanes, lanes):
                 self._matrix.store(lane * pitch + slot, vector)
