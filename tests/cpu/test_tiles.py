@@ -50,12 +50,17 @@ def test_tiles_stay_inside_their_memory(mode, isa, staged):
 def test_a_padded_and_masked_call_allocates_only_its_result(view):
     image = VIEWS[view](np.ones((1536, 1536), np.float32))
     arguments = {"padding_mode": ("reflect", "constant"), "mask": image > 0, "padding": [(2, 2), (9, 0)]}
+
+    def beyond_the_result():
+        tracemalloc.start()
+        result = pool(image, "mean", (5, 5), 4, **arguments)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak - result.nbytes
+
     pool(image, "mean", (5, 5), 4, **arguments)
-    tracemalloc.start()
-    result = pool(image, "mean", (5, 5), 4, **arguments)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert result.nbytes <= peak < result.nbytes + 20_000
+    # What other threads of the process allocate meanwhile is traced too.
+    assert 0 <= min(beyond_the_result() for _ in range(3)) < 20_000
 
 
 def test_a_mean_of_a_padded_view_does_not_overflow():

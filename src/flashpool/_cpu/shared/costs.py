@@ -107,6 +107,7 @@ class Rates:
         )
         self.lift += reducer.misses_nan * prices.operation
         self.load = len(sources) * prices.load + (job.broadcasting is not None) * prices.span
+        self.reload = self.load - len(sources) * (prices.load - prices.scratch)  # from the first-level cache
         self.read = self.load + self.lift
         self.write = len(companions) * prices.load + finalize + len(results) * prices.store
         self.rewrite = self.write if companions else len(results) * prices.store  # the same state once more
@@ -133,6 +134,10 @@ class Rates:
             max(1 - size / max(working_set, 1), 0) for size in (FIRST_CACHE_BYTES, SECOND_CACHE_BYTES)
         )
         return sum(outgrown) * self.prices.spill
+
+    def crowding(self, states: int) -> float:
+        """To carry so many states round a loop. Those that the registers cannot hold go through memory."""
+        return 2 * max(states * len(self._members) - self.isa.registers * 3 // 4, 0) * self.prices.scratch
 
     def at_an_end(self, loaded: Width, pitch: int) -> float:
         """The loads that pass an end of the sources, which `Buffer.near` copies and so stalls."""

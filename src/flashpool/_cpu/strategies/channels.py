@@ -161,20 +161,26 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     # Unless its columns stay in registers, the next window reads most of these pixels again.
     rolled, window_bytes = element, outer * along * job.channels * job.reducer.dtype.itemsize
     element += rates.spill(window_bytes) * (1 - 1 / max(width.overlap, 1))
-    places = sum(map(rates.place, job.axes))
+    if job.backward:  # Most of the loads find what the neighbours' loads brought in.
+        first_time = 1 / max(math.prod(windows.overlap for windows in job.axes), 1)
+        element -= (1 - first_time) * (rates.load - rates.reload)
+    places, routes = sum(map(rates.place, job.axes)), isinstance(job.reducer, Route)
     window = outer * rates.folding(along / max(tiling.ways, 1), registers * max(tiling.ways, 1), element)
-    window += job.backward * outer * along * rates.place(width)
+    window += (job.backward and not routes) * outer * along * rates.place(width)
     inner = max(min(steady.end, width.targets) - steady.first, 0)
     sets, reduced = min(width.targets - inner + columns.number * steady.period, width.targets), width.targets
     if tiling.reuse is Reuse.EVERYTHING:
         sets = reduced = width.plateaus
     elif tiling.unrolled:
+        element -= routes * rates.prices.operation  # The tag that a winner must have is a constant.
         usual = registers * (outer * along * (element + rates.combine) - rates.combine)
         if tiling.reuse is Reuse.COLUMNS:
             usual = registers * (
                 outer * (rolled + rates.combine) + (along - 1) * (rates.position + rates.unordered)
             )
-            usual += rates.jump * (channels.groups_in_all > 1)
+            usual += rates.crowding(registers * (width.axis.kernel + 1)) + rates.jump * (
+                channels.groups_in_all > 1
+            )
         share = (
             inner / width.targets * math.prod(min(mean_taps(each) / each.most, 1) for each in (depth, height))
         )

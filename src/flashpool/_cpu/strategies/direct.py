@@ -137,13 +137,19 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     return Launch(kernel, tiling, job.tensors, tasks, job.work)
 
 
+def _picks(stride: int, itemsize: int, isa: InstructionSet) -> float:
+    """The shuffles that pick one phase from `stride` registers."""
+    if isa.vector_bytes == 32:  # Few of AVX2's shuffles cross the middle of a register.
+        return (stride - 1) * (1.5 if stride == 4 or (stride == 3 and itemsize <= 2) else 1)
+    return (stride - 1) * (3 if stride == 3 and itemsize == 1 else 1)
+
+
 def cost(tiling: Tiling, rates: Rates) -> float:
     job, _, rows, _, (_, registers) = tiling
     depth, height, width = job.axes
     down, across, edges = height.axis, width.axis, min(2 / tiling.strips, 1)
     phases, loaded = min(across.kernel, across.stride), registers + (across.extent > across.stride)
-    # Bytes take several steps to pick from three registers.
-    picks = (across.stride - 1) * (3 if across.stride == 3 and job.reducer.dtype.itemsize == 1 else 1)
+    picks = _picks(across.stride, job.reducer.dtype.itemsize, rates.isa)
     lifting = rates.lift + picks * rates.prices.shuffle + edges * (not width.whole) * rates.keep
     row = rates.step + loaded * (across.stride * rates.load + phases * lifting)
     row += registers * ((across.kernel - phases) * rates.shuffle + across.kernel * rates.position)

@@ -57,7 +57,8 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     row = rates.step + (registers + (shifts > 1)) * (rates.read + edges * rates.keep)
     row += registers * (shifts - 1) * len(job.reducer.signature.sources) * rates.prices.shuffle
     if isinstance(job.reducer, Route):
-        row += registers * down.kernel * across.kernel * (rates.position + rates.combine)
+        tap = rates.position - rates.prices.operation + rates.combine  # Its tag is a constant.
+        row += registers * down.kernel * across.kernel * tap
     else:
         row += (registers + (shifts > 1)) * rates.position + rates.place(height)
         row += registers * (across.kernel - phases + (down.kernel - 1) * phases) * rates.combine

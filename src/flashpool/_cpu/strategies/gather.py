@@ -57,7 +57,7 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     element += rates.wait + rates.lift + rates.keep + rates.position + pooled * rates.prices.span
     # Each lane divides its number to find its own target.
     geometry = sum(rates.span(windows) + rates.place(windows) for windows in job.axes)
-    geometry += (pooled + (job.channels > 1)) * 2 * rates.prices.span + rates.locating(job)
+    geometry += (pooled + (job.channels > 1)) * 4 * rates.prices.span + rates.locating(job)
     window = (
         geometry
         + rates.prices.walk

@@ -45,7 +45,7 @@ MOST_CHANNELS = 64
 ROW_ELEMENTS = 512
 TILE_BYTES = 16 * 1024
 FEWEST_TASKS = 16
-AHEAD_ELEMENTS = 1024
+AHEAD_ELEMENTS, ROWS_AHEAD = 1024, 16
 
 
 class Tiling(NamedTuple):
@@ -138,7 +138,7 @@ def launch(job: Job, isa: InstructionSet) -> Launch | None:
     sheets, rows = _cut_rows(job, held, stack.total, down_last)
 
     # A scan takes a wide row strip by strip. Otherwise memory is read in about its own order.
-    ahead = larger(smaller(height.longest, 16) * width.sources * job.channels, AHEAD_ELEMENTS)
+    ahead = larger(smaller(height.longest, ROWS_AHEAD) * width.sources * job.channels, AHEAD_ELEMENTS)
     if down.scans and vectors > strip.registers:
         ahead = strip.total
     tiling = Tiling(job, down, across, down_last, sheets, rows, columns, strip, stack, pitch, ahead)
@@ -162,9 +162,10 @@ def cost(tiling: Tiling, rates: Rates) -> float:
         gathering = count * ceil_divide(read, lanes) * (rates.step + element + scratch)
     else:
         strips = ceil_divide(read, strip.total)
-        element += rates.jump * (down.scans and strips > 1) / strip.registers
+        is_tall = down.scans or height.longest > ROWS_AHEAD
+        element += rates.jump * (is_tall and strips > 1) / strip.registers
         line = down.cost(rates, band, strip.registers, element) + band * strip.registers * scratch
-        gathering = count / band * strips * line + count * rates.span(height)
+        gathering = count / band * (strips * line + 3 * rates.prices.span) + count * rates.span(height)
 
     turned = rates.scratch(sum(regions(reducer, (read + written) * stack.total)))
     transposing = len(reducer.members) * rates.transposing(reducer.lane, lanes) + turned + scratch

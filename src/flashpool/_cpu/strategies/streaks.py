@@ -78,9 +78,9 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     # In random data, this share of the windows have another winner than the one above them.
     changes = min(2 * height.axis.stride / (height.longest + height.axis.stride), 1)
     listed = pitch * min(rows * changes + walks, rows)
-    delivering = listed * (
-        3 * prices.lane + prices.scratch + rates.spill(tiles.parts.size * job.reducer.lane.itemsize)
-    )
+    # With channels last, the sums of one strip go to a few elements of each of many cache lines.
+    accesses, tile_bytes = 3 + 2 * (job.channels > 1), tiles.parts.size * job.reducer.lane.itemsize
+    delivering = listed * (accesses * prices.lane + prices.scratch + rates.spill(tile_bytes))
     return scatter.cost_of_tiles(tiles, rates) + strips * walking + delivering
 
 
