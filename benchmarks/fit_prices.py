@@ -1,6 +1,6 @@
 """Fits the prices by which CPU kernels are chosen, for the instruction set that FLASHPOOL_ISA allows.
 
-    python -m benchmarks.fit_prices time TIMINGS.jsonl --tasks 1500
+    python -m benchmarks.fit_prices time TIMINGS.jsonl --tasks 8000
     python -m benchmarks.fit_prices fit TIMINGS.jsonl
 
 `time` races the kernels of random operations, which takes minutes, mostly to compile. If it is stopped, it
@@ -95,7 +95,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("action", choices=("time", "fit"))
     parser.add_argument("timings", type=Path, help="a line for each task, with the seconds of each kernel")
-    parser.add_argument("--tasks", type=int, default=1500)
+    parser.add_argument("--tasks", type=int, default=8000)
     arguments, isa, tasks = parser.parse_args(), planner.chosen_set(), random_tasks.draw(seed=0)
     if arguments.action == "time":
         with arguments.timings.open("a") as file:
