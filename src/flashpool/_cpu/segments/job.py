@@ -4,6 +4,7 @@ Each *entry* names a *source* row and belongs to a *target*. Forward, the target
 sources are the input's rows. Backward they change places, so no thread adds to a row that another may write.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from flashpool._core.geometry import ceil_divide
@@ -13,7 +14,7 @@ from flashpool._cpu.segments.arguments import Numbers
 from flashpool._cpu.segments.columns import Columns
 from flashpool._cpu.segments.sheets import Rows, Sheets
 from flashpool._cpu.segments.sorting import Bounds
-from flashpool._jit.control import Variable, loop, when
+from flashpool._jit.control import Variable, both, loop, when
 from flashpool._jit.floats import convert
 from flashpool._jit.function import current
 from flashpool._jit.memory import CACHE_LINE, Buffer, NanWatch
@@ -34,6 +35,7 @@ ABREAST = 8
 """So many narrow rows share the lanes. It is the same on every instruction set, as is the order of a sum."""
 BYTES_AHEAD = 8192
 MOST_AHEAD = 64
+SHORTEST_RUN = 4
 
 
 def _halves(value: Value) -> tuple[Value, Value]:
@@ -146,6 +148,25 @@ class RowJob(NamedTuple):
         if self.entries.sources is not None:
             coming = self.entries.sources.unchecked(coming.clamp(max=self.entries.total - 1))
         self.columns.prefetch(self.sources, coming, column)
+
+    def prefetching(self, first: Value, end: Value, column: Operand) -> Iterator[Value]:
+        """Loops over the entries of a list for one tile, and asks the cache for what comes later.
+
+        Tiles cross a run of neighbouring rows out of order, so between them they fetch the next run in order.
+        """
+        count, columns = end - first, self.columns
+        following: Operand = 0
+        is_run: Operand = False
+        if not columns.is_single:
+            following = self.entries.source(end - 1) + 1
+            is_run = (following - self.entries.source(first) == count) & (count >= SHORTEST_RUN)
+        for in_order in both(is_run):
+            for entry in loop(first, end):
+                if in_order:
+                    columns.prefetch(self.sources, following, column * count + (entry - first) * columns.span)
+                else:
+                    self.prefetch(entry, column)
+                yield entry
 
     def _empties(self) -> list[Value]:
         """A winner is the number of items."""

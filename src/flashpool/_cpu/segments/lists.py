@@ -53,8 +53,7 @@ def _reduced(lists: Lists, first: Value, end: Value, column: Operand) -> State:
     before, watch = total.value, None
     if lists.hasty is not None:
         job, watch = job._replace(reducer=lists.hasty), NanWatch(job.columns.vectors.lanes, job.reducer.lane)
-    for entry in loop(start.value, end):
-        job.prefetch(entry, column)
+    for entry in job.prefetching(start.value, end, column):
         total.value = job.absorb(total.value, entry, column, watch)
     if watch is not None:
         with when(watch.raised, rarely=True):

@@ -73,7 +73,7 @@ class Tiling(NamedTuple):
     unrolled: bool
     reuse: Reuse
     ways: int  # for a long row of a window, the taps that are taken in one step. Otherwise 0
-    stretch: Operand | None  # the taps of such a row that each group of channels takes in its turn
+    stretch: Operand | None  # the taps of a long window that each group of channels takes in its turn
 
     @property
     def longest_chain(self) -> int:
@@ -130,11 +130,11 @@ def launch(job: Job, isa: InstructionSet) -> Launch:
     channels = Channels.of(job, isa, registers, split, least)
 
     steady = Steady(*map(Fixed, (0, 0, 1, 0))) if job.small or reuse is Reuse.EVERYTHING else width.steady
-    ways = 0
-    if width.longest >= LONG_ROW and not (job.small or job.backward or reducer.is_costly):
+    ways, is_long = 0, job.longest_window >= LONG_ROW and not (job.small or job.backward or reducer.is_costly)
+    if is_long and width.longest >= LONG_ROW:
         ways = max(INDEPENDENT_REGISTERS // channels.width.registers, 1)
     stretch, totals = None, 0
-    if ways and channels.widest_block > channels.width.total:
+    if is_long and channels.widest_block > channels.width.total:
         fitting = STRETCH_BYTES // (channels.widest_block * reducer.dtype.itemsize)
         stretch = max(
             smaller(fitting, BLOCKED_TERMS), ceil_divide(width.longest, MOST_STRETCHES), SHORTEST_STRETCH
@@ -167,6 +167,10 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     places, routes = sum(map(rates.place, job.axes)), isinstance(job.reducer, Route)
     window = outer * rates.folding(along / max(tiling.ways, 1), registers * max(tiling.ways, 1), element)
     window += (job.backward and not routes) * outer * along * rates.place(width)
+    if tiling.stretch is not None:
+        window += (
+            outer * math.ceil(along / tiling.stretch) * registers * (2 * rates.scratch() + rates.combine)
+        )
     inner = max(min(steady.end, width.targets) - steady.first, 0)
     sets, reduced = min(width.targets - inner + columns.number * steady.period, width.targets), width.targets
     if tiling.reuse is Reuse.EVERYTHING:
