@@ -167,10 +167,6 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     places, routes = sum(map(rates.place, job.axes)), isinstance(job.reducer, Route)
     window = outer * rates.folding(along / max(tiling.ways, 1), registers * max(tiling.ways, 1), element)
     window += (job.backward and not routes) * outer * along * rates.place(width)
-    if tiling.stretch is not None:
-        window += (
-            outer * math.ceil(along / tiling.stretch) * registers * (2 * rates.scratch() + rates.combine)
-        )
     inner = max(min(steady.end, width.targets) - steady.first, 0)
     sets, reduced = min(width.targets - inner + columns.number * steady.period, width.targets), width.targets
     if tiling.reuse is Reuse.EVERYTHING:

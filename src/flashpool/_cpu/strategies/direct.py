@@ -12,19 +12,19 @@ The result goes into every window above that is still open. Those stay in regist
 """
 
 import functools
-import operator
 from typing import NamedTuple
 
 from flashpool._core.geometry import Axis, ceil_divide, larger, smaller
 from flashpool._cpu.reducers import Place, State, join
 from flashpool._cpu.shared.costs import Rates, mean_taps
 from flashpool._cpu.shared.job import Job
+from flashpool._cpu.shared.lookahead import Lookahead
 from flashpool._cpu.shared.taps import Taps
 from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.shared.walks import Blocks, fold, lanes_for, registers_for
 from flashpool._jit.control import Variable, both, loop, stepping, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
-from flashpool._jit.launch import Launch, Worker
+from flashpool._jit.launch import Fixed, Launch, Worker
 from flashpool._jit.memory import Part
 from flashpool._jit.values import Operand, Value, Width, lane_numbers
 
@@ -35,8 +35,15 @@ COSTLY_COPIES = 10
 TILE_BYTES = 24 * 1024
 """A tile stays in the first-level cache while the strips cross it, and the next is prefetched meanwhile."""
 COLUMNS_PER_TILE = 1024
+SHORT_ROW = 32
+"""Prefetching cannot afford to test for the end of a row of so few windows."""
 WIDEST_STRIP, LONGEST_RUN = 4, 8
 """In vectors of windows, and of elements. A wide strip reads memory more nearly in order."""
+
+
+class Ahead(NamedTuple):
+    elements: Lookahead
+    windows: Lookahead
 
 
 class Tiling(NamedTuple):
@@ -82,9 +89,17 @@ class Tiling(NamedTuple):
         windows = ((image * depth.outputs + levels[1]) * height.outputs + row) * width.outputs
         return elements + column * width.stride, windows + column
 
-    def ahead(self, task: Value) -> tuple[Operand, ...]:
-        """How far on the next task's elements and windows lie, for prefetching."""
-        return tuple(map(operator.sub, self.corner(task + 1), self.corner(task)))
+    def ahead(self, task: Value) -> Ahead:
+        """For prefetching the next task's tile."""
+        job, width, (elements, windows) = self.job, self.job.axes[2].axis, self.corner(task + 1)
+        pitch, length = width.size if job.backward else job.source_offset(0, 0, 1, 0), self.columns.size
+        if isinstance(self.columns.number, int):
+            steps = (ceil_divide(each, length // self.vector.total) for each in (pitch, width.outputs))
+            return Ahead(*map(Lookahead, (elements, windows), steps))
+        return Ahead(
+            Lookahead(elements, pitch, smaller(length * width.stride, width.size)),
+            Lookahead(windows, width.outputs, smaller(length, width.outputs)),
+        )
 
 
 def is_short(job: Job) -> bool:
@@ -120,6 +135,8 @@ def tile(job: Job, isa: InstructionSet, rows: int, columns: int, held: int) -> t
     most = min(WIDEST_STRIP, LONGEST_RUN // width.stride, isa.registers * 3 // 4 // larger(held, 1))
     vector = Width(lanes, 1 if job.reducer.is_costly else registers_for(ceil_divide(columns, lanes), most))
     runs = Blocks.of(columns, COLUMNS_PER_TILE // width.stride, vector.total)
+    if columns <= SHORT_ROW:
+        runs = runs._replace(number=Fixed(1))
     row_bytes = smaller(runs.size, columns) * width.stride * height.stride * job.reducer.dtype.itemsize
     # A band reads again the rows that it shares with the band above, so it is several times as tall as those.
     band = max(TILE_BYTES // row_bytes, 4 * _open_windows(height), 2)
@@ -167,9 +184,7 @@ def cost(tiling: Tiling, rates: Rates) -> float:
 class _Strip:
     """Writes the code for the windows of one strip of columns, which may all lie `inside` the row."""
 
-    def __init__(
-        self, tiling: Tiling, tensors: Tensors, column: Value, inside: bool, ahead: tuple[Operand, ...]
-    ) -> None:
+    def __init__(self, tiling: Tiling, tensors: Tensors, column: Value, inside: bool, ahead: Ahead) -> None:
         self.job, self.tensors, self.column, self.ahead = tiling.job, tensors, column, ahead
         self.reducer, self.vector = tiling.job.reducer, tiling.vector
         width = self.job.axes[2]
@@ -181,10 +196,10 @@ class _Strip:
         place = width.target_place(columns)
         self.place = Place(0, place.first - place.tag, place.divisor)
 
-    def _reduce_row(self, offset: Value, row: Value, level: Operand) -> State:
+    def _reduce_row(self, offset: Value, soon: Value, row: Value, level: Operand) -> State:
         reducer, (depth, height, width) = self.reducer, self.job.axes
-        offset += self.job.source_offset(0, level, 0, 0)
-        self.tensors.prefetch(offset + self.ahead[0], self.vector.total * width.axis.stride)
+        offset, soon = (each + self.job.source_offset(0, level, 0, 0) for each in (offset, soon))
+        self.tensors.prefetch(soon, self.vector.total * width.axis.stride)
         taps = self.taps.of(self.taps.read(self.tensors, offset, self.real))
         placed = (reducer.add_position(state, Place(tap), Place()) for tap, state in enumerate(taps))
         place = join(depth.source_place(level), height.source_place(row))
@@ -193,7 +208,7 @@ class _Strip:
     def _write(self, offset: Value, level: Operand, row: Value, state: State) -> None:
         depth, height, _ = self.job.axes
         place = join(depth.target_place(level), height.target_place(row), self.place)
-        self.tensors.prefetch_results(offset + self.ahead[1], self.vector.total)
+        self.tensors.prefetch_results(self.ahead.windows.step(self.vector.total), self.vector.total)
         self.tensors.write(offset, state, place, self.part)
 
     def walk(self, image: Value, level: Operand, first: Value, end: Value) -> None:
@@ -205,6 +220,7 @@ class _Strip:
         reading = self.job.source_offset(image, 0, axis.start(first - overlap), width.axis.start(self.column))
         writing = self.job.target_offset(image, level, first - overlap, self.column)
         pitch = self.job.source_offset(0, 0, 1, 0)
+        above = self.job.source_offset(0, level * depth.axis.stride, 0, 0)
         steps = (reading, axis.stride * pitch), (writing, width.targets)
         for output, source, target in stepping(first - overlap, end, *steps):
             # Each step reads the rows that complete one window, and adds them to the windows below it too.
@@ -215,7 +231,8 @@ class _Strip:
                     continue
                 row, reduced = axis.start(output) + line, Variable(identity)
                 with when((height.whole and not overlap) or (row - top).within(axis.size - top)):
-                    reduce_row = functools.partial(self._reduce_row, source + line * pitch, row)
+                    soon = self.ahead.elements.step(self.vector.total * width.axis.stride) - above
+                    reduce_row = functools.partial(self._reduce_row, source + line * pitch, soon, row)
                     reduced.value = fold(reducer, self.vector, [levels], reduce_row)
                 for below in readers:
                     state = reduced.value

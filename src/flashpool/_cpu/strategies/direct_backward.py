@@ -24,7 +24,7 @@ from flashpool._cpu.shared.job import Job
 from flashpool._cpu.shared.taps import Taps
 from flashpool._cpu.shared.tensors import Tensors
 from flashpool._cpu.strategies import direct
-from flashpool._cpu.strategies.direct import Tiling
+from flashpool._cpu.strategies.direct import Ahead, Tiling
 from flashpool._jit.control import Variable, both, loop, stepping, unravel, when
 from flashpool._jit.instruction_sets import InstructionSet
 from flashpool._jit.launch import Launch, Worker, unfixed
@@ -77,9 +77,7 @@ def _shifts_and_phases(axis: Axis) -> list[tuple[int, int]]:
 class _Strip:
     """Writes the code for one strip of cells, which may all lie `inside` the row."""
 
-    def __init__(
-        self, tiling: Tiling, tensors: Tensors, cell: Value, inside: bool, ahead: tuple[Operand, ...]
-    ) -> None:
+    def __init__(self, tiling: Tiling, tensors: Tensors, cell: Value, inside: bool, ahead: Ahead) -> None:
         self.job, self.tensors, self.cell, self.ahead = tiling.job, tensors, cell, ahead
         self.reducer, self.vector = tiling.job.reducer, tiling.vector
         _, height, width = self.job.axes
@@ -131,7 +129,7 @@ class _Strip:
             state = tuple(interleave(member) for member in members)
             offset = start + down * width.targets
             with when(down == 0 or row < height.targets):
-                self.tensors.prefetch_results(offset + self.ahead[0], self.stored.total)
+                self.tensors.prefetch_results(self.ahead.elements.step(self.stored.total), self.stored.total)
                 self.tensors.write(offset, state, Place(), self.part)
 
     def walk(self, image: Value, level: Operand, first: Value, end: Value) -> None:
@@ -155,12 +153,14 @@ class _Strip:
             stride * width.targets,
         )
         for row, reading, writing in stepping(top, end - lowest, sources, targets):
+            soon = self.ahead.windows.step(self.vector.total)
             for number in range(depth.most):
                 source = levels.first + number
                 with when(row.within(height.sources) & (number < levels.length)):
                     sums = {key: variables[key].value for key in (variables if number else carried)}
                     offset = reading + self.job.source_offset(0, source, 0, 0)
-                    self.tensors.prefetch(offset + self.ahead[1], self.vector.total)
+                    deeper = self.job.source_offset(0, source - level // depth.axis.stride, 0, 0)
+                    self.tensors.prefetch(soon + deeper, self.vector.total)
                     loads = self.taps.read(self.tensors, offset, self.real)
                     if isinstance(self.reducer, Route):
                         self._route(

@@ -176,7 +176,7 @@ class _Strip:
     """Writes the code for one strip of columns, whose sources and targets may all lie `inside` the row."""
 
     def __init__(
-        self, tiling: Tiling, tensors: Tensors, column: Value, inside: bool, ahead: tuple[Operand, ...]
+        self, tiling: Tiling, tensors: Tensors, column: Value, inside: bool, ahead: direct.Ahead
     ) -> None:
         self.tiling, self.job, self.vector = tiling, tiling.tiles.job, tiling.tiles.vector
         self.tensors, self.column, width = tensors, column, self.job.axes[2]
@@ -191,7 +191,7 @@ class _Strip:
     def _row(self, start: Value, row: Value) -> State:
         reducer, (_, height, width) = self.job.reducer, self.job.axes
         offset = start + self.job.source_offset(0, 0, row, 0)
-        self.tensors.prefetch(offset + self.source_ahead, self.vector.total)
+        self.tensors.prefetch(self.source_ahead.step(self.vector.total), self.vector.total)
         state = self.tensors.read_near(offset, self.tiling.loaded)
         self.tensors.watch(state)
         if self.real is not None:
@@ -202,7 +202,7 @@ class _Strip:
 
     def _write(self, image: Value, row: Value, state: State) -> None:
         offset = self.job.target_offset(image, 0, row, self.column)
-        self.tensors.prefetch_results(offset + self.target_ahead, self.vector.total)
+        self.tensors.prefetch_results(self.target_ahead.step(self.vector.total), self.vector.total)
         self.tensors.write(
             offset, state, join(self.job.axes[1].target_place(row), self.target_place), self.part
         )

@@ -94,7 +94,9 @@ def cost(tiling: Tiling, rates: Rates) -> float:
     targets, band = ceil_divide(columns.total, columns.number), ceil_divide(rows.total, rows.number)
     hull, jump = width.reach(targets), rates.jump * (channels.groups_in_all > 1)
     scratch = rates.scratch(sum(regions(job.reducer, band * hull * channels.width.total)))
-    element = rates.read + rates.position + jump / registers
+    # The wider a pixel, the fewer of a group's loads share a page, within which main memory is prefetched.
+    pages = job.uncached * min(job.channels * job.reducer.dtype.itemsize / 4096, 1)
+    element = rates.read + rates.position + jump * (1 + 8 * pages) / registers
     if not depth.is_untouched:
         element = mean_taps(depth) * (element + rates.combine + rates.step / registers)
     if down is None:

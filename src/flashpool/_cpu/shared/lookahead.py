@@ -1,0 +1,24 @@
+"""Prefetching for kernels that cross a tile strip by strip, and so not in the order of memory."""
+
+from flashpool._jit.control import Variable, when
+from flashpool._jit.values import Operand, Value, typed
+
+
+class Lookahead:
+    """Crosses the next tile row by row, a step for each that the strips take down this one.
+
+    Prefetching it in the order of the strips takes up to half as long again. `length` is that of its rows.
+    Without one, each step goes `pitch` further.
+    """
+
+    def __init__(self, corner: Operand, pitch: Operand, length: Operand | None = None) -> None:
+        self._length, self._pitch = length, pitch
+        self._offset, self._row = Variable(typed(corner)), Variable(typed(corner))
+
+    def step(self, count: int) -> Value:
+        """The offset of the next `count` elements."""
+        offset: Value = self._offset.value
+        self._offset.value = offset + count
+        with when(self._length is None or self._offset.value - self._row.value >= self._length):
+            self._offset.value = self._row.value = self._row.value + self._pitch
+        return offset
