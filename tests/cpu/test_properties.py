@@ -122,6 +122,15 @@ def test_many_channels_from_main_memory_are_read_in_order(reduction, dtype, isa,
         assert check_operations(problem, seed, [Operation.POOL]) == {"channels"}
 
 
+@pytest.mark.parametrize("reduction", ["max", "mean"])
+def test_groups_of_channels_take_turns_at_the_short_rows_of_a_large_window(reduction, isa, tuned):
+    problem = make_problem(reduction, (2, 601, 23, 40), (5, 11), (4, 9), (2, 3), layout="channels_last")
+    with choosing.forcing("channels"):
+        (step,) = windows.recipe(Operation.POOL, problem, recipes.Variant(isa)).steps
+    assert step.launch.arguments.stretch < 11
+    assert check_operations(problem, 1, operations(problem)[:2], "channels") == {"channels"}
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_16_bit_gradient_of_windows_that_do_not_overlap(dtype, isa, tuned):
     problem = make_problem("max", (9, 3, 18, 13), 7, 7, 2, layout="channels_last", dtype=dtype)

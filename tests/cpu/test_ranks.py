@@ -17,6 +17,7 @@ from flashpool._core.contract import Slot
 from flashpool._core.windows.operands import INPUT
 from flashpool._core.windows.reading import PADDING_MODES
 from flashpool._cpu.ranks.networks import network
+from flashpool._engine import dispatch
 from flashpool._jit import launch
 
 
@@ -208,3 +209,14 @@ def test_the_network_pads_as_it_reads(case):
                 found = median(input)
         torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
         assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) <= found.nbytes
+
+
+@pytest.mark.parametrize("place", [(0, 0), (131, 77), (299, 259)])
+def test_the_interpreter_finds_a_single_nan_among_many_tasks(place):
+    image = torch.rand(300, 260)
+    image[place] = math.nan
+    with forced("rank_interpreter"), dispatch.recording() as ran:
+        found = pool(image, "median", (9, 9), 1)
+    assert [choice.kernel for choice in ran] == ["rank_interpreter"]
+    expected = image.unfold(0, 9, 1).unfold(1, 9, 1).flatten(2).median(2).values
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)

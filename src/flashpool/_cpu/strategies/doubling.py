@@ -102,6 +102,7 @@ def cost(tiling: Tiling, rates: Rates) -> float:
         + rates.jump * (tiles.strips > 1)
         + loaded * (rates.read + edges * rates.keep + rates.position)
     )
+    row += steps * rates.crowding(2 * loaded)
     row += steps * (rates.wait + (loaded + registers) / 2 * (rates.shuffle + rates.combine))
     written = rates.step + registers * (rates.write + edges * rates.partial) + rates.place(height)
     band = tiles.rows.total / tiles.rows.number
