@@ -135,7 +135,7 @@ def tile(job: Job, isa: InstructionSet, rows: int, columns: int, held: int) -> t
     most = min(WIDEST_STRIP, LONGEST_RUN // width.stride, isa.registers * 3 // 4 // larger(held, 1))
     vector = Width(lanes, 1 if job.reducer.is_costly else registers_for(ceil_divide(columns, lanes), most))
     runs = Blocks.of(columns, COLUMNS_PER_TILE // width.stride, vector.total)
-    if columns <= SHORT_ROW:
+    if columns <= SHORT_ROW and runs.number == 1:
         runs = runs._replace(number=Fixed(1))
     row_bytes = smaller(runs.size, columns) * width.stride * height.stride * job.reducer.dtype.itemsize
     # A band reads again the rows that it shares with the band above, so it is several times as tall as those.
