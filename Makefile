@@ -91,7 +91,7 @@ gpu:
 	scripts/gpu_check
 
 figures: .venv/has-peers $(VISION)/has-packages
-	$(BIN)/python -m benchmarks.record --vision-python $(VISION)/bin/python $(PARTS)
+	PYTHONPATH=$(CURDIR)/src $(BIN)/python -m benchmarks.record --vision-python $(VISION)/bin/python $(PARTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
