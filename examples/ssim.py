@@ -1,7 +1,7 @@
 """Fits an image to a photograph under an SSIM loss that is made from `pool`, and saves a picture.
 
 The structural similarity is that of Wang, Bovik, Sheikh and Simoncelli (2004), under their 11-tap Gaussian.
-`ssim` leaves its gradient to autograd. `fast_ssim` works it out by hand, in half as many passes over memory.
+`ssim` leaves its gradient to autograd. `fast_ssim` works it out by hand, in fewer passes over memory.
 """
 
 import argparse
@@ -56,7 +56,8 @@ class FastSSIM(torch.autograd.Function):
         ctx.scale = 4 / mean.numel()
         similarity = ctx.scale * luminance.flatten().dot(structure.flatten())
 
-        # The derivatives of `luminance * structure`, in memory that is done with. "Against" is negated.
+        # `by_x` is the derivative of `luminance * structure` by x, and `against_x` is minus that.
+        # Each overwrites a tensor that is no longer needed.
         by_mixed = torch.div(luminance, variances, out=variances)
         by_alike = torch.div(structure, total, out=total)  # so far only through the luminance
         against_squares = structure.mul_(by_mixed)

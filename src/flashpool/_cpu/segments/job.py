@@ -152,7 +152,8 @@ class RowJob(NamedTuple):
     def prefetching(self, first: Value, end: Value, column: Operand) -> Iterator[Value]:
         """Loops over the entries of a list for one tile, and asks the cache for what comes later.
 
-        Tiles cross a run of neighbouring rows out of order, so between them they fetch the next run in order.
+        Where a list's rows are neighbours in memory, each tile reads only a part of every row. So each
+        prefetches one unbroken share of the rows that follow the list, which keeps memory read in order.
         """
         count, columns = end - first, self.columns
         following: Operand = 0

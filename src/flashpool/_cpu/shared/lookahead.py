@@ -5,10 +5,10 @@ from flashpool._jit.values import Operand, Value, typed
 
 
 class Lookahead:
-    """Crosses the next tile row by row, a step for each that the strips take down this one.
+    """Gives the offsets to prefetch in the next tile: one for each load that the strips make in this one.
 
-    Prefetching it in the order of the strips takes up to half as long again. `length` is that of its rows.
-    Without one, each step goes `pitch` further.
+    They go row by row, since main memory is slower to prefetch in the order of the strips. The rows have
+    `length` elements, and start `pitch` apart. With no `length`, each offset is `pitch` after the last.
     """
 
     def __init__(self, corner: Operand, pitch: Operand, length: Operand | None = None) -> None:

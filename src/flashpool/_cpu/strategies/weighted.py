@@ -69,7 +69,7 @@ def launch(job: Job, stencil: Stencil, isa: InstructionSet) -> Launch:
     assert stencil.vectors is not None
     (depth, height, width), lane = stencil.vectors, job.reducer.lane
     is_plain = [vector.tolist() == [1] for vector in (depth, width)]
-    # A stack that is longer than the ring must narrow the rows in its place.
+    # If the stack has more rows than the ring, they are cut shorter, so that it too stays in the cache.
     ring = Ring.of(job, stencil, isa, ceil_divide(len(depth), len(height)), REGISTERS)._replace(lines=1)
     ring = ring if is_plain[0] else _in_slabs(ring)
     along = zip((depth, height, width), (is_plain[0], False, is_plain[1]), strict=True)
